@@ -1,0 +1,1 @@
+"""The REST API, file storage and the dispatcher loop."""

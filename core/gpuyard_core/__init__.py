@@ -1,0 +1,1 @@
+"""What servers and workers share: the job model, placement, the store and the data readers."""

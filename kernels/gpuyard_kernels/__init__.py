@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: the compute behind the built-in kinds."""

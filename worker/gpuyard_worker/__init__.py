@@ -1,0 +1,1 @@
+"""The Celery worker: hardware inventory, attempt supervision and the kinds' `run()`."""
