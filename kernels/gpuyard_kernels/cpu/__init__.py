@@ -1,0 +1,1 @@
+"""What every CPU kernel shares: compiling, threads and vector instructions."""

@@ -1,0 +1,46 @@
+"""Numba's compiler, with a disk cache that follows every source file of this package."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Kernels allocate nothing, so they need no reference counts, which would be atomics in their inner loops.
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_njit: Any = numba.njit
+
+
+def _digest_sources() -> str:
+    package = Path(__file__).parent.parent
+    sources = [*package.glob("**/cpu/*.py"), *package.glob("*/rounding.py")]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()[:12]
+
+
+_DIGEST = _digest_sources()
+
+
+def kernel(function: Function) -> Function:
+    """Compile, at its first call, a function that Python calls. It runs without the GIL."""
+    # Numba watches only the function's own file, and would miss a change in what it inlines from another.
+    # It names the cache entry after the function, so the name carries the digest.
+    function.__qualname__ += f"_{_DIGEST}"
+    compiled = _njit(**_OPTIONS)(function)
+    with contextlib.suppress(RuntimeError):  # No folder is writable: each process compiles for itself.
+        compiled.enable_caching()
+    return cast(Function, compiled)
+
+
+def inlined(function: Function) -> Function:
+    """Compile a function that only kernels call."""
+    return cast(Function, _njit(**_OPTIONS, no_cpython_wrapper=True, forceinline=True)(function))
+
+
+def reduction(function: Function) -> Function:
+    """As `inlined`, but its sums may be split over vector lanes. The order is fixed when it is compiled."""
+    options = {"no_cpython_wrapper": True, "forceinline": True, "fastmath": {"reassoc", "nsz"}}
+    return cast(Function, _njit(**_OPTIONS, **options)(function))

@@ -1,0 +1,128 @@
+"""Building blocks for Numba intrinsics on LLVM's vector types.
+
+LLVM lowers a 16-lane vector to whatever the machine has: one AVX-512 register, two of AVX2 or four of NEON.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numba.core.cgutils
+import numba.core.types
+import numba.extending
+import numpy as np
+from llvmlite import ir
+from numpy.typing import NDArray
+
+# Numba's extension API has no type annotations.
+cgutils: Any = numba.core.cgutils
+types: Any = numba.core.types
+intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = getattr(numba.extending, "intrinsic")  # noqa: B009
+
+LANES = 16
+F32, F64, I8, I32, I64 = ir.FloatType(), ir.DoubleType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
+Value = Any
+
+
+def aligned_zeros(*shape: int) -> NDArray[np.float32]:
+    """Zeros that start on a cache line, so that no vector load straddles two."""
+    size = math.prod(shape)
+    spare = np.zeros(size + LANES, np.float32)
+    start = -spare.ctypes.data % 64 // 4
+    return spare[start : start + size].reshape(shape)
+
+
+def _suffix(kind: Any) -> str:
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{kind.element.intrinsic_name}"
+    return str(kind.intrinsic_name)
+
+
+class Emitter:
+    """An LLVM builder with the vector operations that it lacks, and an intrinsic's arguments as plain values."""
+
+    def __init__(self, context: Any, builder: Any, signature: Any, arguments: Sequence[Value]) -> None:
+        self.b = builder
+        self.has_avx512 = "+avx512f" in context.codegen().magic_tuple()[2]
+        self.arguments = [
+            context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
+            for kind, value in zip(signature.args, arguments, strict=True)
+        ]
+
+    def call(self, name: str, result: Any, *values: Value, fastmath: Sequence[str] = ()) -> Value:
+        kind = ir.FunctionType(result, [value.type for value in values])
+        return self.b.call(cgutils.get_or_insert_function(self.b.module, kind, name), values, fastmath=fastmath)
+
+    def lanewise(self, operation: str, *values: Value) -> Value:
+        """One of LLVM's operations whose result has the type of its arguments: fmuladd, sqrt, smin, ..."""
+        return self.call(f"llvm.{operation}.{_suffix(values[0].type)}", values[0].type, *values)
+
+    def total(self, vector: Value) -> Value:
+        element = vector.type.element
+        name = f"llvm.vector.reduce.fadd.{_suffix(vector.type)}"
+        return self.call(name, element, element(-0.0), vector, fastmath=("reassoc",))
+
+    def constant(self, element: Any, values: Sequence[float]) -> Value:
+        return ir.Constant(ir.VectorType(element, len(values)), list(values))
+
+    def shuffle(self, left: Value, right: Value, lanes: Sequence[int]) -> Value:
+        return self.b.shuffle_vector(left, right, self.constant(I32, lanes))
+
+    def splat(self, scalar: Value, lanes: int = LANES) -> Value:
+        one = self.b.insert_element(ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined), scalar, I32(0))
+        return self.shuffle(one, one, [0] * lanes)
+
+    def at(self, pointer: Value, index: Value | int) -> Value:
+        return self.b.gep(pointer, [I64(index) if isinstance(index, int) else index])
+
+    def scalar(self, pointer: Value, index: Value | int) -> Value:
+        return self.b.load(self.at(pointer, index))
+
+    def load(self, pointer: Value, index: Value | int, lanes: int = LANES, mask: Value = None) -> Value:
+        """`lanes` values from `pointer[index]` on. Lanes outside `mask` are not read, and come as 0."""
+        kind = ir.VectorType(pointer.type.pointee, lanes)
+        place = self.b.bitcast(self.at(pointer, index), kind.as_pointer())
+        if mask is None:
+            return self.b.load(place, align=1)
+        return self.call(f"llvm.masked.load.{_suffix(kind)}.p0", kind, place, I32(1), mask, ir.Constant(kind, None))
+
+    def store(self, vector: Value, pointer: Value, index: Value | int) -> None:
+        self.b.store(vector, self.b.bitcast(self.at(pointer, index), vector.type.as_pointer()), align=1)
+
+    def prefetch(self, pointer: Value) -> None:
+        self.call("llvm.prefetch.p0", ir.VoidType(), self.b.bitcast(pointer, I8.as_pointer()), I32(0), I32(3), I32(1))
+
+    def variable(self, initial: Value) -> Value:
+        """A place that a loop may update; LLVM keeps it in a register."""
+        return cgutils.alloca_once_value(self.b, initial)
+
+    @contextmanager
+    def loop(self, start: Value, stop: Value) -> Iterator[Value]:
+        with cgutils.for_range(self.b, stop, start=start) as loop:
+            yield loop.index
+
+
+@intrinsic
+def claim(_: Any, counter: Any) -> Any:
+    """Add one to `counter[0]` atomically and return what it held: how threads share out blocks."""
+
+    def emit(*site: Any) -> Value:
+        e = Emitter(*site)
+        return e.b.atomic_rmw("add", e.arguments[0], I64(1), "monotonic")
+
+    return types.int64(counter), emit
+
+
+def _pointer_to(element: Any) -> Callable[..., Any]:
+    def pointer(_: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
+            return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+        return types.CPointer(element)(types.int64), emit
+
+    return intrinsic(pointer)
+
+
+floats_at = _pointer_to(types.float32)
+doubles_at = _pointer_to(types.float64)

@@ -1,0 +1,1 @@
+"""What every CUDA kernel shares: compiling, loading and launching."""

@@ -1,0 +1,167 @@
+"""Compile the CUDA kernels into cubins, ahead of time or at first use. Needs no card, driver or CuPy.
+
+A cubin is named `<kernel>-<digest of its source>.cuda<major version>.sm_<architecture>.cubin`, so one built from
+other sources is never loaded.
+"""
+
+import argparse
+import hashlib
+import importlib.util
+import os
+import re
+import sys
+import tempfile
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpuyard_kernels.cuda import nvrtc
+from gpuyard_kernels.errors import CudaError
+
+Capability = tuple[int, int]
+_PACKAGE = Path(__file__).parent.parent
+_EXTRAS = "the cuda11 extra serves 35 to 90, cuda12 serves 50 to 121, and cuda13 serves 75 to 121"
+
+
+def sources() -> list[Path]:
+    return sorted(_PACKAGE.rglob("*.cu"))
+
+
+def build(architectures: Sequence[int], folder: Path) -> list[Path]:
+    """Compile every kernel for each architecture into `folder`."""
+    compilers = {architecture: _compiler_for(architecture) for architecture in architectures}
+    return [
+        _compile(source, compiler, architecture, folder)
+        for architecture, compiler in compilers.items()
+        for source in sources()
+    ]
+
+
+def can_run(capability: Capability) -> bool:
+    """Whether CuPy is installed, and a card of this capability has cubins or a compiler for them."""
+    if importlib.util.find_spec("cupy") is None:
+        return False
+    return all(_prebuilt(source, capability, None) for source in sources()) or bool(_targets(capability, None))
+
+
+def cubin_for(source: Path, capability: Capability, driver: int | None = None) -> Path:
+    """A cubin for this card: from GPUYARD_KERNELS, else from the cache, else compiled into the cache.
+
+    `driver` is the newest CUDA version that the driver supports, such as 12040.
+    """
+    if prebuilt := _prebuilt(source, capability, driver):
+        return prebuilt
+    targets = _targets(capability, driver)
+    if not targets:
+        under = "" if driver is None else f" under a driver for CUDA {driver // 1000}"
+        raise CudaError(
+            f"no prebuilt kernel and no installed NVRTC serves capability {capability[0]}.{capability[1]}{under}; "
+            f"{_EXTRAS}"
+        )
+    compiler, architecture = targets[0]
+    folder = _cache_folder()
+    cached = folder / _name(source, compiler.version[0], architecture)
+    return cached if cached.exists() else _compile(source, compiler, architecture, folder)
+
+
+def _architectures(capability: Capability) -> list[int]:
+    """Those whose code this card runs, best first: its major version, and a minor up to its own."""
+    major, minor = capability
+    return [10 * major + older for older in range(minor, -1, -1)]
+
+
+def _loads(cuda: int, driver: int | None) -> bool:
+    return driver is None or cuda <= driver // 1000
+
+
+def _targets(capability: Capability, driver: int | None) -> list[tuple[nvrtc.Nvrtc, int]]:
+    return [
+        (compiler, architecture)
+        for architecture in _architectures(capability)
+        for compiler in nvrtc.installed()
+        if architecture in compiler.architectures and _loads(compiler.version[0], driver)
+    ]
+
+
+def _prebuilt(source: Path, capability: Capability, driver: int | None) -> Path | None:
+    if folder := os.environ.get("GPUYARD_KERNELS"):
+        for architecture in _architectures(capability):
+            for cuda in (13, 12, 11):
+                path = Path(folder, _name(source, cuda, architecture))
+                if _loads(cuda, driver) and path.exists():
+                    return path
+    return None
+
+
+def _compiler_for(architecture: int) -> nvrtc.Nvrtc:
+    compilers = nvrtc.installed()
+    if not compilers:
+        raise CudaError(f"no NVRTC is installed; {_EXTRAS}")
+    # The oldest that can: its cubins load on the most drivers.
+    for compiler in reversed(compilers):
+        if architecture in compiler.architectures:
+            return compiler
+    served = ", ".join(map(str, sorted({each for compiler in compilers for each in compiler.architectures})))
+    raise CudaError(f"no installed NVRTC can compile for sm_{architecture}, only for {served}; {_EXTRAS}")
+
+
+def _headers(source: Path) -> dict[str, str]:
+    return {path.name: path.read_text("utf-8") for path in sorted(source.parent.glob("*.cuh"))}
+
+
+def _name(source: Path, cuda: int, architecture: int) -> str:
+    digest = hashlib.sha256("\0".join([source.read_text("utf-8"), *_headers(source).values()]).encode())
+    return f"{source.parent.parent.name}_{source.stem}-{digest.hexdigest()[:16]}.cuda{cuda}.sm_{architecture}.cubin"
+
+
+def _compile(source: Path, compiler: nvrtc.Nvrtc, architecture: int, folder: Path) -> Path:
+    cubin = compiler.compile(source.name, source.read_text("utf-8"), _headers(source), architecture)
+    folder.mkdir(parents=True, exist_ok=True)
+    # Jobs that start together compile together, and none may load another's half-written file.
+    partial = folder / f"{uuid.uuid4().hex}.tmp"
+    try:
+        with partial.open("wb") as file:
+            file.write(cubin)
+            file.flush()
+            os.fsync(file.fileno())
+        return partial.replace(folder / _name(source, compiler.version[0], architecture))
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _cache_folder() -> Path:
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpuyard", "cubins")
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    except (OSError, RuntimeError):
+        pass  # A container may run as a user with no home.
+    return Path(tempfile.mkdtemp(prefix="gpuyard-cubins-"))
+
+
+def _parse_architecture(text: str) -> int:
+    if match := re.fullmatch(r"(?:sm_)?([0-9]{1,2})\.?([0-9])", text.strip()):
+        return int(match[1] + match[2])
+    raise CudaError(f"{text!r} is not an architecture; write a list such as 70,80,90")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="gpuyard kernels build", description="Compile the CUDA kernels.")
+    parser.add_argument("--arch", required=True, help="compute capabilities, such as 70,80,90")
+    parser.add_argument("--out", required=True, type=Path, help="the folder for the cubins")
+    options = parser.parse_args(arguments)
+    try:
+        built = build([_parse_architecture(text) for text in options.arch.split(",")], options.out)
+    except CudaError as error:
+        print(f"Nothing was built: {error}.", file=sys.stderr)
+        return 2
+    except OSError as error:
+        print(f"Cannot write to {options.out}: {error.strerror}.", file=sys.stderr)
+        return 2
+    print(f"Built {len(built)} cubins. Set GPUYARD_KERNELS={options.out.absolute()} to use them.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,244 @@
+"""Label each row with its nearest centroid, skipping what Yinyang's bounds rule out.
+
+Threads claim blocks of rows. For a block: loosen the bounds by the centroids' drift; read only the rows whose
+bounds now overlap; run tiles, group by group, over the rows that the group could win; settle the contests.
+
+Invariants, in true distances: `upper` is at least a row's distance to its own centroid, and `lower[group]` is at
+most its distance to any other centroid of that group. A label is decided in float32 only when the bounds leave no
+doubt, and otherwise in float64. So no label depends on blocks, groups or threads.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, Offsets, round_up
+from gpuyard_kernels.cpu.jit import inlined, kernel
+from gpuyard_kernels.cpu.vectors import LANES, aligned_zeros, claim
+from gpuyard_kernels.kmeans.cpu.panels import DOWN, UP, Centroids, at_least, at_most
+from gpuyard_kernels.kmeans.cpu.rows import Source, Space, read_fast_row, read_row, true_square
+from gpuyard_kernels.kmeans.cpu.tiles import TILE_ROWS, nearest_in_panels
+from gpuyard_kernels.kmeans.rounding import FLOOR
+
+_FAR = np.float32(np.inf)
+_FLOOR = np.float32(FLOOR)
+# Undoes the four bits that a tile drops from a squared distance, and the roundings of its root.
+_KEY_SLACK = np.float32(1 + 2.0**-18)
+
+
+class Bounds(NamedTuple):
+    labels: Ints  # (blocks, block rows); -1 before the first assignment
+    upper: Floats  # (blocks, block rows); -inf for a skipped row and for padding, which therefore never take part
+    lower: Floats  # (blocks, groups, block rows)
+
+
+class Moves(NamedTuple):
+    """The rows whose label changed, for each block of a run of blocks."""
+
+    counts: Longs
+    offset: Offsets
+    old_label: Ints
+
+
+class Scratch(NamedTuple):
+    """One thread's workspace. Entries are for the block's active rows, in order."""
+
+    rows: Floats  # in the fast space
+    offset: Offsets  # in the block
+    norm: Floats
+    bias: Floats
+    own_slot: Ints
+    own_low: Floats  # with own_high, bounds on the distance to the row's own centroid
+    own_high: Floats
+    rival_slot: Ints  # the nearest other centroid that may be nearer than its own
+    rival_low: Floats
+    rival_group_low: Floats  # bounds the rest of the rival's group
+    others_low: Floats  # bounds all but the rival and its own
+    least_lower: Floats  # for every row of the block
+    picked: Offsets
+    found: Floats
+    found_slot: Ints
+    true_row: Doubles
+
+
+def new_scratch(block_rows: int, columns: int) -> Scratch:
+    size = block_rows + LANES
+    offset, picked = np.zeros((2, size), np.uint32)
+    own_slot, rival_slot, found_slot = np.zeros((3, size), np.int32)
+    norm, bias, own_low, own_high, rival_low, group_low, others_low, least_lower, found = aligned_zeros(9, size)
+    # An odd number of cache lines to a row spreads a tile's rows over the cache's sets.
+    rows = aligned_zeros(block_rows, round_up(columns, LANES) | LANES)
+    return Scratch(
+        rows, offset, norm, bias, own_slot, own_low, own_high, rival_slot, rival_low, group_low, others_low,
+        least_lower, picked, found, found_slot, np.zeros(columns),
+    )  # fmt: skip
+
+
+@inlined
+def _loosen(centroids: Centroids, labels: Ints, upper: Floats, lower: Floats, scratch: Scratch) -> int:
+    """Account for the drift, and list the rows whose label is no longer certain."""
+    least = scratch.least_lower
+    for row in range(len(upper)):
+        least[row] = _FAR
+    for group in range(len(lower)):
+        bounds, drift = lower[group], centroids.group_drift[group]
+        for row in range(len(upper)):
+            bound = (bounds[row] - drift) * DOWN
+            bounds[row] = bound
+            least[row] = bound if bound < least[row] else least[row]
+    active = 0
+    for row in range(len(upper)):
+        high = (upper[row] + centroids.drift[np.uint32(max(labels[row], 0))]) * UP
+        upper[row] = high
+        scratch.offset[np.uint64(active)] = row
+        active += high >= least[row]
+    return active
+
+
+@inlined
+def _tighten(
+    source: Source, space: Space, centroids: Centroids, first_row: int, labels: Ints, upper: Floats, scratch: Scratch,
+    active: int,
+) -> int:  # fmt: skip
+    """Read the listed rows, measure each against its own centroid, and keep those that are still in doubt."""
+    lead = 1 + 128 // source.columns
+    kept = 0
+    for position in range(active):
+        at = np.uint64(kept)
+        row, ahead = scratch.offset[position], scratch.offset[np.uint64(min(position + lead, active - 1))]
+        own = np.uint32(max(labels[row], 0))
+        norm, square = read_fast_row(
+            source, space, first_row + row, first_row + ahead, centroids.fast[own], scratch.true_row, scratch.rows[at]
+        )
+        if labels[row] < 0:
+            scratch.own_slot[at], scratch.own_low[at] = -1, _FAR
+        else:
+            doubt = centroids.error * (norm + centroids.norm[own]) + _FLOOR
+            upper[row] = min(upper[row], np.sqrt(square + doubt))
+            scratch.own_slot[at], scratch.own_low[at] = centroids.slot[own], np.sqrt(max(square - doubt, np.float32(0)))
+        scratch.offset[at], scratch.own_high[at] = row, upper[row]
+        scratch.norm[at], scratch.bias[at] = norm, norm - centroids.error * norm - _FLOOR
+        scratch.rival_low[at] = scratch.others_low[at] = _FAR
+        kept += upper[row] >= scratch.least_lower[row]
+    return kept
+
+
+@inlined
+def _search_group(centroids: Centroids, group: int, bounds: Floats, scratch: Scratch, active: int) -> None:
+    """Renew this group's bound for the rows that it could win, and note any rival that it holds."""
+    picked, found = scratch.picked, scratch.found
+    count = 0
+    for at in range(active):
+        picked[np.uint64(count)] = at
+        count += bounds[scratch.offset[at]] <= scratch.own_high[at]
+    for spare in range(TILE_ROWS):
+        picked[np.uint64(count + spare)] = picked[0]
+    first_panel = group * centroids.group_panels
+    end_panel = min(first_panel + centroids.group_panels, len(centroids.panels))
+    for start in range(0, count, TILE_ROWS):
+        tile = picked[start:]
+        nearest_in_panels(
+            scratch.rows, scratch.rows.shape[1], tile, scratch.bias, scratch.own_slot, centroids.panels,
+            centroids.bias, centroids.panels.shape[1], first_panel, end_panel, found, scratch.found_slot,
+        )  # fmt: skip
+        for lane in range(min(TILE_ROWS, count - start)):
+            at, low, next_low = tile[lane], found[lane], found[TILE_ROWS + lane]
+            bounds[scratch.offset[at]] = low
+            if low <= scratch.own_high[at]:
+                rival_low, slot, group_low = scratch.rival_low[at], scratch.rival_slot[at], scratch.rival_group_low[at]
+                wins = low < rival_low
+                scratch.others_low[at] = min(scratch.others_low[at], next_low, max(low, rival_low))
+                scratch.rival_low[at] = min(low, rival_low)
+                scratch.rival_slot[at] = slot + wins * (scratch.found_slot[lane] - slot)
+                scratch.rival_group_low[at] = next_low if wins else group_low
+
+
+@inlined
+def _nearest_in_float64(
+    centroids: Centroids, gain: Doubles, point: Doubles, own: int, reach: np.float32, lower: Floats
+) -> tuple[int, np.float32]:
+    """The nearest centroid, given that it is within `reach`, and a bound on its distance. Renews `lower`."""
+    group_slots = LANES * centroids.group_panels
+    best, best_square, best_group, best_group_rest = -1, np.inf, 0, np.inf
+    own_group = centroids.slot[own] // group_slots if own >= 0 else -1
+    for group in range(len(lower)):
+        if lower[group] > reach and group != own_group:
+            continue
+        least, next_least = np.inf, np.inf
+        for slot in range(group * group_slots, min((group + 1) * group_slots, len(centroids.cluster))):
+            cluster = centroids.cluster[slot]
+            square = true_square(point, centroids.true[cluster], gain)
+            least, next_least = min(least, square), min(next_least, max(least, square))
+            if square < best_square or (square == best_square and cluster < best):
+                best, best_square, best_group = cluster, square, group
+        lower[group] = at_most(least)
+        if best_group == group:
+            best_group_rest = next_least
+    lower[best_group] = at_most(best_group_rest)
+    return best, at_least(best_square)
+
+
+@kernel
+def assign_blocks(
+    source: Source, space: Space, centroids: Centroids, bounds: Bounds, moves: Moves, first_block: int, end_block: int,
+    claimed: Longs, scratch: Scratch,
+) -> None:  # fmt: skip
+    group_slots = np.uint32(LANES * centroids.group_panels)
+    while True:
+        block = first_block + claim(claimed)
+        if block >= end_block:
+            return
+        labels, upper, lower = bounds.labels[block], bounds.upper[block], bounds.lower[block]
+        first_row = block * len(labels)
+        active = _loosen(centroids, labels, upper, lower, scratch)
+        active = _tighten(source, space, centroids, first_row, labels, upper, scratch, active)
+        for group in range(len(lower) if active else 0):
+            _search_group(centroids, group, lower[group], scratch, active)
+
+        moved = 0
+        for at in range(active):
+            low = scratch.rival_low[at]
+            if low == _FAR:
+                continue
+            row, slot = scratch.offset[at], np.uint32(scratch.rival_slot[at])
+            old, new = labels[row], centroids.cluster[slot]
+            doubt = centroids.error * (scratch.norm[at] + centroids.norm[np.uint32(new)]) + _FLOOR
+            high = np.sqrt(low * low * _KEY_SLACK + doubt + doubt)
+            if high < min(scratch.own_low[at], scratch.others_low[at]):
+                upper[row] = high
+                lower[slot // group_slots, row] = scratch.rival_group_low[at]
+                if old >= 0:
+                    old_group = np.uint32(scratch.own_slot[at]) // group_slots
+                    lower[old_group, row] = min(lower[old_group, row], scratch.own_low[at])
+            else:
+                read_row(source, first_row + row, space.fill, scratch.true_row)
+                reach = min(high, upper[row])
+                new, upper[row] = _nearest_in_float64(
+                    centroids, space.gain, scratch.true_row, old, reach, lower[:, row]
+                )
+            if new != old:
+                labels[row] = new
+                moves.offset[block - first_block, moved], moves.old_label[block - first_block, moved] = row, old
+                moved += 1
+        moves.counts[block - first_block] = moved
+
+
+@kernel
+def measure_blocks(
+    source: Source, space: Space, centroids: Centroids, bounds: Bounds, claimed: Longs, point: Doubles, totals: Doubles
+) -> None:
+    """Make `upper` the true distances, and sum their squares and themselves into `totals[block]`."""
+    while True:
+        block = claim(claimed)
+        if block >= len(totals):
+            return
+        labels, upper = bounds.labels[block], bounds.upper[block]
+        squares, distances = 0.0, 0.0
+        for row in range(len(labels)):
+            if labels[row] >= 0:
+                read_row(source, block * len(labels) + row, space.fill, point)
+                square = true_square(point, centroids.true[np.uint32(labels[row])], space.gain)
+                upper[row] = at_least(square)
+                squares += square
+                distances += np.sqrt(square)
+        totals[block, 0], totals[block, 1] = squares, distances

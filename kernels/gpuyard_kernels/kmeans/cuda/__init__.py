@@ -1,0 +1,1 @@
+"""k-means on a card, in CUDA C++."""

@@ -1,0 +1,106 @@
+"""What the shared steps of a fit ask of a device. The CPU and the CUDA path each provide a Table and an Engine."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from gpuyard_kernels.arrays import Doubles, Flags, Floats, Longs
+
+HAS_NAN = 1
+HAS_INFINITY = 2
+
+
+class Moments(NamedTuple):
+    """For each column, over its values that are not NaN. The sums are of `(value - origin) * unit`."""
+
+    present: Doubles
+    total: Doubles
+    squares: Doubles
+    low: Doubles
+    high: Doubles
+
+    @classmethod
+    def merge(cls, parts: Doubles) -> "Moments":
+        """From an array of shape (parts, 5, columns)."""
+        present, total, squares = parts[:, :3].sum(axis=0)
+        return cls(present, total, squares, parts[:, 3].min(axis=0), parts[:, 4].max(axis=0))
+
+
+@dataclass(frozen=True)
+class Frame:
+    """How rows are measured.
+
+    Centroids stay in the user's units, and the true distance is the float64 length of `(row - centroid) * gain`.
+    The fast space, in which distances are estimated, is `(row - origin) * gain` rounded to float32.
+    """
+
+    origin: Doubles
+    gain: Doubles  # zoom / scale
+    zoom: float  # a power of two
+    center: Doubles  # stands in for NaN
+    scale: Doubles
+    magnitude: Doubles  # each column's largest absolute value
+    variance: float  # the mean over columns, times zoom^2
+    skipped: Flags | None  # not 0 for a row that is left out
+    usable_rows: int
+
+
+class Step(NamedTuple):
+    moved_rows: int
+    shift: float  # the sum of the centroids' squared moves
+    empty_clusters: int
+
+
+class Totals(NamedTuple):
+    squared_distance: float
+    distance: float
+
+
+class Engine(Protocol):
+    """The state of one fit on one device. All distances are true distances, as Frame defines them."""
+
+    def choose_seeds(self, rows: Longs, weights: Floats, draws: Doubles) -> Longs:
+        """Greedy k-means++ on the weighted `rows`: one position in `rows` for each line of `draws`.
+
+        A line holds a number in [0, 1) for each candidate, which picks it with a chance in proportion to
+        weight times squared distance from the seeds so far. The candidate that lowers their sum most is kept.
+        """
+
+    def start(self, centroids: Doubles) -> None:
+        """Forget all labels, and begin from these centroids."""
+
+    def assign(self) -> None:
+        """Label each row with its nearest centroid; of equally near ones, the first."""
+
+    def advance(self) -> Step:
+        """Assign, then move each centroid that has rows to their mean."""
+
+    def measure(self) -> Totals:
+        """Compute each row's distance to the centroid that it is labelled with."""
+
+    def distances(self) -> Floats:
+        """What `measure` has just found for each row; negative for a skipped one."""
+
+    def empty_clusters(self) -> Longs: ...
+
+    def relocate(self, clusters: Longs, places: Doubles) -> None: ...
+
+    def results(self) -> tuple[Any, Any]:
+        """The centroids and the labels, where the input lives."""
+
+
+class Table(Protocol):
+    """The input, as it lies on a device."""
+
+    rows: int
+    columns: int
+
+    def take(self, rows: Longs) -> Doubles: ...
+
+    def moments(self, origin: Doubles, unit: Doubles, skipped: Flags | None) -> Moments: ...
+
+    def flags(self) -> Flags:
+        """HAS_NAN and HAS_INFINITY for each row."""
+
+    def engine(self, frame: Frame, clusters: int) -> Engine: ...
+
+    def close(self) -> None: ...
