@@ -13,6 +13,7 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 from gpuyard_kernels.cuda import nvrtc
@@ -137,6 +138,11 @@ def _cache_folder() -> Path:
             return folder
     except (OSError, RuntimeError):
         pass  # A container may run as a user with no home.
+    return _private_folder()
+
+
+@cache
+def _private_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="gpuyard-cubins-"))
 
 

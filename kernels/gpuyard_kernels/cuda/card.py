@@ -55,16 +55,11 @@ class CupyCard:
 
 
 @cache
-def _module(device: int, source: Path) -> Any:
+def _function(device: int, source: Path, name: str) -> Any:
     cupy = _import_cupy()
     capability = divmod(int(cupy.cuda.Device(device).compute_capability), 10)
     cubin = build.cubin_for(source, capability, driver=cupy.cuda.runtime.driverGetVersion())
-    return cupy.RawModule(path=str(cubin))
-
-
-@cache
-def _function(device: int, source: Path, name: str) -> Any:
-    return _module(device, source).get_function(name)
+    return cupy.RawModule(path=str(cubin)).get_function(name)
 
 
 def _import_cupy() -> Any:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from gpuyard_kernels.arrays import Doubles, Flags, Floats, Longs
+import numpy as np
+
+from gpuyard_kernels.arrays import Doubles, Flags, Floats, Ints, Longs
 
 HAS_NAN = 1
 HAS_INFINITY = 2
@@ -21,7 +23,8 @@ class Moments(NamedTuple):
     @classmethod
     def merge(cls, parts: Doubles) -> "Moments":
         """From an array of shape (parts, 5, columns)."""
-        present, total, squares = parts[:, :3].sum(axis=0)
+        with np.errstate(invalid="ignore", over="ignore"):  # Infinite and huge values are refused by name later.
+            present, total, squares = parts[:, :3].sum(axis=0)
         return cls(present, total, squares, parts[:, 3].min(axis=0), parts[:, 4].max(axis=0))
 
 
@@ -79,6 +82,8 @@ class Engine(Protocol):
 
     def distances(self) -> Floats:
         """What `measure` has just found for each row; negative for a skipped one."""
+
+    def labels(self) -> Ints: ...
 
     def empty_clusters(self) -> Longs: ...
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles, Floats, Longs
+from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs
 from gpuyard_kernels.kmeans.device import Engine, Frame, Table
 from gpuyard_kernels.kmeans.survey import take_filled
 
@@ -32,7 +32,7 @@ def kmeans_plus_plus(table: Table, frame: Frame, engine: Engine, clusters: int, 
     engine.start(seeds(_uniform_sample(frame, size // 4, rng), None, _ROUGH_TRIALS))
     engine.assign()
     engine.measure()
-    return seeds(*_importance_sample(engine.distances(), frame.usable_rows, size, rng), _TRIALS)
+    return seeds(*_importance_sample(engine.distances(), engine.labels(), clusters, size, rng), _TRIALS)
 
 
 def _uniform_sample(frame: Frame, size: int, rng: np.random.Generator) -> Longs:
@@ -44,23 +44,35 @@ def _uniform_sample(frame: Frame, size: int, rng: np.random.Generator) -> Longs:
     return picks + np.searchsorted(usable_before, picks, side="right")
 
 
-def _importance_sample(distances: Floats, usable: int, size: int, rng: np.random.Generator) -> tuple[Longs, Floats]:
-    """Rows, half drawn evenly and half by squared distance, with the weights that undo that bias."""
-    starts = range(0, len(distances), _CHUNK)
+def _importance_sample(
+    distances: Floats, labels: Ints, clusters: int, size: int, rng: np.random.Generator
+) -> tuple[Longs, Floats]:
+    """A sample of rows, with the weights that undo its bias.
 
-    def squares(start: int) -> Doubles:
-        return np.square(np.maximum(distances[start : start + _CHUNK], 0), dtype=np.float64)
+    Half of it goes by squared distance, for the clusters that the rough seeds missed. A quarter is split equally
+    among the rough clusters, for the small ones that they found. The rest is uniform.
+    """
+    chunks = [slice(start, start + _CHUNK) for start in range(0, len(labels), _CHUNK)]
 
-    mean_square = sum(float(squares(start).sum()) for start in starts) / usable or 1.0
-    # One mark falls in each of `size` equal stretches of the rows' running importance, which ends at 2 * usable.
-    marks = (np.arange(size) + rng.random(size)) * (2 * usable / size)
+    def squares(chunk: slice) -> Doubles:
+        values = np.maximum(distances[chunk], 0).astype(np.float64)
+        return values * values
+
+    total_square = sum(float(squares(chunk).sum()) for chunk in chunks)
+    members = np.zeros(clusters, np.int64)
+    for chunk in chunks:
+        members += np.bincount(labels[chunk] + 1, minlength=clusters + 1)[1:]
+    by_label = 1 / members.sum() + 1 / (np.count_nonzero(members) * np.maximum(members, 1))
+    by_label = np.append(by_label / 4, 0)  # The last entry is that of label -1.
+    # One mark falls in each of `size` equal stretches of the rows' running importance, which ends at 1.
+    marks = (np.arange(size) + rng.random(size)) / size
     rows, weights, reached = [], [], 0.0
-    for start in starts:
-        importance = squares(start) / mean_square + (distances[start : start + _CHUNK] >= 0)
+    for chunk in chunks:
+        importance = by_label.take(labels[chunk]) + squares(chunk) / (2 * total_square or 1)
         running = reached + np.cumsum(importance)
         first, last = np.searchsorted(marks, [reached, running[-1]])
         hit, times = np.unique(np.searchsorted(running, marks[first:last], side="right"), return_counts=True)
-        rows.append(start + hit)
-        weights.append(times / importance[hit])
+        rows.append(chunk.start + hit)
+        weights.append(times / importance[hit] / size)
         reached = running[-1]
     return np.concatenate(rows), np.concatenate(weights).astype(np.float32)

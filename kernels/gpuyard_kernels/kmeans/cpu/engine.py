@@ -59,7 +59,7 @@ class CpuEngine:
     def advance(self) -> Step:
         moved = self._assign(keep_sums=True)
         point = np.empty(self._source.columns)
-        count = changed_means(self._source, self._space, self._sums, self._labels(), point, self._changed, self._means)
+        count = changed_means(self._source, self._space, self._sums, self.labels(), point, self._changed, self._means)
         shift = panels.place(self._centroids, self._space, self._changed[:count], self._means)
         return Step(moved, shift, len(self.empty_clusters()))
 
@@ -79,9 +79,9 @@ class CpuEngine:
         panels.place(self._centroids, self._space, clusters, places)
 
     def results(self) -> tuple[Doubles, Ints]:
-        return self._centroids.true, self._labels()
+        return self._centroids.true, self.labels()
 
-    def _labels(self) -> Ints:
+    def labels(self) -> Ints:
         return self._bounds.labels.reshape(-1)[: self._source.rows]
 
     def _reading_work(self, rows: int | None = None) -> int:

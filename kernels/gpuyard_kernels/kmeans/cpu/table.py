@@ -39,8 +39,7 @@ class CpuTable:
         inputs = (self._source, origin, unit, np.empty(0, np.uint8) if skipped is None else skipped)
         next_part = np.zeros(1, np.int64)
         self._team.run(lambda *_: column_moments(*inputs, next_part, np.empty((7, self.columns)), parts), 32 * values)
-        with np.errstate(invalid="ignore", over="ignore"):  # The caller refuses infinite and huge values by name.
-            return Moments.merge(parts)
+        return Moments.merge(parts)
 
     def flags(self) -> Flags:
         flags = np.empty(self.rows, np.uint8)

@@ -1,0 +1,103 @@
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+from sklearn.cluster import KMeans
+from sklearn.datasets import load_digits
+
+from benchmarks.workloads import mixture
+from gpuyard_kernels import kmeans
+from gpuyard_kernels.kmeans.cpu import engine, table
+from tests.kernels.cases import FitCases
+from tests.kernels.properties import check_drawn_shapes
+from tests.kernels.reference import assert_matches_lloyd, blobs
+
+
+@pytest.fixture
+def device():
+    return "cpu"
+
+
+class TestOnTheCpu(FitCases):
+    pass
+
+
+def test_matches_float64_lloyd_over_drawn_shapes():
+    check_drawn_shapes("cpu", examples=60)
+
+
+def test_bounds_skip_no_row_that_should_move_in_a_long_fit():
+    points = mixture(6000, 6, 70)
+    assert_matches_lloyd(points, points[:70], "cpu", iterations=60)
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_short_of_memory_for_bounds_and_moves_the_answer_is_the_same(monkeypatch, groups):
+    points = mixture(5000, 6, 130)
+    monkeypatch.setattr(engine, "_BOUNDS_BYTES", 4 * len(points) * groups)
+    monkeypatch.setattr(engine, "_WAVE_ROWS", 2000)
+    assert_matches_lloyd(points, points[:130], "cpu", iterations=20)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_column_major_array_too_large_to_repack_is_read_in_place(monkeypatch, dtype):
+    monkeypatch.setattr(table, "_REPACK_BYTES", 0)
+    points = np.asfortranarray(blobs(700, 21, dtype=dtype))
+    assert_matches_lloyd(points, points[:20], "cpu")
+
+
+def test_the_same_seed_gives_the_same_bits_on_any_number_of_threads():
+    points = mixture(40_000, 40, 50)
+    fits = [kmeans.fit(points, 50, seed=3, max_iter=15, threads=threads) for threads in (1, 2, 5)]
+    assert len({(fit.centroids.tobytes(), fit.labels.tobytes(), fit.inertia) for fit in fits}) == 1
+
+
+def test_stops_where_scikit_learn_does():
+    points = load_digits().data
+    theirs = KMeans(10, init=points[:10], n_init=1, tol=1e-2).fit(points)
+    ours = kmeans.fit(points, 10, centroids=points[:10], tolerance=1e-2)
+    assert ours.iterations == theirs.n_iter_
+    assert ours.inertia == pytest.approx(theirs.inertia_)
+
+
+def test_default_fit_is_as_good_as_scikit_learns():
+    points = mixture(20_000, 8, 32)
+    ours = np.mean([kmeans.fit(points, 32, seed=seed).inertia for seed in range(3)])
+    assert ours <= 1.002 * np.mean([KMeans(32, random_state=seed).fit(points).inertia_ for seed in range(3)])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_twenty_outlying_rows_among_half_a_million_get_their_own_cluster(seed):
+    rng = np.random.default_rng(seed)
+    points = (100 * np.eye(8)[rng.integers(8, size=500_000)] + rng.standard_normal((500_000, 8))).astype(np.float32)
+    outliers = np.sort(rng.choice(len(points), 20, replace=False))
+    points[outliers] = rng.standard_normal((20, 8)) - 60
+    labels = kmeans.fit(points, 9, seed=seed, max_iter=2).labels
+    np.testing.assert_array_equal(np.flatnonzero(labels == labels[outliers[0]]), outliers)
+
+
+def test_makes_no_copy_of_a_large_input():
+    points = mixture(200_000, 64, 8)
+    kmeans.warm()
+    tracemalloc.start()
+    try:
+        kmeans.fit(points, 32, seed=0, max_iter=3, standardize=True, threads=2)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < points.nbytes / 2
+
+
+def test_no_thread_outlives_a_fit_that_its_callback_stops():
+    during = []
+
+    def stop(*_):
+        during.extend(threading.enumerate())
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        kmeans.fit(blobs(50_000, 16), 20, threads=3, on_iteration=stop)
+    ours = [thread for thread in during if thread.name.startswith("gpuyard-kernel")]
+    assert ours
+    assert not any(thread.is_alive() for thread in ours)
