@@ -1,0 +1,13 @@
+"""The gpuyard SDK.
+
+from gpuyard import Client
+
+job = Client().submit("kmeans", data="points.csv", clusters=10).wait()
+labels = job.load("labels.npy")
+"""
+
+from gpuyard.client import Client
+from gpuyard.errors import GpuyardError, JobFailedError, RefusedError, UnreachableError, UsageError
+from gpuyard.job import Job
+
+__all__ = ["Client", "GpuyardError", "Job", "JobFailedError", "RefusedError", "UnreachableError", "UsageError"]

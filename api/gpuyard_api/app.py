@@ -1,0 +1,48 @@
+"""Puts the Flask application together."""
+
+import json
+import threading
+
+from flask import Flask, Response
+
+from gpuyard_api import openapi, problems
+from gpuyard_api.dispatcher import Dispatcher
+from gpuyard_api.routes import files, fleet, health, jobs, leases, tokens
+from gpuyard_api.server import Server
+from gpuyard_api.uploads import UploadingRequest
+from gpuyard_core.settings import ServerSettings, log_to_stderr
+
+_GROUPS = [module.routes for module in (jobs, files, fleet, tokens, leases, health)]
+
+
+def create_app(server: Server) -> Flask:
+    app = Flask("gpuyard", static_folder=None)
+    app.request_class = UploadingRequest
+    app.config["MAX_CONTENT_LENGTH"] = server.settings.max_upload
+    app.extensions["gpuyard"] = server
+    problems.register(app)
+    for group in _GROUPS:
+        app.register_blueprint(group.blueprint)
+    described = json.dumps(openapi.document(_GROUPS))
+    app.add_url_rule("/openapi.json", "openapi", lambda: Response(described, mimetype="application/json"))
+    app.after_request(_harden)
+    return app
+
+
+def serve() -> Flask:
+    """What each gunicorn worker runs. gevent has turned the threads into greenlets."""
+    log_to_stderr()
+    server = Server(ServerSettings.load())
+    dispatcher = Dispatcher(server)
+    for loop in (server.changes.listen, dispatcher.run):
+        threading.Thread(target=loop, daemon=True).start()
+    return create_app(server)
+
+
+def _harden(response: Response) -> Response:
+    # Logs and outputs are users' text. Whatever a browser makes of them, it may not act as this origin.
+    response.headers["X-Content-Type-Options"] = "nosniff"
+    response.headers["Content-Security-Policy"] = (
+        "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+    )
+    return response

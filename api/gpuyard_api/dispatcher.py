@@ -1,0 +1,61 @@
+"""The loop that turns `plan` into attempts. Every server runs it, and one of them leads."""
+
+import logging
+import time
+
+from kombu.exceptions import OperationalError
+from redis import RedisError
+
+from gpuyard_api.server import Server
+from gpuyard_core.job import LeaseId, new_id
+from gpuyard_core.placement.plan import plan
+from gpuyard_core.transport import TASK, celery_app
+
+log = logging.getLogger("gpuyard.dispatcher")
+
+
+class Dispatcher:
+    def __init__(self, server: Server) -> None:
+        self._id = new_id()
+        self._dispatch = server.store.dispatch
+        self._woken = server.changes.dispatch
+        self._celery = celery_app(server.settings.redis_url.get_secret_value())
+        # The lead must lapse in any outage that is long enough to cost a worker its lease.
+        self._lead_seconds = min(2.0, server.settings.lease_seconds / 2)
+        self._tick = self._lead_seconds / 4
+
+    def run(self) -> None:
+        leading, next_tick, reachable = False, 0.0, True
+        while True:
+            self._woken.clear()
+            try:
+                if time.monotonic() >= next_tick:
+                    next_tick = time.monotonic() + self._tick
+                    leading = self._dispatch.lead(self._id, self._lead_seconds)
+                    for boot, lease in self._dispatch.sweep(self._id) if leading else ():
+                        self._send(boot, lease)
+                if leading:
+                    self._place()
+                reachable = True
+            except (RedisError, OperationalError) as error:
+                if reachable:
+                    log.warning("Redis is out of reach: %s", error)
+                leading = reachable = False
+            except Exception:
+                log.exception("A pass failed.")
+                leading = False
+            self._woken.wait(max(0.001, next_tick - time.monotonic()))
+
+    def _place(self) -> None:
+        snapshot = self._dispatch.snapshot()
+        for made, assignment in enumerate(plan(snapshot.fleet, snapshot.queue, snapshot.usage)):
+            # A snapshot holds only the head of each lane, so there may be more to place.
+            self._woken.set()
+            leases = self._dispatch.assign(assignment, snapshot.version + made)
+            if leases is None:
+                return
+            for (boot, _), lease in zip(assignment.ranks, leases, strict=True):
+                self._send(boot, lease)
+
+    def _send(self, boot: str, lease: LeaseId) -> None:
+        self._celery.send_task(TASK, args=list(lease), queue=boot)

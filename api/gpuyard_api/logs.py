@@ -1,0 +1,50 @@
+"""Moves logs from Redis's tail into file storage, and reads them back as one stream."""
+
+from collections.abc import Iterator
+from contextlib import closing, suppress
+
+from gpuyard_api.server import Server
+from gpuyard_core.errors import NotFoundError
+from gpuyard_core.job import LeaseId
+from gpuyard_core.units import KIB
+
+_MOST_TAIL = 64 * KIB
+
+
+def append(server: Server, lease: LeaseId, offset: int, data: bytes, last: bool) -> None:
+    tail_length = server.store.logs.append(lease, offset, data)
+    if tail_length > (0 if last else _MOST_TAIL) and (log := server.store.logs.read(lease.job)).tail:
+        start, end = log.tail_start, log.tail_start + len(log.tail)
+        with closing(server.storage.receive()) as incoming:
+            incoming.write(log.tail)
+            server.storage.keep(incoming, _segment(lease.job, start, end), "log")
+        server.store.logs.stored(lease.job, start, end)
+
+
+def read(server: Server, job_id: str, offset: int) -> Iterator[bytes]:
+    log = server.store.logs.read(job_id)
+    for start, end in log.segments:
+        if end > offset:
+            yield server.storage.local(_segment(job_id, start, end)).read_bytes()[max(0, offset - start) :]
+    if tail := log.tail[max(0, offset - log.tail_start) :]:
+        yield tail
+
+
+def follow(server: Server, job_id: str, offset: int) -> Iterator[bytes]:
+    """Ends when the job has ended and its processes are gone, or when it is deleted."""
+    # This sends the headers, which the client would otherwise wait for until the first line.
+    yield b""
+    with server.changes.watching(job_id) as changed, suppress(NotFoundError):
+        while True:
+            changed.clear()
+            record = server.store.jobs.get(job_id)
+            for data in read(server, job_id, offset):
+                offset += len(data)
+                yield data
+            if record.job.ended and not record.leases:
+                return
+            changed.wait(30)
+
+
+def _segment(job_id: str, start: int, end: int) -> str:
+    return f"jobs/{job_id}/log-{start}-{end}"

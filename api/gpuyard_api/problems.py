@@ -1,0 +1,70 @@
+"""Every error leaves as an RFC 9457 problem document, and none with a traceback."""
+
+import errno
+import logging
+from http import HTTPStatus
+from typing import Any
+
+from flask import Flask, Response, jsonify, request
+from pydantic import BaseModel, ConfigDict
+from redis import RedisError
+from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
+
+from gpuyard_api.server import current
+from gpuyard_core.errors import ConflictError, GpuyardError, InvalidError, NotFoundError
+from gpuyard_core.wording import format_bytes
+
+log = logging.getLogger("gpuyard.server")
+_STATUS = {NotFoundError: 404, ConflictError: 409, InvalidError: 422}
+
+
+class Problem(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+    code: str
+    fields: dict[str, str] | None = None
+
+
+def register(app: Flask) -> None:
+    app.register_error_handler(Exception, _respond)
+
+
+def _respond(error: Exception) -> Response:
+    match error:
+        case GpuyardError():
+            status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 500)
+            return _problem(status, error.code, str(error), error.details)
+        case RequestEntityTooLarge() if error.description == RequestEntityTooLarge.description:
+            limit = format_bytes(current().settings.max_upload)
+            return _problem(
+                413, "too_large", f"The limits are {limit} for a request, 1 MiB for a spec, and 1000 files."
+            )
+        case RequestEntityTooLarge():
+            return _problem(413, "too_large", str(error.description))
+        case HTTPException():
+            response = _problem(error.code or 500, error.name.lower().replace(" ", "_"), str(error.description))
+            response.headers.extend((name, value) for name, value in error.get_headers() if name != "Content-Type")
+            return response
+        case RedisError():
+            log.warning("%s %s: Redis: %s", request.method, request.path, error)
+            return _problem(503, "store_unavailable", "The server cannot use Redis just now.")
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            return _problem(507, "storage_full", "The server's file storage is full.")
+        case ConnectionError() | OSError(errno=None):
+            # gunicorn raises these when a client hangs up or breaks the chunked encoding.
+            return _problem(400, "bad_request", "The request's body was cut short.")
+    log.error("%s %s failed.", request.method, request.path, exc_info=error)
+    return _problem(500, "internal", "The server met a fault of its own. Its log has the details.")
+
+
+def _problem(status: int, code: str, detail: str, more: dict[str, Any] | None = None) -> Response:
+    problem = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, code=code, **(more or {}))
+    response = jsonify(problem.model_dump(mode="json", exclude_none=True))
+    response.status_code, response.mimetype = status, "application/problem+json"
+    if status in (503, 507):
+        response.headers["Retry-After"] = "1" if status == 503 else "30"
+    return response

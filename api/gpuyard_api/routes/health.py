@@ -1,0 +1,30 @@
+"""Probes, which need no token."""
+
+from pydantic import BaseModel
+from werkzeug.exceptions import ServiceUnavailable
+
+from gpuyard_api.routing import Routes
+from gpuyard_api.server import current
+
+routes = Routes("health", roles=None)
+
+
+class Health(BaseModel):
+    status: str = "ok"
+
+
+@routes.add("GET /healthz")
+def healthz() -> Health:
+    """Whether the server answers"""
+    return Health()
+
+
+@routes.add("GET /readyz")
+def readyz() -> Health:
+    """Whether it can reach Redis and write to file storage"""
+    current().store.connection.redis.ping()
+    try:
+        current().storage.check()
+    except OSError as error:
+        raise ServiceUnavailable(f"The server cannot write to its file storage: {error.strerror}.") from None
+    return Health()

@@ -1,0 +1,130 @@
+"""Jobs, their logs and their outputs."""
+
+import time
+
+from flask import Response, request
+from pydantic import BaseModel, Field
+
+from gpuyard_api import logs
+from gpuyard_api.admission import Submission
+from gpuyard_api.auth import PEOPLE, caller
+from gpuyard_api.downloads import send
+from gpuyard_api.routing import BYTES, Routes
+from gpuyard_api.server import current
+from gpuyard_api.uploads import parse_json, read_body, receive_form
+from gpuyard_core.errors import NotFoundError
+from gpuyard_core.job import Job, State
+from gpuyard_core.kinds import KINDS
+from gpuyard_core.spec import Spec
+from gpuyard_core.store.jobs import JobRecord
+from gpuyard_core.units import Text, Wait
+from gpuyard_core.validation import Query
+from gpuyard_core.wording import suggest
+
+routes = Routes("jobs", PEOPLE)
+_LONGEST_WAIT = 300
+_SPEC = {
+    "allOf": [Spec],
+    "oneOf": [{"properties": {"kind": {"const": name}, "params": kind.params}} for name, kind in KINDS.items()],
+}
+_FORM = {
+    "type": "object",
+    "required": ["spec"],
+    "properties": {"spec": _SPEC},
+    "additionalProperties": {"type": "string", "format": "binary", "description": "A file, named as its input."},
+}
+
+
+class SubmitQuery(Query):
+    pass
+
+
+class SubmitHeaders(BaseModel):
+    key: Text | None = Field(None, alias="Idempotency-Key", description="Repeats within 24 hours make one job.")
+
+
+class ListQuery(Query):
+    state: State | None = None
+    kind: str | None = None
+    tag: str | None = None
+    limit: int = Field(100, ge=1, le=1000)
+    cursor: int | None = Field(None, ge=1, lt=2**53, description="The previous page's `next_cursor`.")
+
+
+class WaitQuery(Query):
+    wait: Wait = Field(0, description=f"Answer once the job has ended, or after this long (at most {_LONGEST_WAIT} s).")
+
+
+class LogQuery(Query):
+    follow: bool = False
+    offset: int = Field(0, ge=0, description="The byte to start from.")
+
+
+class JobPage(BaseModel):
+    items: list[Job]
+    next_cursor: str | None
+
+
+@routes.add("POST /v1/jobs", 201, takes={"application/json": _SPEC, "multipart/form-data": _FORM})
+def submit_job(query: SubmitQuery, headers: SubmitHeaders) -> Job:
+    """Submit a job"""
+    spec, parts = receive_form() if request.mimetype == "multipart/form-data" else (parse_json(read_body()), {})
+    job_id = Submission(current(), caller(), spec, parts).submit(headers.key)
+    return _find(job_id).job
+
+
+@routes.add("GET /v1/jobs")
+def list_jobs(query: ListQuery) -> JobPage:
+    """List jobs, newest first"""
+    filters = query.model_dump(include={"state", "kind", "tag"}, exclude_none=True)
+    jobs, cursor = current().store.jobs.page(caller().sees, filters, query.limit, query.cursor)
+    return JobPage(items=jobs, next_cursor=str(cursor) if cursor else None)
+
+
+@routes.add("GET /v1/jobs/<job_id>")
+def get_job(job_id: str, query: WaitQuery) -> Job:
+    """A job"""
+    deadline = time.monotonic() + min(query.wait, _LONGEST_WAIT)
+    with current().changes.watching(job_id) as changed:
+        while not (job := _find(job_id).job).ended and (left := deadline - time.monotonic()) > 0:
+            changed.wait(left)
+            changed.clear()
+    return job
+
+
+@routes.add("GET /v1/jobs/<job_id>/logs", gives={"text/plain": {"type": "string"}})
+def get_log(job_id: str, query: LogQuery) -> Response:
+    """A job's log, over all its attempts"""
+    read = logs.follow if query.follow else logs.read
+    stream = read(current(), _find(job_id).job.id, query.offset)
+    return Response(stream, mimetype="text/plain", headers={"X-Accel-Buffering": "no"})
+
+
+@routes.add("GET /v1/jobs/<job_id>/outputs/<path:name>", gives=BYTES)
+def get_output(job_id: str, name: str) -> Response:
+    """One of a job's outputs"""
+    record = _find(job_id)
+    if name in record.outputs:
+        return send(record.outputs[name])
+    hint = suggest(name, record.outputs) if record.outputs else f"its state is {record.job.state}."
+    raise NotFoundError(f"Job {job_id} has no output {name}; {hint}")
+
+
+@routes.add("POST /v1/jobs/<job_id>/cancel")
+def cancel_job(job_id: str) -> Job:
+    """Cancel a job, unless it has ended"""
+    current().store.jobs.cancel(_find(job_id).job.id)
+    return _find(job_id).job
+
+
+@routes.add("DELETE /v1/jobs/<job_id>", 204)
+def delete_job(job_id: str) -> None:
+    """Delete an ended job, with its log, its outputs and the files that came with it"""
+    _find(job_id)
+    for file in current().store.jobs.delete(job_id):
+        current().storage.remove(file.path)
+    current().storage.remove(f"jobs/{job_id}")
+
+
+def _find(job_id: str) -> JobRecord:
+    return current().store.jobs.get(job_id, caller().sees)

@@ -1,0 +1,87 @@
+"""Request bodies. Files go straight to storage, and only JSON is ever held in memory."""
+
+from typing import Any, cast
+
+from flask import Request, request
+from pydantic_core import from_json
+from werkzeug.exceptions import ClientDisconnected, RequestEntityTooLarge
+from werkzeug.formparser import FormDataParser
+
+from gpuyard_api.server import current
+from gpuyard_api.storage import Incoming
+from gpuyard_core.errors import InvalidError
+from gpuyard_core.units import MIB
+from gpuyard_core.wording import format_bytes
+
+MOST_JSON = MIB
+
+
+class UploadingRequest(Request):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.max_form_memory_size = MOST_JSON
+        self._incoming: list[Incoming] = []
+
+    def receive(self) -> Incoming:
+        self._incoming.append(current().storage.receive())
+        return self._incoming[-1]
+
+    def _get_file_stream(self, *args: Any, **kwargs: Any) -> Any:
+        return self.receive()
+
+    def make_form_data_parser(self) -> FormDataParser:
+        parser = super().make_form_data_parser()
+        parser.silent = False
+        return parser
+
+    def close(self) -> None:
+        for incoming in self._incoming:
+            incoming.close()
+
+
+def receive_body() -> Incoming:
+    incoming = cast(UploadingRequest, request).receive()
+    while data := request.stream.read(MIB):
+        incoming.write(data)
+    if request.content_length not in (None, incoming.size):
+        raise ClientDisconnected("The body is shorter than its Content-Length.")
+    return incoming
+
+
+def read_body() -> bytes:
+    data = b""
+    while len(data) <= MOST_JSON and (more := request.stream.read(MOST_JSON + 1)):
+        data += more
+    return _small(data)
+
+
+def parse_json(data: bytes, field: str = "body") -> Any:
+    try:
+        return from_json(_small(data).removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+    except ValueError as error:
+        raise InvalidError({field: f"is not valid JSON: {error}"}) from None
+
+
+def receive_form() -> tuple[Any, dict[str, list[tuple[str, Incoming]]]]:
+    """A multipart body's `spec`, and for each other field its files with their names."""
+    try:
+        fields, files = request.form, request.files
+    except ValueError as error:
+        raise InvalidError({"body": f"is not a whole multipart form ({error})"}) from None
+    if stray := {name: "is not a file; with curl, write -F name=@path" for name in fields if name != "spec"}:
+        raise InvalidError(stray)
+    parts = {
+        name: [(file.filename or name, cast(Incoming, file.stream)) for file in files.getlist(name)] for name in files
+    }
+    if "spec" in parts:
+        with parts.pop("spec")[0][1].path.open("rb") as file:
+            return parse_json(file.read(MOST_JSON + 1), "spec"), parts
+    if "spec" not in fields:
+        raise InvalidError({"spec": "is required"})
+    return parse_json(fields["spec"].encode(), "spec"), parts
+
+
+def _small(data: bytes) -> bytes:
+    if len(data) > MOST_JSON:
+        raise RequestEntityTooLarge(f"This body is limited to {format_bytes(MOST_JSON)}. Send data as a file.")
+    return data

@@ -1,0 +1,46 @@
+"""The `gpuyard` command."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from gpuyard.cli import fleet, jobs, stack, submit, tokens
+from gpuyard.cli.display import print_json, say
+from gpuyard.errors import GpuyardError, JobFailedError, RefusedError, UnreachableError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for commands in (submit, jobs, fleet, stack):
+    app.add_typer(commands.app)
+app.add_typer(tokens.app, name="token")
+app.add_typer(stack.kernels, name="kernels")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("gpuyard"))
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Runs jobs on a mixed pile of GPUs.
+
+    Exit status: 0 success, 1 the job failed or was cancelled, 2 bad usage or a refused request, 3 no server.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="gpuyard")
+    except RefusedError as error:
+        if "--json" in sys.argv:
+            print_json(error.problem)
+        say(*([f"{name}: {reason}" for name, reason in error.fields.items()] or [str(error)]), style="red")
+        sys.exit(2)
+    except (GpuyardError, OSError) as error:
+        say(str(error), style="red")
+        sys.exit(3 if isinstance(error, UnreachableError) else 1 if isinstance(error, JobFailedError) else 2)

@@ -1,0 +1,92 @@
+"""Flags that fill in a job spec. Each knows its place in the spec, so a command needs no code for any one of them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Annotated, Any
+
+import typer
+
+from gpuyard.errors import UsageError
+
+_METAVARS: dict[object, str] = {int: "N", float: "X", str: "TEXT", list[str]: "A,B,..."}
+
+
+def commas(values: Sequence[str]) -> list[str]:
+    return [part.strip() for value in values for part in value.split(",") if part.strip()]
+
+
+def pairs(values: Sequence[str]) -> dict[str, str]:
+    if wrong := [value for value in values if "=" not in value]:
+        raise UsageError(f"{wrong[0]!r} should be NAME=VALUE.")
+    return dict(value.split("=", 1) for value in values)
+
+
+@dataclass(frozen=True)
+class Flag:
+    # Its place in the spec, such as "resources.gpus".
+    place: str
+    type: Any
+    help: str
+    convert: Callable[[Any], Any] = lambda value: value
+    spelling: str | None = None
+    metavar: str | None = None
+    positional: bool = False
+
+    @property
+    def key(self) -> str:
+        return self.place.replace(".", "_")
+
+    def parameter(self) -> Parameter:
+        name = self.place.rpartition(".")[2]
+        word = self.spelling or name.replace("_", "-")
+        flag = f"--{word}/--no-{word}" if self.type is bool else f"--{word}"
+        shown: dict[str, Any] = {"help": self.help, "show_default": False}
+        if self.positional:
+            info = typer.Argument(metavar=name.upper(), **shown)
+        else:
+            info = typer.Option(flag, metavar=self.metavar or _METAVARS.get(self.type), **shown)
+        return Parameter(self.key, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[self.type | None, info])
+
+
+COMMON = [
+    Flag("name", str, "A name to know the job by."),
+    Flag("tags", list[str], "Tags to find it by.", commas, "tag"),
+    Flag("priority", int, "Orders your own jobs: higher starts first."),
+    Flag("max_attempts", int, "How often to try it, where a failure may be its own doing."),
+    Flag("wait_for_hardware", bool, "Wait, in place of being refused, if no known worker could run it."),
+    Flag("resources.device", str, "auto takes a GPU if an online worker has one that fits.", metavar="auto|gpu|cpu"),
+    Flag("resources.gpus", int, "How many cards."),
+    Flag("resources.gpu_memory", str, "Memory on each card, such as 8GiB.", metavar="SIZE"),
+    Flag("resources.gpu_model", list[str], "Card models, any of which will do, such as A100,H100.", commas),
+    Flag("resources.min_capability", str, "The oldest compute capability that will do, such as 7.0."),
+    Flag("resources.cpus", int, "How many cores."),
+    Flag("resources.memory", str, "Host memory, such as 16GiB.", metavar="SIZE"),
+    Flag("resources.labels", list[str], "A label that the worker must have.", pairs, "label", "KEY=VALUE"),
+]
+_TYPES = {"integer": int, "number": float, "boolean": bool, "string": str}
+
+
+def kind_flags(kind: Mapping[str, Any]) -> Iterator[Flag]:
+    """One flag for each of a kind's inputs and parameters, as /v1/kinds describes them."""
+    for position, (name, described) in enumerate(kind["inputs"].items()):
+        positional = position == 0 and described["required"]
+        yield Flag(f"inputs.{name}", str, described["description"], metavar="FILE", positional=positional)
+    for name, schema in kind["params"]["properties"].items():
+        shape = schema.get("anyOf", [schema])[0]
+        words = schema.get("description", "")
+        if name in kind["params"].get("required", ()):
+            words += " Required."
+        elif schema.get("default") not in (None, [], {}):
+            words += f" Default: {schema['default']}."
+        if shape["type"] == "array":
+            yield Flag(f"params.{name}", list[str], words, commas)
+        else:
+            yield Flag(f"params.{name}", _TYPES[shape["type"]], words, metavar="|".join(shape.get("enum", ())) or None)
+
+
+def fill(spec: dict[str, Any], flags: Sequence[Flag], values: Mapping[str, Any]) -> None:
+    for flag in flags:
+        if values[flag.key] is not None:
+            section, _, name = flag.place.rpartition(".")
+            (spec.setdefault(section, {}) if section else spec)[name] = flag.convert(values[flag.key])

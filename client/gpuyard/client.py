@@ -1,0 +1,108 @@
+"""The way in to the SDK."""
+
+import json
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from gpuyard.config import find_server
+from gpuyard.errors import UsageError
+from gpuyard.http import Http, patiently, segment
+from gpuyard.inputs import is_reference, open_input
+from gpuyard.job import Job
+
+_SPEC_FIELDS = {"name", "tags", "resources", "priority", "max_attempts", "wait_for_hardware"}
+# How long a single request outlasts a server that does not answer. Waiting for a job is more patient.
+_PATIENCE = 2.0
+
+
+class Client:
+    """Finds its server by `url` and `token`, else by GPUYARD_URL and GPUYARD_TOKEN, else by client.json."""
+
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        self.http = Http(*find_server(url, token))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.http.close()
+
+    def request(self, method: str, path: str, **options: Any) -> Any:
+        """Any call that is safe to repeat. Returns its JSON."""
+        return patiently(lambda: self.http.call(method, path, **options), _PATIENCE)
+
+    @cached_property
+    def kinds(self) -> dict[str, dict[str, Any]]:
+        return {kind["name"]: kind for kind in self.request("GET", "/v1/kinds")["items"]}
+
+    def submit(self, kind: str, /, **arguments: Any) -> Job:
+        """Submits a job. Each argument is one of the kind's inputs or parameters, or a field of the spec.
+
+        An input is a path, an array, a data frame or the id of an uploaded file.
+        """
+        inputs = self.kinds.get(kind, {}).get("inputs", {})
+        spec: dict[str, Any] = {"kind": kind, "inputs": {}, "params": {}}
+        for name, value in arguments.items():
+            if value is not None:
+                (spec if name in _SPEC_FIELDS else spec["inputs" if name in inputs else "params"])[name] = value
+        return self.submit_spec(spec)
+
+    def submit_spec(self, spec: Mapping[str, Any]) -> Job:
+        """Submits a spec as the REST API takes it, except that an input may be whatever `submit` takes."""
+        given = spec.get("inputs") or {}
+        references = {name: value for name, value in given.items() if is_reference(value)}
+        with ExitStack() as files:
+            parts: list[Any] = [("spec", (None, _as_json({**spec, "inputs": references})))]
+            parts += [(name, open_input(name, value, files)) for name, value in given.items() if name not in references]
+            # With the key, a request whose reply was lost can be sent again without making a second job.
+            return Job(
+                self, self.request("POST", "/v1/jobs", files=parts, headers={"Idempotency-Key": uuid.uuid4().hex})
+            )
+
+    def upload(self, data: Any) -> str:
+        """Uploads an input once, for many jobs to use. Returns its id."""
+        with ExitStack() as files:
+            name, file = open_input("data", data, files)
+            file.seek(0)
+            return str(self.http.call("POST", "/v1/files", params={"name": Path(name).name}, content=file)["id"])
+
+    def job(self, job_id: str) -> Job:
+        if not job_id:
+            raise UsageError("The job's id is empty.")
+        return Job(self, self.request("GET", f"/v1/jobs/{segment(job_id)}"))
+
+    def jobs(self, state: str | None = None, kind: str | None = None, tag: str | None = None) -> Iterator[Job]:
+        """The caller's jobs, newest first."""
+        query = {"state": state, "kind": kind, "tag": tag}
+        while True:
+            page = self.request("GET", "/v1/jobs", params=query)
+            yield from (Job(self, data) for data in page["items"])
+            if not page["next_cursor"]:
+                return
+            query["cursor"] = page["next_cursor"]
+
+    def workers(self) -> list[dict[str, Any]]:
+        return list(self.request("GET", "/v1/workers")["items"])
+
+    def create_token(self, name: str, role: str = "user", owner: str | None = None) -> dict[str, Any]:
+        """The new token's record, with its secret under "token"."""
+        return dict(self.http.call("POST", "/v1/tokens", json={"name": name, "role": role, "owner": owner}))
+
+    def tokens(self) -> list[dict[str, Any]]:
+        return list(self.request("GET", "/v1/tokens")["items"])
+
+    def revoke_token(self, name: str) -> None:
+        self.http.call("DELETE", f"/v1/tokens/{segment(name)}")
+
+
+def _as_json(spec: Mapping[str, Any]) -> str:
+    def plain(value: Any) -> Any:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        raise UsageError(f"A spec cannot hold a {type(value).__name__}: {value!r:.80}")
+
+    return json.dumps(spec, default=plain)

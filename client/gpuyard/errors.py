@@ -1,0 +1,39 @@
+"""What the SDK raises."""
+
+from typing import Any
+
+
+class GpuyardError(Exception):
+    code = "error"
+
+
+class UsageError(GpuyardError):
+    """The call cannot be made as it stands: a file is missing, say."""
+
+    code = "usage"
+
+
+class UnreachableError(GpuyardError):
+    """The server did not answer, or could not use its store, for as long as the client kept trying."""
+
+    code = "unreachable"
+
+
+class RefusedError(GpuyardError):
+    """The server answered with a problem document."""
+
+    def __init__(self, problem: dict[str, Any]) -> None:
+        super().__init__(problem["detail"])
+        self.problem = problem
+        self.status: int = problem["status"]
+        self.code = problem["code"]
+        self.fields: dict[str, str] = problem.get("fields", {})
+
+
+class JobFailedError(GpuyardError):
+    """Outputs were asked of a job that failed or was cancelled without them."""
+
+    def __init__(self, job_id: str, failure: dict[str, str] | None) -> None:
+        self.code = failure["code"] if failure else "cancelled"
+        self.remedy = failure["remedy"] if failure else None
+        super().__init__(f"Job {job_id} " + (f"failed: {failure['message']}" if failure else "was cancelled."))

@@ -1,0 +1,136 @@
+"""A handle on one job."""
+
+import codecs
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+from urllib.parse import quote
+
+from gpuyard.errors import JobFailedError, UnreachableError, UsageError
+from gpuyard.http import patiently
+
+if TYPE_CHECKING:
+    from gpuyard.client import Client
+
+# Waiting and following outlast a restart of the server.
+_PATIENCE = 60.0
+_LONGEST_POLL = 30.0
+
+
+class Job:
+    """`data` is the job as the API last gave it. `refresh`, `wait` and `cancel` bring it up to date."""
+
+    def __init__(self, client: "Client", data: dict[str, Any]) -> None:
+        self._client = client
+        self.data = data
+        self.id: str = data["id"]
+        self._path = f"/v1/jobs/{self.id}"
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id} {self.data['kind']} {self.state}>"
+
+    @property
+    def state(self) -> str:
+        return str(self.data["state"])
+
+    @property
+    def ended(self) -> bool:
+        return self.data["ended_at"] is not None
+
+    @property
+    def result(self) -> dict[str, Any]:
+        return self.data["result"] or {}
+
+    @property
+    def failure(self) -> dict[str, str] | None:
+        return dict(self.data["failure"]) if self.data["failure"] else None
+
+    @property
+    def notes(self) -> list[str]:
+        return list(self.data["notes"])
+
+    @property
+    def outputs(self) -> list[str]:
+        return [output["name"] for output in self.data["outputs"]]
+
+    def refresh(self, wait: float = 0) -> Self:
+        """Reads the job again: once it has ended, or after `wait` seconds."""
+        query = {"wait": f"{wait:.3f}"}
+        self.data = patiently(lambda: self._client.http.call("GET", self._path, params=query), _PATIENCE)
+        return self
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Returns once the job has ended, whichever way. Raises TimeoutError if `timeout` seconds pass first."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while not self.ended:
+            self.refresh(wait=max(0, min(_LONGEST_POLL, deadline - time.monotonic())))
+            if not self.ended and time.monotonic() >= deadline:
+                raise TimeoutError(f"Job {self.id} is still {self.state} after {timeout:g} s.")
+        return self
+
+    def cancel(self) -> Self:
+        self.data = self._client.request("POST", f"{self._path}/cancel")
+        return self
+
+    def delete(self) -> None:
+        self._client.http.call("DELETE", self._path)
+
+    def logs(self) -> str:
+        """The log so far."""
+        return "".join(self._read_log(follow=False))
+
+    def follow(self) -> Iterator[str]:
+        """The log as it is written, until the job has ended."""
+        return self._read_log(follow=True)
+
+    def download(self, folder: str | os.PathLike[str], *names: str) -> list[Path]:
+        """Saves the named outputs, or all of them, in `folder`."""
+        return [self._save(name, Path(folder)) for name in names or self._ended_outputs()]
+
+    def load(self, name: str) -> Any:
+        """An output: .npy as an array, .json as its value, text as a str, and anything else as bytes."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = self._save(name, Path(folder))
+            if path.suffix == ".npy":
+                import numpy as np
+
+                return np.load(path, allow_pickle=False)
+            if path.suffix == ".json":
+                return json.loads(path.read_bytes())
+            return path.read_text("utf-8") if path.suffix in (".csv", ".html", ".txt") else path.read_bytes()
+
+    def _ended_outputs(self) -> list[str]:
+        if not self.ended and not self.refresh().ended:
+            raise UsageError(f"Job {self.id} is still {self.state}, so it has no outputs yet. Wait for it first.")
+        if not self.outputs and self.state != "succeeded":
+            raise JobFailedError(self.id, self.failure)
+        return self.outputs
+
+    def _save(self, name: str, folder: Path) -> Path:
+        if name not in self._ended_outputs():
+            raise UsageError(f"Job {self.id} has no output {name}. It has: {', '.join(self.outputs) or 'none'}.")
+        if Path(name).anchor or ".." in Path(name).parts:
+            raise UsageError(f"The output {name} would be saved outside {folder}.")
+        target, sha256 = folder / name, self.data["outputs"][self.outputs.index(name)]["sha256"]
+        target.parent.mkdir(parents=True, exist_ok=True)
+        patiently(lambda: self._client.http.download(f"{self._path}/outputs/{quote(name)}", target, sha256), _PATIENCE)
+        return target
+
+    def _read_log(self, follow: bool) -> Iterator[str]:
+        offset, decoder = 0, codecs.getincrementaldecoder("utf-8")("replace")
+        while True:
+            try:
+                query = {"follow": follow, "offset": offset}
+                with self._client.http.stream("GET", f"{self._path}/logs", params=query) as response:
+                    for data in response.iter_bytes():
+                        offset += len(data)
+                        yield decoder.decode(data)
+                return
+            except UnreachableError:
+                # A quiet job times the read out too. This raises if the server stays away.
+                time.sleep(0.2)
+                self.refresh()

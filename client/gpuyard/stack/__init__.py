@@ -1,0 +1,1 @@
+"""Starts servers, workers and Redis as processes. Nothing here imports their code."""

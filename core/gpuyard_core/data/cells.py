@@ -1,0 +1,73 @@
+"""What one cell of a table means."""
+
+import math
+import re
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+Mark = Literal[".", ","]
+
+MISSING = frozenset(
+    {"", "na", "n/a", "n.a.", "n.a", "nan", "-nan", "null", "(null)", "none", "nil", "missing", "<na>", "\\n"}
+    | {"#n/a", "#na", "#nv", "?", ".", "-", "--", "---", "\N{EN DASH}", "\N{EM DASH}"}
+)
+_SPACES = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
+_PLAIN = re.compile(r"[+-]?[0-9]+")
+_CURRENCY = re.compile(r"\s*(?:(?:US|R)?[$€£¥₹]|USD|EUR|GBP|CHF)\s*")
+_INFINITY = re.compile(r"[+-]?(inf|infinity|∞)")
+
+
+def _pattern(mark: str, other: str) -> re.Pattern[str]:
+    # Thousands come in threes, or in twos before the last three as in India.
+    grouped = rf"[1-9][0-9]{{0,2}}(?:[{other}{_SPACES}][0-9]{{3}})+|[1-9][0-9]?(?:,[0-9]{{2}})+,[0-9]{{3}}(?!,)"
+    return re.compile(rf"([+-]?)(?=[{mark}]?[0-9])({grouped}|[0-9]*)(?:[{mark}]([0-9]*))?([eE][+-]?[0-9]+)?")
+
+
+_POINT, _COMMA = _pattern(".", ","), _pattern(",", ".")
+
+
+class Readings(NamedTuple):
+    """A cell's value if the decimal mark is a point, and if it is a comma."""
+
+    point: float | None
+    comma: float | None
+
+    def under(self, mark: Mark) -> float | None:
+        return self.point if mark == "." else self.comma
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in MISSING
+
+
+def is_number(cell: str) -> bool:
+    return readings(cell) != (None, None)
+
+
+def is_text(cell: str) -> bool:
+    return not is_number(cell) and not is_missing(cell)
+
+
+@lru_cache(maxsize=1 << 15)
+def readings(cell: str) -> Readings:
+    if _PLAIN.fullmatch(cell):
+        return Readings(float(cell), float(cell))
+    text = cell.strip().replace("\N{MINUS SIGN}", "-").replace("\N{EN DASH}", "-")
+    if len(text) > 400:
+        return Readings(None, None)
+    if _INFINITY.fullmatch(text.lower()):
+        return Readings(math.inf, math.inf)
+    # Spreadsheets mark a number as text with a leading apostrophe or as ="12".
+    text = _CURRENCY.sub("", re.sub(r"^'|^=\"(.*)\"$", r"\1", text), count=1)
+    # Accountants write -12 as (12) or 12-.
+    text = re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", text)
+    divisor = 100 if text.endswith("%") else 1
+    text = text.removesuffix("%").rstrip()
+    return Readings(_value(_POINT, text, divisor), _value(_COMMA, text, divisor))
+
+
+def _value(pattern: re.Pattern[str], text: str, divisor: int) -> float | None:
+    if not (found := pattern.fullmatch(text)):
+        return None
+    sign, whole, fraction, exponent = found.groups("")
+    return float(f"{sign}{re.sub('[^0-9]', '', whole)}.{fraction}0{exponent}") / divisor

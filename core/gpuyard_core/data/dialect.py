@@ -1,0 +1,76 @@
+"""How a text file is split into rows and cells."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gpuyard_core.data.cells import Mark, is_number
+from gpuyard_core.data.layout import Row, number_columns, usual_width
+from gpuyard_core.data.options import TableOptions
+from gpuyard_core.errors import BadInputError
+
+# In order of preference: a rarer character is less likely to stand inside a cell.
+_SEPARATORS = ("\t", ";", "|", ",", " ")
+# No text holds this, so each line is one cell.
+_NO_SEPARATOR = "\x1f"
+csv.field_size_limit(1 << 24)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    file: str
+    separator: str
+    quote: str = '"'
+
+    @property
+    def usual_mark(self) -> Mark:
+        return "," if self.separator == ";" else "."
+
+    def tidy(self, text: str) -> str:
+        """In whitespace-separated text, any run of spaces and tabs is one separator."""
+        return "\n".join(" ".join(line.split()) for line in text.split("\n")) if self.separator == " " else text
+
+    def rows(self, text: str, first_line: int = 1) -> Iterator[Row]:
+        """The rows that are not blank, each with the line that it starts on."""
+        lines = io.StringIO(self.tidy(text))
+        reader = csv.reader(lines, delimiter=self.separator, quotechar=self.quote, skipinitialspace=True)
+        line = first_line
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    yield Row(line, cells)
+                line = first_line + reader.line_num
+        except csv.Error as error:
+            raise BadInputError(f"{self.file}, line {line}: a quote is never closed ({error})") from None
+
+
+def find_dialect(file: str, text: str, options: TableOptions) -> Dialect:
+    """The separator that gives the most rows of one width, with numbers in them."""
+    single_quoted = '"' not in text and re.search(r"(^|[,;\t|])'[^'\n]*'([,;\t|]|$)", text, re.MULTILINE)
+    quote = "'" if single_quoted else '"'
+    scored = [(_score(d, text), d) for s in _SEPARATORS if s in text and (d := Dialect(file, s, quote))]
+    (has_numbers, *_), dialect = max(scored, key=lambda pair: pair[0], default=((False,), Dialect(file, ",")))
+    one_column = Dialect(file, _NO_SEPARATOR, quote)
+    rows = list(one_column.rows(text))
+    if not has_numbers:
+        return one_column if 2 * sum(is_number(row.cells[0]) for row in rows) >= len(rows) else dialect
+    # Under a one-word header, 1,5 may be one number or two.
+    body = [row.cells[0] for row in rows[1:]]
+    headed = not rows[0].is_comment and not is_number(rows[0].cells[0]) and dialect.separator not in rows[0].cells[0]
+    if dialect.separator == "," and headed and all(map(is_number, body)) and options.header is not False:
+        if options.decimal == "auto":
+            reason = f"{body[0]!r} could be one number or two; set decimal to comma, or header to false"
+            raise BadInputError(f"{file}, line {rows[1].line}: {reason}")
+        return one_column
+    return dialect
+
+
+def _score(dialect: Dialect, text: str) -> tuple[bool, int, bool]:
+    rows = list(dialect.rows(text))
+    width = usual_width(rows) if rows else 0
+    alike = sum(len(row.cells) == width for row in rows)
+    with_numbers = sum(any(map(is_number, row.cells)) for row in rows if len(row.cells) == width)
+    numeric = number_columns(rows, width)
+    return width > 1 and bool(numeric) and 4 * with_numbers >= alike, alike * (width > 1), len(numeric) == width

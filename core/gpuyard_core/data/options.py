@@ -1,0 +1,30 @@
+"""The parameters of every kind that reads a table."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from gpuyard_core.units import as_list
+from gpuyard_core.validation import Request
+
+
+def _names(value: object) -> object:
+    """A table with no header has columns "1", "2", ..., which people write as numbers."""
+    names = [value] if type(value) is int else as_list(value)
+    return [str(name) if type(name) is int else name for name in names] if isinstance(names, list) else names
+
+
+Names = Annotated[list[str], Field(max_length=10_000), BeforeValidator(_names)]
+
+
+class TableOptions(Request):
+    columns: Names | None = None
+    """The columns to compute on. By default, all that hold numbers and do not just number the rows."""
+    ignore: Names = []
+    """Columns to leave out."""
+    keep: Names | None = None
+    """Columns to copy into the output table. By default, those left out."""
+    header: bool | None = None
+    """Whether the table's first row names its columns. By default the file shows it."""
+    decimal: Literal["auto", "point", "comma"] = "auto"
+    """The decimal mark, for a file whose numbers could be read both ways."""

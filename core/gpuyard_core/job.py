@@ -1,0 +1,107 @@
+"""A job as users see it, and the records that it is made of."""
+
+import secrets
+from datetime import datetime
+from typing import Any, Literal, NamedTuple, Self
+
+from pydantic import BaseModel
+
+from gpuyard_core.failures import Failure
+from gpuyard_core.placement.needs import Needs
+from gpuyard_core.spec import Spec
+
+State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+
+def new_id() -> str:
+    """Sixty random bits, in letters that cannot be mistaken for each other."""
+    return "".join(secrets.choice("0123456789abcdefghjkmnpqrstvwxyz") for _ in range(12))
+
+
+class LeaseId(NamedTuple):
+    """One rank of one attempt. The attempt's number only ever grows, so it is also the fencing token."""
+
+    job: str
+    attempt: int
+    rank: int
+
+    def __str__(self) -> str:
+        return f"{self.job}.{self.attempt}.{self.rank}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        job, attempt, rank = text.split(".")
+        return cls(job, int(attempt), int(rank))
+
+
+class Content(BaseModel):
+    name: str
+    size: int
+    sha256: str
+
+
+class Stored(Content):
+    """Content, and where it lies in file storage."""
+
+    path: str
+
+
+class Progress(BaseModel):
+    done: int
+    total: int | None = None
+    unit: str
+
+
+class CardUsed(BaseModel):
+    uuid: str
+    name: str
+    capability: str
+
+
+class Placement(BaseModel):
+    """Where an attempt runs."""
+
+    workers: list[str]
+    device: Literal["gpu", "cpu"]
+    simulated: bool = False
+    gpus: list[CardUsed] = []
+    cpus: int
+    notes: list[str] = []
+
+
+class Report(BaseModel):
+    """What an attempt has to say when it ends."""
+
+    failure: Failure | None = None
+    result: dict[str, Any] | None = None
+    notes: list[str] = []
+
+
+class Attempt(Placement):
+    number: int
+    started_at: datetime
+    ended_at: datetime | None = None
+    failure: Failure | None = None
+
+
+class Job(BaseModel):
+    id: str
+    kind: str
+    name: str | None
+    owner: str
+    state: State
+    spec: Spec
+    needs: Needs
+    progress: Progress | None = None
+    attempts: list[Attempt] = []
+    failure: Failure | None = None
+    notes: list[str] = []
+    result: dict[str, Any] | None = None
+    outputs: list[Content] = []
+    created_at: datetime
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.ended_at is not None

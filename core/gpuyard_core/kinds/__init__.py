@@ -1,0 +1,16 @@
+"""The kinds of job. Each has a schema here, a `run()` in gpuyard_worker.kinds, and a section in docs/kinds.md."""
+
+from typing import Any
+
+from gpuyard_core.errors import InvalidError
+from gpuyard_core.kinds.base import Kind
+from gpuyard_core.kinds.kmeans import KMEANS
+from gpuyard_core.wording import suggest
+
+KINDS: dict[str, Kind[Any]] = {kind.name: kind for kind in (KMEANS,)}
+
+
+def find_kind(name: str) -> Kind[Any]:
+    if name not in KINDS:
+        raise InvalidError({"kind": f"unknown kind; {suggest(name, KINDS)}"})
+    return KINDS[name]

@@ -1,0 +1,74 @@
+"""The `kmeans` kind's schema and memory estimate."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from pydantic import Field
+
+from gpuyard_core.data import describe
+from gpuyard_core.data.options import TableOptions
+from gpuyard_core.data.source import Source
+from gpuyard_core.errors import InvalidError
+from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming
+from gpuyard_core.units import MIB
+from gpuyard_core.validation import Request
+from gpuyard_core.wording import counted
+
+
+class _Fit(Request):
+    clusters: int = Field(ge=1, le=100_000)
+    """How many clusters to find."""
+    init: Literal["kmeans++", "random"] = "kmeans++"
+    """How to choose the starting centroids, where none are given."""
+    max_iter: int = Field(300, ge=1, le=1_000_000)
+    """The most iterations to run."""
+    tolerance: float = Field(1e-4, ge=0)
+    """Stop once the centroids' squared shift is below this share of the data's variance."""
+    standardize: bool = False
+    """Scale each column to unit variance first."""
+    missing: Literal["skip", "mean", "fail"] = "skip"
+    """For a row with a missing value: skip it (label -1), fill in the column's mean, or fail."""
+
+
+class KmeansParams(TableOptions, Seeded, _Fit):
+    """Parameters of the kmeans kind."""
+
+
+def _examine(params: KmeansParams, sources: Mapping[str, Source]) -> Estimate:
+    with blaming("data"):
+        data = describe(sources["data"], params)
+    if data.exact and params.clusters > data.rows:
+        reason = f"{params.clusters} is more than the {counted(data.rows, 'row')} of {sources['data'].name}"
+        raise InvalidError({"params.clusters": reason})
+    if "centroids" in sources:
+        with blaming("centroids"):
+            start = describe(sources["centroids"], TableOptions())
+        if start.exact and start.rows != params.clusters:
+            reason = f"{sources['centroids'].name} has {counted(start.rows, 'row')}, but clusters is {params.clusters}"
+            raise InvalidError({"inputs.centroids": reason})
+    cells = data.rows * data.columns
+    centroids = 64 * params.clusters * data.columns
+    return Estimate(
+        memory=1.5 * cells * data.itemsize + 32 * data.rows + centroids + 300 * MIB,
+        gpu_memory=cells * data.itemsize + 32 * data.rows + centroids + 64 * MIB,
+    )
+
+
+KMEANS = Kind(
+    name="kmeans",
+    description="Groups the rows of a table or an array into clusters.",
+    inputs={
+        "data": Input(description="The rows to cluster: CSV or .npy.", required=True),
+        "centroids": Input(description="Centroids to start from, one row for each cluster."),
+    },
+    params=KmeansParams,
+    outputs={
+        "centroids.npy": "One row for each cluster, in the data's own units.",
+        "labels.npy": "Each row's cluster, or -1 for a skipped row.",
+        "model.safetensors": "The centroids and the preprocessing.",
+        "report.html": "A self-contained summary.",
+        "centroids.csv": "For a table: the centroids, under its column names.",
+        "labels.csv": "For a table: each row's cluster, beside the `keep` columns.",
+    },
+    examine=_examine,
+)

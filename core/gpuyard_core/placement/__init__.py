@@ -1,0 +1,1 @@
+"""Which job runs where, as pure functions over plain data."""

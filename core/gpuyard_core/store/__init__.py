@@ -1,0 +1,22 @@
+"""The one record of every job, in Redis. Each change of state is one guarded script in lua/."""
+
+from gpuyard_core.store.connection import Connection
+from gpuyard_core.store.dispatch import Dispatch
+from gpuyard_core.store.files import Files
+from gpuyard_core.store.jobs import Jobs
+from gpuyard_core.store.leases import Leases
+from gpuyard_core.store.logs import Logs
+from gpuyard_core.store.tokens import Tokens
+from gpuyard_core.store.workers import Workers
+
+
+class Store:
+    def __init__(self, url: str) -> None:
+        self.connection = Connection(url)
+        self.dispatch = Dispatch(self.connection)
+        self.files = Files(self.connection)
+        self.jobs = Jobs(self.connection)
+        self.leases = Leases(self.connection)
+        self.logs = Logs(self.connection)
+        self.tokens = Tokens(self.connection)
+        self.workers = Workers(self.connection)

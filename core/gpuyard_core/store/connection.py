@@ -1,0 +1,97 @@
+"""The connection to Redis, its scripts, and the checks that a server makes at start."""
+
+import json
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from importlib.resources import files
+from typing import Any
+
+from pydantic import BaseModel
+from redis import Redis, RedisError, ResponseError
+from redis.backoff import ExponentialWithJitterBackoff
+from redis.retry import Retry
+
+from gpuyard_core.errors import GpuyardError
+
+# Raise this, and add a migration, with any change that an earlier store's contents would not survive.
+FORMAT = 1
+# Workers may use every key under PREFIX. Tokens lie outside it. lua/prelude.lua has the same prefix.
+PREFIX = "gy:"
+_DURABLE = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
+
+
+class UnfitStoreError(GpuyardError):
+    code = "unfit_store"
+
+
+def moment(milliseconds: str | bytes | float) -> datetime:
+    return datetime.fromtimestamp(float(milliseconds) / 1000, UTC)
+
+
+class Connection:
+    def __init__(self, url: str) -> None:
+        # Every script is safe to repeat, so a call whose reply was lost is simply made again.
+        self.redis: Any = Redis.from_url(
+            url,
+            protocol=2,
+            socket_timeout=5,
+            socket_connect_timeout=2,
+            socket_keepalive=True,
+            max_connections=100_000,
+            retry=Retry(ExponentialWithJitterBackoff(base=0.02, cap=0.2), retries=3),
+        )
+        folder = files(__package__) / "lua"
+        sources = {file.name.removesuffix(".lua"): file.read_text() for file in folder.iterdir()}
+        prelude = sources.pop("prelude")
+        self._scripts = {name: self.redis.register_script(prelude + source) for name, source in sources.items()}
+
+    def call(self, script: str, data: bytes = b"", /, **args: object) -> Any:
+        """Runs a script, which finds `args` in a table of that name and `data` in ARGV[2].
+
+        Models travel as strings that Lua never opens: its JSON library rounds numbers and turns [] into {}.
+        """
+        given = {name: value for name, value in args.items() if value is not None}
+        return self._scripts[script](args=[json.dumps(given, default=BaseModel.model_dump_json), data])
+
+    def listen(self, *channels: str) -> Iterator[tuple[str, str] | None]:
+        """Yields (channel, message) for ever, and None on each connection, before which messages may have been lost."""
+        while True:
+            try:
+                with self.redis.pubsub() as subscription:
+                    subscription.subscribe(*(PREFIX + channel for channel in channels))
+                    while True:
+                        found = subscription.get_message(timeout=30)
+                        if found is None:
+                            subscription.ping()
+                        elif found["type"] == "subscribe":
+                            yield None
+                        elif found["type"] == "message":
+                            yield found["channel"].decode().removeprefix(PREFIX), found["data"].decode()
+            except RedisError:
+                time.sleep(0.2)
+
+    def prepare(self, lease_seconds: float) -> list[str]:
+        """Refuses a Redis that could lose an accepted job, or that holds another format. Returns any warnings."""
+        warnings = []
+        try:
+            wrong = {name: value for name, value in _DURABLE.items() if self.redis.config_get(name)[name] != value}
+        except ResponseError:
+            wrong = {}
+            warnings.append(f"Redis does not show its configuration. Make sure that it has {_as_config(_DURABLE)}.")
+        if wrong:
+            raise UnfitStoreError(f"This Redis could lose accepted jobs. Configure it with {_as_config(wrong)}.")
+        self.redis.set(f"{PREFIX}format", FORMAT, nx=True)
+        self.check_format()
+        self.redis.set(f"{PREFIX}lease_ms", round(lease_seconds * 1000))
+        return warnings
+
+    def check_format(self) -> None:
+        found = int(self.redis.get(f"{PREFIX}format") or 0)
+        if found != FORMAT:
+            message = f"The store has format {found}, and this gpuyard reads format {FORMAT}."
+            raise UnfitStoreError(f"{message} Run the version of gpuyard that wrote it, or a later one.")
+
+
+def _as_config(settings: dict[str, str]) -> str:
+    return ", ".join(f"`{name} {value}`" for name, value in settings.items())

@@ -1,0 +1,30 @@
+"""The records of uploaded files. Their bytes are in the API's file storage."""
+
+from gpuyard_core.errors import ConflictError, NotFoundError
+from gpuyard_core.job import Stored
+from gpuyard_core.store.connection import PREFIX, Connection
+
+
+class FileRecord(Stored):
+    id: str
+    owner: str
+
+
+class Files:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def add(self, file: FileRecord) -> None:
+        self._connection.redis.hset(f"{PREFIX}file:{file.id}", "record", file.model_dump_json())
+
+    def get(self, file_id: str, owner: str | None = None) -> FileRecord:
+        """With `owner`, another's file does not exist."""
+        found = self._connection.redis.hget(f"{PREFIX}file:{file_id}", "record")
+        file = FileRecord.model_validate_json(found) if found else None
+        if file is None or owner not in (None, file.owner):
+            raise NotFoundError(f"There is no file {file_id}.")
+        return file
+
+    def delete(self, file_id: str) -> None:
+        if user := self._connection.call("delete_file", file=file_id):
+            raise ConflictError(f"File {file_id} is an input of job {user.decode()}, which has not ended.", "in_use")

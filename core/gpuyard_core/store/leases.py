@@ -1,0 +1,57 @@
+"""A worker's side of an attempt. Every write names its lease, and a stale lease writes nothing."""
+
+from dataclasses import dataclass
+
+from gpuyard_core.errors import ConflictError
+from gpuyard_core.job import LeaseId, Progress, Report, Stored
+from gpuyard_core.placement.fleet import Booking
+from gpuyard_core.store.connection import PREFIX, Connection
+
+
+class StaleLeaseError(ConflictError):
+    code = "stale_lease"
+
+    def __init__(self, lease: LeaseId | str) -> None:
+        super().__init__(f"The attempt that held lease {lease} is over.")
+
+
+@dataclass(frozen=True)
+class Renewal:
+    seconds: float
+    # False once the attempt is over. The lease then only keeps the cards booked while the processes stop.
+    current: bool
+
+
+class Leases:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def claim(self, lease: LeaseId, boot: str, nonce: str) -> tuple[Booking, float] | None:
+        """What the rank holds, and for how many seconds; None for a duplicate or an outdated message.
+
+        The nonce lets a repeated call tell its own earlier claim from that of a duplicate message.
+        """
+        found = self._connection.call("claim", lease=str(lease), boot=boot, nonce=nonce)
+        return (Booking.model_validate_json(found[0]), found[1] / 1000) if found else None
+
+    def exists(self, lease: str) -> bool:
+        return bool(self._connection.redis.exists(f"{PREFIX}lease:{lease}"))
+
+    def renew(self, lease: LeaseId, progress: Progress | None = None) -> Renewal | None:
+        """None if the lease is gone."""
+        found = self._connection.call("renew", lease=str(lease), progress=progress)
+        return Renewal(found[0] / 1000, bool(found[1])) if found else None
+
+    def add_output(self, lease: LeaseId, output: Stored) -> None:
+        if not self._connection.call("add_output", lease=str(lease), name=output.name, output=output):
+            raise StaleLeaseError(lease)
+
+    def finish(
+        self, lease: LeaseId, report: Report, progress: Progress | None = None, retry: bool = False, counts: bool = True
+    ) -> bool:
+        """Confirms that the rank's processes are gone, and reports how it went. False if that came too late to matter.
+
+        After a failure the job is queued again if `retry`, unless the attempt `counts` and was the last allowed.
+        """
+        outcome = {"report": report, "failed": report.failure is not None, "retry": retry, "counts": counts}
+        return bool(self._connection.call("finish", lease=str(lease), progress=progress, **outcome))

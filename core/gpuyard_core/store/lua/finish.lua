@@ -1,0 +1,19 @@
+-- A rank's processes are gone. running -> succeeded once every rank has succeeded; the first failure ends the attempt.
+local lease = load('lease', args.lease)
+if not lease then return false end
+release(args.lease, lease)
+if not is_current(lease) then return false end
+
+local job = key('job', lease.job)
+if args.progress and lease.rank == '0' then call('HSET', job, 'progress', args.progress) end
+if args.failed then
+  fail_attempt(lease, args.report, args.retry, args.counts)
+  return 1
+end
+if lease.rank == '0' then call('HSET', job, 'pending_report', args.report) end
+if call('HINCRBY', job, 'unfinished', -1) == 0 then
+  call('HSET', job, 'committed', lease.attempt, 'report:' .. lease.attempt, call('HGET', job, 'pending_report'))
+  call('HDEL', job, 'pending_report')
+  end_attempt(lease.job, 'succeeded')
+end
+return 1

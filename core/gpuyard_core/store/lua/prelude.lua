@@ -1,0 +1,130 @@
+-- Stands before every script. All times are milliseconds on Redis's own clock, so hosts' clocks need not agree.
+local args = cjson.decode(ARGV[1])
+local call = redis.call
+local clock = call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local USAGE_HALF_LIFE = 3600 * 1000
+
+local function key(...)
+  return 'gy:' .. table.concat({...}, ':')
+end
+
+local function load(...)
+  local flat, record = call('HGETALL', key(...)), {}
+  for i = 1, #flat, 2 do record[flat[i]] = flat[i + 1] end
+  return next(record) and record or nil
+end
+
+local function lease_ms()
+  return tonumber(call('GET', key('lease_ms')))
+end
+
+local function wake_dispatcher()
+  call('PUBLISH', key('wake'), '')
+end
+
+local function announce(id)
+  call('PUBLISH', key('changed'), id)
+end
+
+local function has_ended(id)
+  return call('HEXISTS', key('job', id), 'ended_at') == 1
+end
+
+local function index(id, name, present)
+  local owner, seq = unpack(call('HMGET', key('job', id), 'owner', 'seq'))
+  for _, scope in ipairs({owner, '*'}) do
+    if present then call('ZADD', key('index', scope, name), seq, id) else call('ZREM', key('index', scope, name), id) end
+  end
+end
+
+-- A lane holds the queued jobs of one owner with the same needs, so the dispatcher need only look at its head.
+local function lane_of(job)
+  return job.owner .. ' ' .. redis.sha1hex(job.needs)
+end
+
+-- The only writer of a job's state. It keeps the lanes and the indexes in step.
+local function move(id, state)
+  local job = load('job', id)
+  local lane = lane_of(job)
+  if job.state then index(id, 'state:' .. job.state, false) end
+  if job.state == 'queued' then
+    call('ZREM', key('lane', lane), id)
+    if call('EXISTS', key('lane', lane)) == 0 then call('HDEL', key('lanes'), lane) end
+  end
+  call('HSET', key('job', id), 'state', state)
+  index(id, 'state:' .. state, true)
+  if state == 'queued' then
+    call('HDEL', key('job', id), 'progress')
+    call('HSET', key('lanes'), lane, job.needs)
+    call('ZADD', key('lane', lane), job.order, id)
+  elseif state ~= 'running' then
+    call('HSET', key('job', id), 'ended_at', now)
+  end
+  if state ~= 'running' then wake_dispatcher() end
+  announce(id)
+end
+
+-- The fence: a lease may change its job only while its attempt is the one that runs.
+local function is_current(lease)
+  local state, attempt = unpack(call('HMGET', key('job', lease.job), 'state', 'attempt'))
+  return state == 'running' and attempt == lease.attempt
+end
+
+local function usage_of(owner)
+  local used, at = string.match(call('HGET', key('usage'), owner) or '0 0', '(%S+) (%S+)')
+  return used * 0.5 ^ (math.max(0, now - at) / USAGE_HALF_LIFE)
+end
+
+-- Frees what a rank has booked.
+local function release(lease_id, lease)
+  local used = usage_of(lease.owner) + lease.weight * math.max(0, now - lease.since) / 1000
+  call('HSET', key('usage'), lease.owner, used .. ' ' .. now)
+  call('DEL', key('lease', lease_id))
+  call('ZREM', key('leases'), lease_id)
+  call('ZREM', key('unclaimed'), lease_id)
+  call('HDEL', key('bookings'), lease_id)
+  call('SREM', key('boot-leases', lease.boot), lease_id)
+  if call('EXISTS', key('job', lease.job)) == 1 then call('HINCRBY', key('job', lease.job), 'leases', -1) end
+  announce(lease.job)
+  wake_dispatcher()
+end
+
+-- Ends the running attempt. Its claimed ranks are told to stop, and stay booked until they have.
+local function end_attempt(id, state)
+  local job = load('job', id)
+  call('HSET', key('job', id), 'ended_at:' .. job.attempt, now)
+  for rank = 0, job.ranks - 1 do
+    local lease_id = table.concat({id, job.attempt, rank}, '.')
+    local lease = load('lease', lease_id)
+    if lease and lease.nonce then
+      call('PUBLISH', key('stop', lease.boot), lease_id)
+    elseif lease then
+      release(lease_id, lease)
+    end
+  end
+  move(id, state)
+end
+
+local function fail_attempt(lease, report, retry, counts)
+  local job = key('job', lease.job)
+  local spent = call('HINCRBY', job, 'spent', counts and 1 or 0)
+  local again = retry and spent < tonumber(call('HGET', job, 'max_attempts'))
+  call('HSET', job, 'report:' .. lease.attempt, report)
+  end_attempt(lease.job, again and 'queued' or 'failed')
+end
+
+-- Takes a boot offline and deletes its Celery queue. The leases that no process can be using expire at the next sweep.
+local function end_boot(boot, processes_gone)
+  call('ZREM', key('boots'), boot)
+  call('DEL', key('celery', boot), key('celery', '_kombu.binding.' .. boot))
+  for _, lease_id in ipairs(call('SMEMBERS', key('boot-leases', boot))) do
+    if processes_gone or call('ZSCORE', key('unclaimed'), lease_id) then call('ZADD', key('leases'), 0, lease_id) end
+  end
+  wake_dispatcher()
+end
+
+local function is_alive(boot)
+  return tonumber(call('ZSCORE', key('boots'), boot) or 0) > now
+end
+

@@ -1,0 +1,9 @@
+-- Extends a lease that has not been swept, and tells whether its attempt still runs.
+local lease = load('lease', args.lease)
+if not lease then return false end
+
+call('ZADD', key('leases'), now + lease_ms(), args.lease)
+call('HDEL', key('lease', args.lease), 'excused')
+local current = is_current(lease)
+if current and args.progress and lease.rank == '0' then call('HSET', key('job', lease.job), 'progress', args.progress) end
+return {lease_ms(), current and 1 or 0}

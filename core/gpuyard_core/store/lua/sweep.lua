@@ -1,0 +1,21 @@
+-- Ends silent boots. Returns the overdue leases, and the assignments that have lain unclaimed for a while.
+if call('GET', key('leader')) ~= args.dispatcher then return {{}, {}} end
+
+local RESEND_MS = math.min(2000, lease_ms() / 4)
+for _, boot in ipairs(call('ZRANGEBYSCORE', key('boots'), '-inf', now)) do end_boot(boot, false) end
+for _, name in ipairs(call('ZRANGEBYSCORE', key('seen'), '-inf', now - 24 * 3600 * 1000)) do
+  call('ZREM', key('seen'), name)
+  call('DEL', key('worker', name))
+end
+
+local overdue, unclaimed = {}, {}
+for _, lease_id in ipairs(call('ZRANGEBYSCORE', key('leases'), '-inf', now)) do
+  local lease = load('lease', lease_id)
+  table.insert(overdue, {lease_id, lease.worker, lease.nonce and 1 or 0})
+end
+for _, lease_id in ipairs(call('ZRANGEBYSCORE', key('unclaimed'), '-inf', now - RESEND_MS)) do
+  local boot = call('HGET', key('lease', lease_id), 'boot')
+  call('ZADD', key('unclaimed'), now, lease_id)
+  if is_alive(boot) then table.insert(unclaimed, {boot, lease_id}) end
+end
+return {overdue, unclaimed}

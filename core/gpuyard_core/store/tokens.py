@@ -1,0 +1,61 @@
+"""Tokens. Only their hashes are stored, under keys that workers never use."""
+
+import hashlib
+import secrets
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import BaseModel
+
+from gpuyard_core.errors import ConflictError, NotFoundError
+from gpuyard_core.store.connection import Connection
+
+Role = Literal["user", "trusted", "admin", "worker"]
+_KEYS = {"by_hash": "gy-auth:tokens", "by_name": "gy-auth:names", "revoked": "gy-auth:revoked"}
+
+
+class Token(BaseModel):
+    name: str
+    role: Role
+    owner: str
+    created_at: datetime
+
+    @property
+    def sees(self) -> str | None:
+        """Whose jobs and files it may see: its owner's, or for an admin everyone's."""
+        return None if self.role == "admin" else self.owner
+
+
+def new_secret() -> str:
+    return f"gy_{secrets.token_urlsafe(32)}"
+
+
+def _digest(secret: str) -> str:
+    # A secret is long and random, so a slow hash would add nothing.
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+class Tokens:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._redis = connection.redis
+
+    def add(self, secret: str, name: str, role: Role, owner: str) -> Token:
+        token = Token(name=name, role=role, owner=owner, created_at=datetime.now(UTC))
+        if not self._connection.call("add_token", keys=_KEYS, name=name, digest=_digest(secret), token=token):
+            raise ConflictError(f"There is already a token named {name}. Revoke it, or choose another name.")
+        return token
+
+    def find(self, secret: str) -> Token | None:
+        found = self._redis.hget(_KEYS["by_hash"], _digest(secret))
+        return Token.model_validate_json(found) if found else None
+
+    def was_revoked(self, secret: str) -> bool:
+        return bool(self._redis.sismember(_KEYS["revoked"], _digest(secret)))
+
+    def all(self) -> list[Token]:
+        return sorted(map(Token.model_validate_json, self._redis.hvals(_KEYS["by_hash"])), key=lambda t: t.name)
+
+    def revoke(self, name: str) -> None:
+        if not self._connection.call("revoke_token", keys=_KEYS, name=name):
+            raise NotFoundError(f"There is no token named {name}.")

@@ -1,0 +1,28 @@
+"""The workers that have been seen within a day."""
+
+from gpuyard_core.placement.fleet import Worker
+from gpuyard_core.store.connection import Connection, moment
+
+
+class Workers:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def beat(self, worker: Worker, identity: str) -> bool:
+        """Keeps the worker online for one more lease. False while another live worker has its name.
+
+        `identity` belongs to the worker's folder. A new boot that holds that folder's lock knows that the earlier
+        boot's processes are gone, so its jobs need not wait out their leases.
+        """
+        return bool(self._connection.call("beat", name=worker.name, boot=worker.boot, identity=identity, worker=worker))
+
+    def leave(self, boot: str) -> None:
+        self._connection.call("leave", boot=boot)
+
+    def known(self) -> list[Worker]:
+        workers = []
+        for advert, state, seen_at in self._connection.call("workers"):
+            worker = Worker.model_validate_json(advert)
+            worker.state, worker.seen_at = state.decode(), moment(seen_at)
+            workers.append(worker)
+        return workers

@@ -1,0 +1,66 @@
+"""Field types that take what people write: "8GiB", "2h", 7.0, one name in place of a list."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, StringConstraints, TypeAdapter, ValidationError
+
+KIB, MIB, GIB = 1024, 1024**2, 1024**3
+
+_BYTES = TypeAdapter(ByteSize)
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)\s*([smhd]|$)\s*")
+
+
+def _size(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    try:
+        # Kubernetes writes 8Gi.
+        return int(_BYTES.validate_python(re.sub(r"i$", "iB", value.strip())))
+    except ValidationError:
+        raise ValueError("should be a number of bytes, or a size such as '8GiB'") from None
+
+
+def _duration(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    if not text or len(text) > 40 or _DURATION_PART.sub("", text):
+        raise ValueError("should be a number of seconds, or a duration such as '90s', '2h' or '1h30m'")
+    return sum(float(amount) * _SECONDS[unit or "s"] for amount, unit in _DURATION_PART.findall(text))
+
+
+def _version(value: object) -> str:
+    text = str(value).strip()
+    if not re.fullmatch(r"[0-9]{1,2}(\.[0-9]{1,2})?", text):
+        raise ValueError("should be a version such as '7.0'")
+    return text if "." in text else f"{text}.0"
+
+
+def _relative(path: str) -> str:
+    if {"", ".", ".."} & set(re.split(r"[/\\]", path)):
+        raise ValueError("should be a relative path that stays inside its folder")
+    return path
+
+
+def as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def version(text: str) -> tuple[int, ...]:
+    """A dotted version in a form that compares: 10.0 is newer than 9.0."""
+    return tuple(int(part) for part in re.findall(r"\d+", text))
+
+
+Size = Annotated[int, Field(gt=0, le=2**50), BeforeValidator(_size, json_schema_input_type=int | str)]
+Duration = Annotated[float, Field(gt=0, le=366 * 86400), BeforeValidator(_duration, json_schema_input_type=float | str)]
+Wait = Annotated[float, Field(ge=0), BeforeValidator(_duration, json_schema_input_type=float | str)]
+Version = Annotated[str, BeforeValidator(_version)]
+
+# These two patterns have their own wording in validation.py.
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._@-]*$"
+TEXT_PATTERN = r"^[^\x00-\x1f\x7f-\x9f]*$"
+Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN, max_length=100)]
+Text = Annotated[str, StringConstraints(pattern=TEXT_PATTERN, min_length=1, max_length=255)]
+OutputName = Annotated[Text, AfterValidator(_relative)]

@@ -1,0 +1,57 @@
+"""Turns pydantic's findings into one reason for each field."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import TypeVar, cast
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
+
+from gpuyard_core.errors import InvalidError
+from gpuyard_core.units import NAME_PATTERN, TEXT_PATTERN
+from gpuyard_core.wording import suggest
+
+_PATTERNS = {
+    NAME_PATTERN: "should start with a letter or digit, and hold only those and . _ @ -",
+    TEXT_PATTERN: "should be one line, with no control characters",
+}
+_MOST_FIELDS = 20
+M = TypeVar("M", bound=BaseModel)
+
+
+class Request(BaseModel):
+    """A model of what users send: no unknown fields, and no `true` taken for 1."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Query(BaseModel):
+    """A model of a query string, in which every value is text."""
+
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+def validate(model: type[M], data: object, within: Sequence[str] = ()) -> M:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        faults = {".".join(map(str, [*within, *f["loc"]])) or "body": _reason(model, f) for f in error.errors()}
+        raise InvalidError(dict(islice(faults.items(), _MOST_FIELDS))) from None
+
+
+def _reason(model: type[BaseModel], found: ErrorDetails) -> str:
+    match found["type"]:
+        case "extra_forbidden":
+            *path, name = found["loc"]
+            for step in path:
+                model = cast(type[BaseModel], model.model_fields[str(step)].annotation)
+            return f"unknown field; {suggest(str(name), model.model_fields)}"
+        case "missing":
+            return "is required"
+        case "model_type":
+            return "should be an object"
+        case "value_error":
+            return str(found["ctx"]["error"])
+        case "string_pattern_mismatch" if found["ctx"]["pattern"] in _PATTERNS:
+            return _PATTERNS[found["ctx"]["pattern"]]
+    return found["msg"].removeprefix("Input ").removeprefix("String ")

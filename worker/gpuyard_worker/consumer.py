@@ -1,0 +1,43 @@
+"""The Celery side of a worker: one task, one queue, and the heartbeat."""
+
+from typing import Any
+
+from celery import bootsteps
+
+from gpuyard_core.job import LeaseId
+from gpuyard_core.transport import TASK, celery_app
+from gpuyard_worker.node import Node
+
+# The dispatcher decides how many jobs a worker has. Threads start only as they are needed.
+_MOST_THREADS = 1024
+
+
+def consume(node: Node) -> None:
+    class Heartbeat(bootsteps.StartStopStep):  # type: ignore[misc]
+        """Beats from the consumer's own loop, so that a worker that can take no job does not look alive."""
+
+        requires = ("celery.worker.consumer.tasks:Tasks",)
+        timer: Any = None
+
+        def start(self, consumer: Any) -> None:
+            node.beat()
+            self.timer = consumer.timer.call_repeatedly(node.beat_seconds, node.beat)
+
+        def stop(self, consumer: Any) -> None:
+            if self.timer:
+                self.timer.cancel()
+
+    def run(job: str, attempt: int, rank: int) -> None:
+        node.run(LeaseId(job, attempt, rank))
+
+    app = celery_app(node.redis_url)
+    app.task(run, name=TASK)
+    app.steps["consumer"].add(Heartbeat)
+    app.WorkController(
+        queues=[node.boot],
+        pool_cls="threads",
+        concurrency=_MOST_THREADS,
+        without_mingle=True,
+        without_gossip=True,
+        without_heartbeat=True,
+    ).start()

@@ -1,0 +1,122 @@
+"""A claimed lease, renewed on its own thread from the claim to the commit."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum, auto
+from typing import Self, TypeVar
+
+from redis import RedisError
+
+from gpuyard import UnreachableError
+from gpuyard_core.job import LeaseId, Progress, new_id
+from gpuyard_core.placement.fleet import Booking
+from gpuyard_core.store.leases import Leases
+from gpuyard_worker.process.messages import now
+
+T = TypeVar("T")
+# The job is stopped with this share of the lease gone, which leaves time to kill it and room for clocks' drift.
+_USABLE_SHARE = 0.85
+_RENEWALS_PER_LEASE = 6
+_PROGRESS_SECONDS = 0.3
+
+
+class Ending(Enum):
+    """Why an attempt must stop before its job has."""
+
+    FENCED = auto()
+    HANDED_BACK = auto()
+    CUT_OFF = auto()
+
+
+class EndedError(Exception):
+    """The attempt is to stop. `HeldLease.ending` says why."""
+
+
+class HeldLease:
+    def __init__(self, leases: Leases, lease_id: LeaseId, booking: Booking, asked_at: float, seconds: float) -> None:
+        self.id, self.booking = lease_id, booking
+        self.progress: Progress | None = None
+        self.ending: Ending | None = None
+        # Called, on any thread, when the deadline has moved or the attempt is to stop.
+        self.on_change: Callable[[], None] = lambda: None
+        # Counted from before the request, so that it falls before the store's however slow the reply was.
+        self.deadline = asked_at + _USABLE_SHARE * seconds
+        self._leases, self._seconds = leases, seconds
+        self._due, self._closed = threading.Event(), False
+        threading.Thread(target=self._keep, daemon=True).start()
+
+    @classmethod
+    def claim(cls, leases: Leases, lease_id: LeaseId, boot: str) -> Self | None:
+        """None for a duplicate or outdated message."""
+        nonce = new_id()
+        for _ in range(100):
+            with suppress(RedisError):
+                asked_at = now()
+                claimed = leases.claim(lease_id, boot, nonce)
+                return cls(leases, lease_id, claimed[0], asked_at, claimed[1]) if claimed else None
+            time.sleep(0.2)
+        return None
+
+    def check(self) -> None:
+        if now() >= self.deadline:
+            self.end(Ending.CUT_OFF)
+        if self.ending:
+            raise EndedError
+
+    def insist(self, call: Callable[[], T], even_if_ended: bool = False) -> T:
+        """Repeats a call through an outage of the server or of Redis, for as long as the attempt goes on.
+
+        With `even_if_ended` it goes on for one more lease, after which the store has no use for the call.
+        """
+        give_up_at = None
+        while True:
+            try:
+                return call()
+            except (RedisError, UnreachableError):
+                try:
+                    self.check()
+                except EndedError:
+                    give_up_at = give_up_at or now() + self._seconds * even_if_ended
+                    if now() >= give_up_at:
+                        raise
+            time.sleep(0.2)
+
+    def end(self, why: Ending) -> None:
+        if self.ending is None:
+            self.ending = why
+            self.on_change()
+
+    def renew_now(self) -> None:
+        self._due.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self._due.set()
+
+    def _keep(self) -> None:
+        sent, renewed_at = self.progress, now()
+        while True:
+            hastened = self._due.wait(min(_PROGRESS_SECONDS, self._seconds / _RENEWALS_PER_LEASE))
+            self._due.clear()
+            if self._closed:
+                return
+            asked_at, progress = now(), self.progress
+            if not hastened and progress is sent and asked_at < renewed_at + self._seconds / _RENEWALS_PER_LEASE:
+                continue
+            with suppress(RedisError):
+                renewal = self._leases.renew(self.id, progress)
+                if renewal is None:
+                    # The cards may already be another job's, so there is no grace.
+                    self.deadline = asked_at
+                    self.end(Ending.FENCED)
+                    self.on_change()
+                    return
+                if now() >= self.deadline:
+                    self.end(Ending.CUT_OFF)
+                sent, renewed_at, self._seconds = progress, asked_at, renewal.seconds
+                self.deadline = asked_at + _USABLE_SHARE * renewal.seconds
+                if not renewal.current:
+                    self.end(Ending.FENCED)
+                self.on_change()

@@ -1,0 +1,140 @@
+"""One boot of a worker: it joins, says what it has, runs the attempts that it is sent, and leaves."""
+
+import logging
+import os
+import shutil
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from redis import RedisError
+
+import gpuyard
+from gpuyard.http import patiently
+from gpuyard_core.errors import GpuyardError
+from gpuyard_core.job import LeaseId, new_id
+from gpuyard_core.kinds import KINDS
+from gpuyard_core.placement.fleet import Worker
+from gpuyard_core.settings import WorkerSettings
+from gpuyard_core.store import Store
+from gpuyard_core.units import GIB, MIB
+from gpuyard_core.wording import counted, listed
+from gpuyard_worker.attempt import Attempt, Site
+from gpuyard_worker.cache import InputCache
+from gpuyard_worker.cards import read_cards
+from gpuyard_worker.folder import Folder
+from gpuyard_worker.lease import Ending, HeldLease
+from gpuyard_worker.offer import Offer, host_cpus, host_memory
+from gpuyard_worker.process.launcher import Launcher
+
+log = logging.getLogger("gpuyard.worker")
+
+
+class Node:
+    def __init__(self, offer: Offer, settings: WorkerSettings) -> None:
+        self.boot, self._offer = new_id(), offer
+        self._cpus, self._memory = offer.cpus or host_cpus(), host_memory()
+        self._folder = Folder(settings.home, offer.name)
+        client = gpuyard.Client()
+        launcher = Launcher(self._folder.lock.fileno())
+        welcome = _join(client)
+        override = settings.worker_redis_url
+        self.redis_url: str = override.get_secret_value() if override else welcome["redis_url"]
+        self._lease_seconds: float = welcome["lease_seconds"]
+        self.beat_seconds = min(2.0, self._lease_seconds / 5)
+        try:
+            self._store = Store(self.redis_url)
+            self._store.connection.check_format()
+        except (RedisError, ValueError) as error:
+            raise GpuyardError(f"Redis is out of reach ({error}). GPUYARD_WORKER_REDIS_URL sets its address.") from None
+        launcher.await_warm()
+        cache = InputCache(self._folder.cache, settings.cache_size)
+        self._site = Site(offer.name, self._store, client.http, cache, launcher, self._folder.scratch, settings)
+        self._held: dict[LeaseId, HeldLease] = {}
+        # Held while a beat is sent or the set of attempts changes, so that neither comes after `stop` has begun.
+        self._changing = threading.Condition()
+        self._stopping = self._online = False
+        self._name_taken_since: float | None = None
+        threading.Thread(target=self._hear_stops, daemon=True).start()
+
+    def beat(self) -> None:
+        advert = self._advert()
+        with self._changing, suppress(RedisError):
+            if self._stopping:
+                return
+            if not self._store.workers.beat(advert, self._folder.identity):
+                self._wait_for_name()
+            elif not self._online:
+                self._online, self._name_taken_since = True, None
+                cards = listed(card.name for card in advert.gpus) or "no GPU"
+                log.info("%s is online with %s and %s.", advert.name, counted(advert.cpus, "core"), cards)
+
+    def run(self, lease_id: LeaseId) -> None:
+        lease = HeldLease.claim(self._store.leases, lease_id, self.boot)
+        if lease is None:
+            return
+        with self._changing:
+            self._held[lease_id] = lease
+            if self._stopping:
+                lease.end(Ending.HANDED_BACK)
+        try:
+            Attempt(self._site, lease).run()
+        finally:
+            lease.close()
+            with self._changing:
+                del self._held[lease_id]
+                self._changing.notify_all()
+
+    def stop(self) -> None:
+        """Leaves first, so that the jobs it hands back are not sent here again."""
+        with self._changing:
+            self._stopping = True
+            with suppress(RedisError):
+                self._store.workers.leave(self.boot)
+            log.info("Stopping, and handing back %s.", counted(len(self._held), "job"))
+            for lease in self._held.values():
+                lease.end(Ending.HANDED_BACK)
+            self._changing.wait_for(lambda: not self._held, timeout=self._site.settings.grace_seconds + 5)
+        self._site.launcher.close()
+
+    def _advert(self) -> Worker:
+        driver, cards = read_cards()
+        disk = shutil.disk_usage(self._folder.root).free + self._site.cache.size()
+        step = GIB if disk > 8 * GIB else 16 * MIB
+        return Worker(
+            name=self._offer.name,
+            boot=self.boot,
+            cpus=self._cpus,
+            memory=self._memory,
+            disk=disk // step * step,
+            labels=self._offer.labels,
+            kinds=list(KINDS),
+            driver=driver,
+            gpus=cards,
+        )
+
+    def _wait_for_name(self) -> None:
+        """A dead worker's name is free within one lease. A live one's never will be."""
+        if self._name_taken_since is None:
+            self._online, self._name_taken_since = False, time.monotonic()
+            log.warning("Another worker is online as %s. Waiting one lease, in case it has died.", self._offer.name)
+        elif time.monotonic() - self._name_taken_since > self._lease_seconds + 2 * self.beat_seconds:
+            log.error("Another live worker is named %s. Give this one another --name.", self._offer.name)
+            os._exit(2)
+
+    def _hear_stops(self) -> None:
+        """The message only hastens the renewal, which is what tells a lease that its attempt is over."""
+        for message in self._store.connection.listen(f"stop:{self.boot}"):
+            for lease_id, lease in list(self._held.items()):
+                if message is None or message[1] == str(lease_id):
+                    lease.renew_now()
+
+
+def _join(client: gpuyard.Client) -> Any:
+    """Servers and workers may start in any order."""
+    try:
+        return client.request("POST", "/v1/workers/join")
+    except gpuyard.UnreachableError as error:
+        log.warning("%s Trying for another minute.", error)
+        return patiently(lambda: client.http.call("POST", "/v1/workers/join"), 60)

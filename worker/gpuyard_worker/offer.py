@@ -1,0 +1,36 @@
+"""What the operator has this worker offer, and what its host can give."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+from gpuyard_core.units import Name, Text
+from gpuyard_core.validation import Request
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+class Offer(Request):
+    name: Name
+    cpus: int | None = None
+    labels: dict[Name, Text] = {}
+
+
+def host_cpus() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    quota = [math.ceil(limit[0] / limit[1]) for limit in _limits("cpu.max")]
+    return min([len(os.sched_getaffinity(0)), *quota])
+
+
+def host_memory() -> int:
+    return min([psutil.virtual_memory().total, *(limit[0] for limit in _limits("memory.max"))])
+
+
+def _limits(name: str) -> list[list[int]]:
+    """The limits that are set on this process's cgroup and on those above it."""
+    own = Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
+    files = [_CGROUP / folder / name for folder in (Path(own), *Path(own).parents)]
+    found = [file.read_text().split() for file in files if file.exists()]
+    return [[int(word) for word in words] for words in found if words[0] != "max"]

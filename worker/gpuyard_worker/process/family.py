@@ -1,0 +1,82 @@
+"""Linux's means of never losing track of a descendant."""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import psutil
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_prctl = ctypes.CDLL(None).prctl
+
+
+def adopt_orphans() -> int:
+    """Makes this process the parent of its orphaned descendants. Returns a pipe that is readable when a child ends."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+    return readable
+
+
+def die_with_parent(wanted: bool = True) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if wanted else 0, 0, 0, 0)
+
+
+def fork(work: Callable[[], None], keep: Iterable[int]) -> int:
+    """Runs `work` in a child that has only the standard descriptors and those in `keep`. Returns its id."""
+    if pid := os.fork():
+        return pid
+    status = 1
+    try:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for descriptor in {int(name) for name in os.listdir("/proc/self/fd")} - {0, 1, 2, *keep}:  # noqa: PTH208
+            with suppress(OSError):
+                os.close(descriptor)
+        work()
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
+
+
+def reap() -> tuple[dict[int, int], bool]:
+    """The exit status of each child that has ended, and whether any child is left."""
+    ended = {}
+    try:
+        while (found := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[found[0]] = os.waitstatus_to_exitcode(found[1])
+    except ChildProcessError:
+        return ended, False
+    return ended, True
+
+
+def signal_all(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def descendants() -> list[psutil.Process]:
+    return psutil.Process().children(recursive=True)
+
+
+def kill_descendants() -> dict[int, int]:
+    """Returns, with the exit statuses, only when none is left, however fast they fork."""
+    statuses = {}
+    while True:
+        ended, any_left = reap()
+        statuses.update(ended)
+        if not any_left:
+            return statuses
+        signal_all(descendants(), signal.SIGKILL)
+        time.sleep(0.005)

@@ -1,0 +1,68 @@
+"""Sends a job's output to its log. It waits on disk, so a slow or absent server never holds the job up."""
+
+import os
+import threading
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from gpuyard import RefusedError
+from gpuyard.http import Http
+from gpuyard_core.units import KIB
+from gpuyard_core.wording import format_bytes
+from gpuyard_worker.lease import EndedError, HeldLease
+
+_PIECE = 512 * KIB
+_TAIL = 16 * KIB
+_PAUSE_SECONDS = 0.2
+
+
+class LogShipper:
+    def __init__(self, http: Http, lease: HeldLease, spool: Path, limit: int) -> None:
+        self._http, self._lease, self._limit = http, lease, limit
+        self._spool = os.open(spool, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        self._written = self._sent = self._dropped = 0
+        self._closing = threading.Event()
+        # The end of the output, also past the limit: that is where the cause of a failure is.
+        self.tail = b""
+        self._thread = threading.Thread(target=self._ship, daemon=True)
+        self._thread.start()
+
+    def write(self, data: bytes) -> None:
+        self.tail = (self.tail + data)[-_TAIL:]
+        room = max(0, self._limit - self._written)
+        self._append(data[:room])
+        self._dropped += len(data[room:])
+
+    def close(self) -> None:
+        """Returns once the whole log is in file storage, or can no longer be sent."""
+        if self._dropped > _TAIL:
+            left_out = format_bytes(self._dropped - _TAIL)
+            self._append(
+                f"\n[{left_out} left out: an attempt's log is limited to {format_bytes(self._limit)}]\n".encode()
+            )
+        if self._dropped:
+            self._append(self.tail[-self._dropped :])
+        self._closing.set()
+        self._thread.join()
+        os.close(self._spool)
+
+    def _append(self, data: bytes) -> None:
+        # A full disk must not keep the worker from reporting that the disk is full.
+        with suppress(OSError):
+            self._written += os.write(self._spool, data)
+
+    def _ship(self) -> None:
+        with suppress(EndedError, RefusedError):
+            last = False
+            while not last:
+                closing = self._closing.wait(0 if self._written - self._sent > _PIECE else _PAUSE_SECONDS)
+                data = os.pread(self._spool, _PIECE, self._sent)
+                last = closing and self._sent + len(data) == self._written
+                if data or (last and self._sent):
+                    query = {"offset": self._sent, "last": last}
+                    send = partial(
+                        self._http.call, "POST", f"/v1/leases/{self._lease.id}/log", params=query, content=data
+                    )
+                    self._lease.insist(send)
+                    self._sent += len(data)
