@@ -26,7 +26,7 @@ def test_an_upload_in_pieces_arrives_whole(device, monkeypatch):
 
 
 def test_both_paths_choose_the_same_seeds_from_a_sample(device):
-    points = blobs(20_000, 5)
+    points = blobs(10_000, 30)
     on_card, on_cpu = (kmeans.fit(points, 7, seed=2, max_iter=1, device=each) for each in (device, "cpu"))
     np.testing.assert_allclose(on_card.centroids, on_cpu.centroids)
 
@@ -34,7 +34,9 @@ def test_both_paths_choose_the_same_seeds_from_a_sample(device):
 def test_an_iteration_waits_for_the_card_once(device, monkeypatch):
     downloads, seen, get = [], [], emulator.Array.get
     monkeypatch.setattr(emulator.Array, "get", lambda array: downloads.append(array.shape) or get(array))
-    kmeans.fit(blobs(500, 2), 9, init="random", seed=0, device=device, on_iteration=lambda *_: seen.append(len(downloads)))
+    kmeans.fit(
+        blobs(500, 2), 9, init="random", seed=0, device=device, on_iteration=lambda *_: seen.append(len(downloads))
+    )
     assert set(np.diff(seen)) == {1}
 
 

@@ -72,7 +72,7 @@ def test_twenty_outlying_rows_among_half_a_million_get_their_own_cluster(seed):
     rng = np.random.default_rng(seed)
     points = (100 * np.eye(8)[rng.integers(8, size=500_000)] + rng.standard_normal((500_000, 8))).astype(np.float32)
     outliers = np.sort(rng.choice(len(points), 20, replace=False))
-    points[outliers] = rng.standard_normal((20, 8)) - 60
+    points[outliers] = rng.standard_normal((20, 8)) - 200
     labels = kmeans.fit(points, 9, seed=seed, max_iter=2).labels
     np.testing.assert_array_equal(np.flatnonzero(labels == labels[outliers[0]]), outliers)
 

@@ -33,6 +33,11 @@ def aligned_zeros(*shape: int) -> NDArray[np.float32]:
     return spare[start : start + size].reshape(shape)
 
 
+def private_doubles(*shape: int) -> NDArray[np.float64]:
+    """Workspace that shares no cache line with another thread's."""
+    return np.empty(math.prod(shape) + 2 * LANES)[LANES:-LANES].reshape(shape)
+
+
 def _suffix(kind: Any) -> str:
     if isinstance(kind, ir.VectorType):
         return f"v{kind.count}{kind.element.intrinsic_name}"

@@ -47,6 +47,11 @@ class Frame:
     usable_rows: int
 
 
+class Seeds(NamedTuple):
+    positions: Longs  # in the sample
+    owners: Ints  # for each row of the sample, the nearest seed
+
+
 class Step(NamedTuple):
     moved_rows: int
     shift: float  # the sum of the centroids' squared moves
@@ -61,8 +66,8 @@ class Totals(NamedTuple):
 class Engine(Protocol):
     """The state of one fit on one device. All distances are true distances, as Frame defines them."""
 
-    def choose_seeds(self, rows: Longs, weights: Floats, draws: Doubles) -> Longs:
-        """Greedy k-means++ on the weighted `rows`: one position in `rows` for each line of `draws`.
+    def choose_seeds(self, rows: Longs, weights: Floats, draws: Doubles) -> Seeds:
+        """Greedy k-means++ on the weighted `rows`: one seed for each line of `draws`.
 
         A line holds a number in [0, 1) for each candidate, which picks it with a chance in proportion to
         weight times squared distance from the seeds so far. The candidate that lowers their sum most is kept.

@@ -12,6 +12,8 @@ from gpuyard_kernels.arrays import Doubles
 from gpuyard_kernels.cpu.team import granted_cores
 from gpuyard_kernels.cuda import card as cards
 from gpuyard_kernels.kmeans import checks, lloyd, seeding
+from gpuyard_kernels.kmeans.cpu.table import CpuTable
+from gpuyard_kernels.kmeans.cuda.table import CudaTable
 from gpuyard_kernels.kmeans.device import Table
 from gpuyard_kernels.kmeans.survey import survey
 
@@ -89,19 +91,14 @@ def fit(
 
 @contextmanager
 def _open_table(points: Any, clusters: int, device: str | None, threads: int) -> Iterator[Table]:
-    # Each path is imported when it is used: the CUDA path has no need of Numba, which is slow to load.
     if device == "cpu" or not cards.is_on_card(points):
         points = checks.as_host_array("the data", cards.to_host(points))
     if device == "gpu" or cards.is_on_card(points):
-        from gpuyard_kernels.kmeans.cuda.table import CudaTable
-
         points = cards.as_card_array(points) if cards.is_on_card(points) else points
         checks.check_points(points, clusters)
         with cards.open_card(points) as card, closing(CudaTable(card, points)) as on_card:
             yield on_card
     else:
-        from gpuyard_kernels.kmeans.cpu.table import CpuTable
-
         checks.check_points(points, clusters)
         with closing(CpuTable(points, threads)) as on_host:
             yield on_host
@@ -116,11 +113,10 @@ def warm() -> None:
     was_set = "OPENBLAS_NUM_THREADS" in os.environ
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
-        # Every input reaches the kernels as the same types, so two fits that take every branch load them all.
-        points = np.random.default_rng(0).random((10_000, 2))
+        # Every input reaches the kernels as the same types, so one fit that is large enough to sample loads them all.
+        points = np.random.default_rng(0).random((10_000, 32))
         points[0, 0] = np.nan
         fit(points, 17, max_iter=2, seed=0, threads=1)
-        fit(points[:20], 2, centroids=np.zeros((2, 2)), threads=1)
     finally:
         if not was_set:
             del os.environ["OPENBLAS_NUM_THREADS"]

@@ -1,17 +1,20 @@
-"""Where a fit starts: random rows, or greedy k-means++ on a sample that cannot overlook far-off rows."""
+"""Where a fit starts: random rows, or greedy k-means++ on a sample that does not overlook far-off rows."""
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs
+from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, ceil_div
+from gpuyard_kernels.kmeans.cpu.merge import average_rows, join_cheapest
 from gpuyard_kernels.kmeans.device import Engine, Frame, Table
 from gpuyard_kernels.kmeans.survey import take_filled
 
 # Candidates tried for each seed; both paths compute them eight at a time.
-_TRIALS = 16
-_ROUGH_TRIALS = 8
-_ROWS_PER_CLUSTER = 32
+_TRIALS = 8
+# Joining spare seeds takes about clusters^2 * columns steps on one core of the host.
+_MAX_JOINING_WORK = 2**32
+_ROWS_PER_CLUSTER = 16
 _LEAST_SAMPLE = 8192
-_SAMPLE_VALUES = 2**24
+# A sample of the first size stays in a core's cache, and so costs little; the second size caps its memory.
+_CHEAP_VALUES, _SAMPLE_VALUES = 2**18, 2**24
 _CHUNK = 2**16
 
 
@@ -20,19 +23,29 @@ def random_rows(table: Table, frame: Frame, clusters: int, rng: np.random.Genera
 
 
 def kmeans_plus_plus(table: Table, frame: Frame, engine: Engine, clusters: int, rng: np.random.Generator) -> Doubles:
-    def seeds(rows: Longs, weights: Floats | None, trials: int) -> Doubles:
-        weights = np.ones(len(rows), np.float32) if weights is None else weights
-        return take_filled(table, frame, rows[engine.choose_seeds(rows, weights, rng.random((clusters, trials)))])
-
     affordable = max(_SAMPLE_VALUES // table.columns, frame.usable_rows // 8, 4 * clusters)
-    size = min(max(_ROWS_PER_CLUSTER * clusters, _LEAST_SAMPLE), affordable)
+    wanted = max(_ROWS_PER_CLUSTER * clusters, _LEAST_SAMPLE, _CHEAP_VALUES // max(table.columns, 8))
+    size = min(wanted, affordable)
     if frame.usable_rows <= size:
-        return seeds(_uniform_sample(frame, frame.usable_rows, rng), None, _TRIALS)
-    # A uniform sample misses a small, distant cluster. Rough seeds show which rows those are.
-    engine.start(seeds(_uniform_sample(frame, size // 4, rng), None, _ROUGH_TRIALS))
-    engine.assign()
-    engine.measure()
-    return seeds(*_importance_sample(engine.distances(), engine.labels(), clusters, size, rng), _TRIALS)
+        rows, weights = _uniform_sample(frame, frame.usable_rows, rng), np.ones(frame.usable_rows, np.float32)
+    else:
+        # A uniform sample misses a small, distant cluster. Rough seeds show which rows those are.
+        rows = _uniform_sample(frame, max(size // 8, clusters), rng)
+        rough = engine.choose_seeds(rows, np.ones(len(rows), np.float32), rng.random((clusters, _TRIALS)))
+        engine.start(take_filled(table, frame, rows[rough.positions]))
+        engine.assign()
+        engine.measure()
+        rows, weights = _importance_sample(engine.distances(), engine.labels(), clusters, size, rng)
+
+    # Greedy choices cannot be taken back. Choosing too many and joining the least useful undoes the poor ones.
+    spare = ceil_div(clusters, 2) if clusters**2 * table.columns <= _MAX_JOINING_WORK else 0
+    seeds = engine.choose_seeds(rows, weights, rng.random((clusters + spare, _TRIALS)))
+    means, masses = take_filled(table, frame, rows[seeds.positions]), np.zeros(clusters + spare)
+    step = ceil_div(_CHUNK, table.columns)
+    for piece in (slice(start, start + step) for start in range(0, len(rows), step)):
+        average_rows(take_filled(table, frame, rows[piece]), weights[piece], seeds.owners[piece], means, masses)
+    join_cheapest(means, masses, frame.gain, spare, np.full(len(means), -1), np.zeros(len(means)))
+    return means[masses >= 0]
 
 
 def _uniform_sample(frame: Frame, size: int, rng: np.random.Generator) -> Longs:

@@ -53,7 +53,8 @@ def survey(table: Table, clusters: int, start: Doubles | None, missing: str, sta
 
 def take_filled(table: Table, frame: Frame, rows: Longs) -> Doubles:
     values = table.take(rows)
-    return np.where(np.isnan(values), frame.center, values)
+    np.copyto(values, frame.center, where=np.isnan(values))
+    return values
 
 
 def _typical_row(table: Table) -> Doubles:

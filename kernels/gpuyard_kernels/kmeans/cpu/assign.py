@@ -14,7 +14,7 @@ import numpy as np
 
 from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, Offsets, round_up
 from gpuyard_kernels.cpu.jit import inlined, kernel
-from gpuyard_kernels.cpu.vectors import LANES, aligned_zeros, claim
+from gpuyard_kernels.cpu.vectors import LANES, aligned_zeros, claim, private_doubles
 from gpuyard_kernels.kmeans.cpu.panels import DOWN, UP, Centroids, at_least, at_most
 from gpuyard_kernels.kmeans.cpu.rows import Source, Space, read_fast_row, read_row, true_square
 from gpuyard_kernels.kmeans.cpu.tiles import TILE_ROWS, nearest_in_panels
@@ -70,7 +70,7 @@ def new_scratch(block_rows: int, columns: int) -> Scratch:
     rows = aligned_zeros(block_rows, round_up(columns, LANES) | LANES)
     return Scratch(
         rows, offset, norm, bias, own_slot, own_low, own_high, rival_slot, rival_low, group_low, others_low,
-        least_lower, picked, found, found_slot, np.zeros(columns),
+        least_lower, picked, found, found_slot, private_doubles(columns),
     )  # fmt: skip
 
 

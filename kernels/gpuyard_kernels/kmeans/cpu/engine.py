@@ -6,12 +6,12 @@ import numpy as np
 
 from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, ceil_div, round_up
 from gpuyard_kernels.cpu.team import Team
-from gpuyard_kernels.cpu.vectors import LANES, aligned_zeros
+from gpuyard_kernels.cpu.vectors import LANES, aligned_zeros, private_doubles
 from gpuyard_kernels.kmeans.cpu import panels, seeds
 from gpuyard_kernels.kmeans.cpu.assign import Bounds, Moves, Scratch, assign_blocks, measure_blocks, new_scratch
 from gpuyard_kernels.kmeans.cpu.rows import Source, Space
 from gpuyard_kernels.kmeans.cpu.sums import COUNT, apply_moves, changed_means, new_sums
-from gpuyard_kernels.kmeans.device import Frame, Step, Totals
+from gpuyard_kernels.kmeans.device import Frame, Seeds, Step, Totals
 
 # A block's rows, in float32, should stay in a core's L2 cache while every group passes over them.
 _BLOCK_VALUES = 2**17
@@ -41,7 +41,7 @@ class CpuEngine:
         self._moves = Moves(np.zeros(wave[0], np.int64), np.empty(wave, np.uint32), np.empty(wave, np.int32))
         self._scratch: dict[int, Scratch] = {}
 
-    def choose_seeds(self, rows: Longs, weights: Floats, draws: Doubles) -> Longs:
+    def choose_seeds(self, rows: Longs, weights: Floats, draws: Doubles) -> Seeds:
         return seeds.choose_seeds(self._source, self._space, self._team, rows, weights, draws)
 
     def start(self, centroids: Doubles) -> None:
@@ -66,7 +66,9 @@ class CpuEngine:
     def measure(self) -> Totals:
         totals, claimed, columns = np.empty((self._blocks, 2)), np.zeros(1, np.int64), self._source.columns
         state = (self._source, self._space, self._centroids, self._bounds)
-        self._team.run(lambda *_: measure_blocks(*state, claimed, np.empty(columns), totals), self._reading_work())
+        self._team.run(
+            lambda *_: measure_blocks(*state, claimed, private_doubles(columns), totals), self._reading_work()
+        )
         return Totals(*map(float, totals.sum(axis=0)))
 
     def distances(self) -> Floats:
@@ -111,4 +113,4 @@ class CpuEngine:
     def _apply_moves(self, first: int, end: int, member: int, members: int) -> None:
         owned = (member * self._clusters // members, (member + 1) * self._clusters // members)
         state = (self._source, self._space, self._sums, self._bounds.labels, self._moves)
-        apply_moves(*state, first, end, *owned, np.empty(self._source.columns))
+        apply_moves(*state, first, end, *owned, private_doubles(self._source.columns))

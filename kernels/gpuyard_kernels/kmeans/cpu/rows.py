@@ -54,15 +54,14 @@ def read_fast_row(
     """The row in the fast space. Returns its squared norm, and its squared distance to `centroid`."""
     here, soon = source.address + row * source.row_stride, source.address + ahead * source.row_stride
     rest = (source.columns, space.origin, space.gain, space.fast_fill, centroid, out)
-    squares: tuple[np.float32, np.float32]
     if source.column_step == 1 and not source.is_double:
-        squares = to_fast_space(floats_at(here), floats_at(soon), *rest)
+        norm, square = to_fast_space(floats_at(here), floats_at(soon), *rest)
     else:
         if source.column_step != 1:
             read_row(source, row, space.fill, spare)
             here = soon = np.int64(spare.ctypes.data)  # type: ignore[assignment]
-        squares = to_fast_space(doubles_at(here), doubles_at(soon), *rest)
-    return squares
+        norm, square = to_fast_space(doubles_at(here), doubles_at(soon), *rest)
+    return norm, square
 
 
 @reduction

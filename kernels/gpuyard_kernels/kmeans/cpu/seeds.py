@@ -5,20 +5,30 @@ from the distances at the start of that round. The round ends early once its own
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles, Floats, Longs, ceil_div, round_up
+from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, ceil_div, round_up
 from gpuyard_kernels.cpu.jit import kernel, reduction
 from gpuyard_kernels.cpu.team import Team
 from gpuyard_kernels.cpu.vectors import LANES, aligned_zeros
 from gpuyard_kernels.kmeans.cpu.rows import Source, Space, read_fast_row
 from gpuyard_kernels.kmeans.cpu.tiles import TILE_ROWS, squares_to_panel
+from gpuyard_kernels.kmeans.device import Seeds
 
-_MAX_BATCH = 8
+_STRETCH = 256
+_MAX_BATCH = 16
 _MAX_SQUARES = 2**23
 # Above any squared distance in the fast space, and finite so that the first draw goes by weight alone.
 _UNSEEDED = np.float32(2.0**126)
+
+
+class Sample(NamedTuple):
+    panels: Floats
+    weights: Floats
+    closest: Floats  # the squared distance to the nearest seed
+    owners: Ints
 
 
 @kernel
@@ -39,66 +49,72 @@ def _cost(weights: Floats, closest: Floats, squares: Floats) -> float:
 
 
 @kernel
-def _draw(
-    panels: Floats, weights: Floats, closest: Floats, draws: Doubles, running: Doubles, drawn: Longs, points: Floats
-) -> None:
+def _draw(sample: Sample, draws: Doubles, running: Doubles, drawn: Longs, points: Floats) -> None:
+    """Draw candidates in two steps: a stretch of rows by its cost, then a row within it."""
+    weights, closest = sample.weights, sample.closest
     total = 0.0
-    for row in range(len(running)):
-        total += np.float64(weights[row]) * closest[row]
-        running[row] = total
+    for stretch in range(len(running)):
+        rows = slice(stretch * _STRETCH, (stretch + 1) * _STRETCH)
+        running[stretch] = total
+        total += _cost(weights[rows], closest[rows], closest[rows])
     for candidate in range(len(draws)):
-        low, high = 0, len(running) - 1
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (low, middle) if running[middle] > draws[candidate] * total else (middle + 1, high)
-        drawn[candidate] = low
+        mark, stretch = draws[candidate] * total, 0
+        while stretch + 1 < len(running) and running[stretch + 1] <= mark:
+            stretch += 1
+        row, reached = 0, running[stretch]
+        for row in range(stretch * _STRETCH, min((stretch + 1) * _STRETCH, len(weights))):
+            reached += np.float64(weights[row]) * closest[row]
+            if reached > mark:
+                break
+        drawn[candidate] = row
         for column in range(points.shape[1]):
-            points[candidate, column] = panels[low // LANES, column, low % LANES]
+            points[candidate, column] = sample.panels[row // LANES, column, row % LANES]
 
 
 @kernel
 def _measure(panels: Floats, points: Floats, squares: Floats, member: int, members: int) -> None:
-    pitch = squares.shape[1]
+    pitch, columns = squares.shape[1], points.shape[1]
     for panel in range(member * len(panels) // members, (member + 1) * len(panels) // members):
         for first in range(0, len(points), TILE_ROWS):
-            squares_to_panel(
-                points[first], panels[panel], points.shape[1], squares, first * pitch + panel * LANES, pitch
-            )
+            squares_to_panel(points[first], panels[panel], columns, squares, first * pitch + panel * LANES, pitch)
 
 
 @kernel
-def _choose(weights: Floats, closest: Floats, drawn: Longs, when_drawn: Floats, squares: Floats, seeds: Longs) -> int:
-    """Fill `seeds`, each from its own share of the candidates, until those are stale. Returns how many it filled."""
-    trials = len(drawn) // len(seeds)
-    for seed in range(len(seeds)):
+def _choose(
+    sample: Sample, drawn: Longs, when_drawn: Floats, squares: Floats, seeds: Longs, done: int, batch: int
+) -> int:
+    """Add up to `batch` seeds, each from its own share of the candidates. Returns how many there are then."""
+    trials, closest, owners = len(drawn) // batch, sample.closest, sample.owners
+    for seed in range(batch):
         best, best_cost, fresh = seed * trials, np.inf, 0
         for candidate in range(seed * trials, (seed + 1) * trials):
             fresh += 2 * closest[drawn[candidate]] >= when_drawn[candidate]
-            cost = _cost(weights, closest, squares[candidate])
+            cost = _cost(sample.weights, closest, squares[candidate])
             if cost < best_cost:
                 best, best_cost = candidate, cost
         if seed and 2 * fresh < trials:
-            return seed
-        seeds[seed] = drawn[best]
-        nearer = squares[best]
+            return done + seed
+        seeds[done + seed] = drawn[best]
+        latest = squares[best]
         for row in range(len(closest)):
-            closest[row] = nearer[row] if nearer[row] < closest[row] else closest[row]
-    return len(seeds)
+            if latest[row] < closest[row]:
+                closest[row], owners[row] = latest[row], done + seed
+    return done + batch
 
 
-def choose_seeds(source: Source, space: Space, team: Team, rows: Longs, weights: Floats, draws: Doubles) -> Longs:
+def choose_seeds(source: Source, space: Space, team: Team, rows: Longs, weights: Floats, draws: Doubles) -> Seeds:
     (clusters, trials), size, columns = draws.shape, len(rows), source.columns
     panels = aligned_zeros(ceil_div(size, LANES), columns, LANES)
     _pack(source, space, rows, np.empty(columns), aligned_zeros(round_up(columns, LANES)), panels)
+    sample = Sample(panels, weights, np.full(size, _UNSEEDED), np.zeros(size, np.int32))
     max_batch = max(1, min(_MAX_BATCH, _MAX_SQUARES // (size * trials), columns // 16))
     squares = aligned_zeros(max_batch * trials, round_up(size, LANES) | LANES)
-    closest, running = np.full(size, _UNSEEDED), np.empty(size)
-    seeds = np.empty(clusters, np.int64)
+    running, seeds = np.empty(ceil_div(size, _STRETCH)), np.empty(clusters, np.int64)
     done = 0
     while done < clusters:
-        batch = max(1, min(max_batch, done // 4, (clusters - done) // 4))
+        batch = max(1, min(max_batch, done // 2, clusters - done))
         drawn, points = np.empty(batch * trials, np.int64), np.empty((batch * trials, columns), np.float32)
-        _draw(panels, weights, closest, draws[done : done + batch].ravel(), running, drawn, points)
+        _draw(sample, draws[done : done + batch].ravel(), running, drawn, points)
         team.run(partial(_measure, panels, points, squares), size * points.size)
-        done += _choose(weights, closest, drawn, closest[drawn], squares, seeds[done : done + batch])
-    return seeds
+        done = _choose(sample, drawn, sample.closest[drawn], squares, seeds, done, batch)
+    return Seeds(seeds, sample.owners)

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from gpuyard_kernels.arrays import Doubles, Flags, Longs, ceil_div
 from gpuyard_kernels.cpu.team import Team
+from gpuyard_kernels.cpu.vectors import private_doubles
 from gpuyard_kernels.kmeans.checks import float_type_for
 from gpuyard_kernels.kmeans.cpu.engine import CpuEngine
 from gpuyard_kernels.kmeans.cpu.rows import Source, column_moments
@@ -38,7 +39,9 @@ class CpuTable:
         parts = np.empty((min(ceil_div(values, _CHUNK_VALUES), ceil_div(self.rows, 256), _MAX_PARTS), 5, self.columns))
         inputs = (self._source, origin, unit, np.empty(0, np.uint8) if skipped is None else skipped)
         next_part = np.zeros(1, np.int64)
-        self._team.run(lambda *_: column_moments(*inputs, next_part, np.empty((7, self.columns)), parts), 32 * values)
+        self._team.run(
+            lambda *_: column_moments(*inputs, next_part, private_doubles(7, self.columns), parts), 32 * values
+        )
         return Moments.merge(parts)
 
     def flags(self) -> Flags:

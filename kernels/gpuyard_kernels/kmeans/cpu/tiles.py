@@ -83,9 +83,8 @@ def nearest_in_panels(
                 key = b.or_(b.and_(bits, e.splat(I32(-LANES))), lanes)
                 keys.append(b.select(b.icmp_signed("==", slots, e.splat(e.scalar(own_slot, place))), far, key))
             here, before = _two_least(e, keys), (b.load(least), b.load(runner_up))
-            slot_here = b.add(
-                b.and_(here[0], e.splat(I32(LANES - 1), TILE_ROWS)), e.splat(b.trunc(slot, I32), TILE_ROWS)
-            )
+            lane_here = b.and_(here[0], e.splat(I32(LANES - 1), TILE_ROWS))
+            slot_here = b.add(lane_here, e.splat(b.trunc(slot, I32), TILE_ROWS))
             b.store(b.select(b.icmp_signed("<", here[0], before[0]), slot_here, b.load(winner)), winner)
             for value, variable in zip(_merge(e, here, before), (least, runner_up), strict=True):
                 b.store(value, variable)
@@ -146,9 +145,8 @@ def to_fast_space(
             convert(b.mul(vector, I64(LANES)), None)
         rest = b.urem(columns, I64(LANES))
         with b.if_then(b.icmp_signed(">", rest, I64(0))):
-            convert(
-                b.sub(columns, rest), b.icmp_signed("<", e.constant(I32, range(LANES)), e.splat(b.trunc(rest, I32)))
-            )
+            inside = b.icmp_signed("<", e.constant(I32, range(LANES)), e.splat(b.trunc(rest, I32)))
+            convert(b.sub(columns, rest), inside)
         return context.make_tuple(b, signature.return_type, [e.total(b.load(norm)), e.total(b.load(square))])
 
     return types.UniTuple(types.float32, 2)(row, ahead, types.int64, origin, gain, fill, centroid, out), emit

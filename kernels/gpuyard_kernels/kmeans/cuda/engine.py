@@ -7,7 +7,7 @@ import numpy as np
 from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, ceil_div, round_up
 from gpuyard_kernels.cuda.card import CardArray
 from gpuyard_kernels.kmeans.cuda.launcher import BLOCK, DEPTH_STEP, TILE_ROWS, WARP, Launcher
-from gpuyard_kernels.kmeans.device import Frame, Step, Totals
+from gpuyard_kernels.kmeans.device import Frame, Seeds, Step, Totals
 from gpuyard_kernels.kmeans.rounding import FLOOR, relative_error
 
 # As in the .cu files.
@@ -55,7 +55,7 @@ class CudaEngine:
         packed = (self._depth, self._tiles, self._norms)
         launch("table.pack_rows", rows, *self._input, self._rows, skipped, *packed, block=TILE_ROWS)
 
-    def choose_seeds(self, rows: Longs, weights: Floats, draws: Doubles) -> Longs:
+    def choose_seeds(self, rows: Longs, weights: Floats, draws: Doubles) -> Seeds:
         launch, empty = self._launch, self._card.empty
         (clusters, trials), size, tile_count = draws.shape, len(rows), ceil_div(len(rows), TILE_ROWS)
         tiles = empty((tile_count, int(self._depth), TILE_ROWS), np.float32)
@@ -67,12 +67,15 @@ class CudaEngine:
         weighted, all_draws = (np.int64(size), launch.upload(weights)), launch.upload(draws)
         winner, seeds = empty((1,), np.int32), empty((clusters,), np.int64)
         tried = (empty((size,), np.float32), empty((trials, size), np.float32), empty((trials, tile_count), np.float64))
-        for seed in map(np.int32, range(clusters)):
-            candidates = (seed, np.int32(trials), drawn, winner)
+        owners = empty((size,), np.int32)
+        # The round after the last seed has no candidates, and only brings the owners up to date.
+        for seed in map(np.int32, range(clusters + 1)):
+            candidates = (seed, np.int32(trials if seed < clusters else 0), drawn, winner, owners)
             launch("seeds.try_candidates", size, tiles, self._depth, *weighted, *candidates, *tried, block=TILE_ROWS)
             following = (seed, np.int32(clusters), np.int32(trials), all_draws, drawn, winner, seeds)
-            launch("seeds.keep_and_draw", WARP, *weighted, *tried, *following, block=WARP)
-        return self._card.download(seeds)
+            if seed < clusters:
+                launch("seeds.keep_and_draw", WARP, *weighted, *tried, *following, block=WARP)
+        return Seeds(self._card.download(seeds), self._card.download(owners))
 
     def start(self, centroids: Doubles) -> None:
         self._card.write(self._centroids, centroids)

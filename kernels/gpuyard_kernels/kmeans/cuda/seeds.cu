@@ -1,7 +1,7 @@
 // Greedy k-means++ on a sample in the fast space: two launches for each seed, and no word from the host.
 //
 // `squares` is [trial][row], each candidate's squared distances, and `costs` is [trial][tile], what a tile's rows
-// would cost if that candidate became a seed. `closest` lags one seed behind: the next launch folds in
+// would cost if that candidate became a seed. `closest` and `owners` lag one seed behind: the next launch folds in
 // squares[*winner]. Distances subtract before they square, so they do not cancel far from the origin.
 #include "common.cuh"
 
@@ -9,8 +9,8 @@ constexpr int TOGETHER = 8;
 
 // A block for each tile, a thread for each of its rows. `trials` is a multiple of TOGETHER.
 extern "C" __global__ void try_candidates(const float* tiles, int depth, i64 size, const float* weights, int seed,
-                                          int trials, const i64* drawn, const int* winner, float* closest,
-                                          float* squares, double* costs) {
+                                          int trials, const i64* drawn, const int* winner, int* owners,
+                                          float* closest, float* squares, double* costs) {
     __shared__ float candidates[TILE_ROWS][TOGETHER];
     __shared__ double spare[WARP];
     const i64 row = global_thread();
@@ -18,7 +18,11 @@ extern "C" __global__ void try_candidates(const float* tiles, int depth, i64 siz
     const float* y = tiles + tile_offset(row, depth);
     float nearest = float_infinity();
     if (row < size) {
-        if (seed > 0) nearest = fminf(closest[row], squares[*winner * size + row]);
+        if (seed > 0) {
+            const float latest = squares[*winner * size + row];
+            if (latest < closest[row]) owners[row] = seed - 1;
+            nearest = fminf(closest[row], latest);
+        }
         closest[row] = nearest;
     }
     for (int first = 0; first < trials; first += TOGETHER) {

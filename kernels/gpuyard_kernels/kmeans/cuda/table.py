@@ -63,5 +63,5 @@ class CudaTable:
         array = self._card.empty(points.shape, dtype)
         step = ceil_div(_UPLOAD_VALUES, self.columns)
         for start in range(0, self.rows, step):
-            self._card.write(array[start : start + step], np.require(points[start : start + step], dtype, "CA"))
+            self._card.write(array[start : start + step], np.require(points[start : start + step], dtype, ["C", "A"]))
         return array

@@ -1,0 +1,114 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from gpuyard_kernels.cuda import build, nvrtc
+from gpuyard_kernels.errors import CudaError
+
+ARCHITECTURES = [37, 50, 60, 70, 75, 80, 86, 89, 90, 100, 120]
+SOURCE = build.sources()[-1]
+
+
+@pytest.fixture(autouse=True)
+def private_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv("GPUYARD_KERNELS", raising=False)
+
+
+@pytest.fixture(scope="module")
+def prebuilt(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cubins")
+
+    def run(architectures):
+        command = ["-m", "gpuyard_kernels.cuda.build", "--arch", ",".join(map(str, architectures)), "--out", folder]
+        subprocess.run([sys.executable, *command], check=True)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(run, (ARCHITECTURES[::2], ARCHITECTURES[1::2])))
+    return folder
+
+
+@pytest.fixture
+def image(prebuilt, monkeypatch):
+    """A machine with the cubins and no compiler."""
+    monkeypatch.setenv("GPUYARD_KERNELS", str(prebuilt))
+    monkeypatch.setattr(nvrtc, "installed", tuple)
+
+
+@pytest.fixture
+def cupy_that_must_not_be_imported(monkeypatch, tmp_path):
+    (tmp_path / "cupy.py").write_text("raise AssertionError")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_kernel_compiles_under_nvrtc(image, architecture):
+    for source in build.sources():
+        cubin = build.cubin_for(source, divmod(architecture, 10))
+        assert cubin.name.endswith(f".sm_{architecture}.cubin")
+        assert cubin.read_bytes().startswith(b"\x7fELF")
+
+
+def test_a_card_takes_the_newest_cubin_of_its_major_version(image):
+    assert build.cubin_for(SOURCE, (8, 7)).name.endswith(".sm_86.cubin")
+
+
+def test_a_cubin_from_a_newer_cuda_than_the_drivers_is_not_loaded(image):
+    with pytest.raises(CudaError, match=r"capability 12\.0 under a driver for CUDA 11"):
+        build.cubin_for(SOURCE, (12, 0), driver=11040)
+
+
+def test_a_cubin_of_other_sources_is_not_loaded(image, tmp_path):
+    edited = tmp_path / SOURCE.relative_to(SOURCE.parents[2])
+    edited.parent.mkdir(parents=True)
+    edited.write_text(SOURCE.read_text())
+    header = SOURCE.with_name("common.cuh").read_text()
+    edited.with_name("common.cuh").write_text(header)
+    assert build.cubin_for(edited, (8, 0)) == build.cubin_for(SOURCE, (8, 0))
+    edited.with_name("common.cuh").write_text(header + "\n")
+    with pytest.raises(CudaError, match="no prebuilt kernel"):
+        build.cubin_for(edited, (8, 0))
+
+
+def test_first_use_compiles_into_the_cache_once(tmp_path):
+    first = build.cubin_for(SOURCE, (3, 7), driver=11040)
+    written = first.stat()
+    assert first.is_relative_to(tmp_path / "cache")
+    assert build.cubin_for(SOURCE, (3, 7), driver=11040).stat().st_ino == written.st_ino
+    assert list(first.parent.iterdir()) == [first]
+
+
+def test_can_run_follows_the_installed_compilers(cupy_that_must_not_be_imported):
+    assert [build.can_run(capability) for capability in [(2, 0), (3, 7), (12, 0)]] == [False, True, True]
+
+
+def test_can_run_follows_the_prebuilt_cubins(image, cupy_that_must_not_be_imported):
+    assert [build.can_run(capability) for capability in [(3, 5), (3, 7), (6, 1)]] == [False, True, True]
+
+
+def test_nothing_can_run_without_cupy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    assert not build.can_run((8, 0))
+
+
+def test_importing_the_builder_loads_no_heavy_library():
+    program = "import sys, gpuyard_kernels.cuda.build; sys.exit(bool({'cupy', 'numba', 'numpy'} & set(sys.modules)))"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    ("arch", "message"), [("70,volta", "'volta' is not an"), ("70,20", "sm_20"), ("", "'' is not")]
+)
+def test_a_bad_architecture_is_refused_in_one_sentence_and_nothing_is_built(arch, message, tmp_path, capsys):
+    assert build.main(["--arch", arch, "--out", str(tmp_path / "out")]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not (tmp_path / "out").exists()
+
+
+def test_building_without_nvrtc_says_what_to_install(image, tmp_path, capsys):
+    assert build.main(["--arch", "80", "--out", str(tmp_path)]) == 2
+    assert "no NVRTC is installed; the cuda11 extra" in capsys.readouterr().err

@@ -1,0 +1,72 @@
+import pickle
+import sys
+
+import numpy as np
+import pytest
+
+from gpuyard_kernels import kmeans
+from gpuyard_kernels.errors import BadInputError, CudaError
+
+POINTS = np.arange(12.0).reshape(6, 2)
+
+
+@pytest.mark.parametrize(
+    ("points", "message"),
+    [
+        (POINTS[:1], "2 clusters is more than the 1 rows"),
+        (POINTS[:0], "no rows"),
+        (POINTS[:, :0], "no columns"),
+        (POINTS[:, 0], r"2 dimensions.*\(6,\)"),
+        (POINTS.reshape(3, 2, 2), r"2 dimensions.*\(3, 2, 2\)"),
+        (POINTS.astype(complex), "real numbers, not complex128"),
+        (POINTS.astype(str), "real numbers"),
+        (None, "real numbers"),
+        ([[1, 2], [3]], "rows of equal length"),
+        (POINTS * [1, np.nan], "column 1 has no value in any of its 6 rows"),
+        (POINTS * [1, 1e300], r"column 1 has a value of size 1.1e\+301"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_data_that_cannot_be_clustered_is_refused_with_the_cause(points, message):
+    with pytest.raises(BadInputError, match=message):
+        kmeans.fit(points, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("clusters", 0, "clusters must be a whole number of at least 1, not 0"),
+        ("clusters", 2.5, "clusters must"),
+        ("clusters", True, "clusters must"),
+        ("max_iter", 0, "max_iter must"),
+        ("threads", 0, "threads must"),
+        ("seed", -1, "seed must"),
+        ("tolerance", -1, "tolerance must"),
+        ("tolerance", np.nan, "tolerance must"),
+        ("init", "k-means++", "init must be one of 'kmeans"),
+        ("init", POINTS[:2], "init must"),
+        ("missing", "drop", "missing must"),
+        ("device", "cuda", "device must"),
+        ("centroids", POINTS[:3], r"shape \(3, 2\).* need \(2, 2\)"),
+        ("centroids", [[0, 0], [np.nan, 0]], "finite.*nan"),
+        ("centroids", [["a", "b"]] * 2, "real numbers"),
+    ],
+)
+def test_a_bad_parameter_is_refused_by_name(name, value, message):
+    with pytest.raises(BadInputError, match=message):
+        kmeans.fit(POINTS, **{"clusters": 2, name: value})
+
+
+def test_masked_values_count_as_missing():
+    assert kmeans.fit(np.ma.masked_equal(POINTS, 4), 1).labels.tolist() == [0, 0, -1, 0, 0, 0]
+
+
+def test_an_error_keeps_its_place_across_processes():
+    error = pickle.loads(pickle.dumps(BadInputError("is infinite", 3, 1)))
+    assert (error.row, error.column, str(error)) == (3, 1, "the value at row 3, column 1 is infinite")
+
+
+def test_asking_for_a_card_without_cupy_fails_rather_than_using_the_cpu(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(CudaError, match="needs CuPy"):
+        kmeans.fit(POINTS, 2, device="gpu")

@@ -1,0 +1,25 @@
+from itertools import combinations
+
+import numpy as np
+import pytest
+
+from gpuyard_kernels.kmeans.cpu.merge import join_cheapest
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_joins_the_same_pairs_as_trying_them_all(seed):
+    rng = np.random.default_rng(seed)
+    means, masses = rng.standard_normal((40, 3)), rng.uniform(0.1, 10, 40)
+    groups = list(zip(means.copy(), masses.copy(), strict=True))
+
+    def cost(pair):
+        (a, mass_a), (b, mass_b) = (groups[index] for index in pair)
+        return np.square(a - b).sum() / (1 / mass_a + 1 / mass_b)
+
+    for _ in range(25):
+        first, second = min(combinations(range(len(groups)), 2), key=cost)
+        (a, mass_a), (b, mass_b) = groups[first], groups.pop(second)
+        groups[first] = (mass_a * a + mass_b * b) / (mass_a + mass_b), mass_a + mass_b
+
+    join_cheapest(means, masses, np.ones(3), 25, np.full(40, -1), np.zeros(40))
+    np.testing.assert_allclose(means[masses >= 0], [mean for mean, _ in groups])
