@@ -57,6 +57,11 @@ def test_a_bad_parameter_is_refused_by_name(name, value, message):
         kmeans.fit(POINTS, **{"clusters": 2, name: value})
 
 
+def test_a_start_too_far_away_to_standardize_is_refused():
+    with pytest.raises(BadInputError, match="standard deviations"):
+        kmeans.fit(POINTS * 1e-200, 1, centroids=[[1e130, 0]], standardize=True)
+
+
 def test_masked_values_count_as_missing():
     assert kmeans.fit(np.ma.masked_equal(POINTS, 4), 1).labels.tolist() == [0, 0, -1, 0, 0, 0]
 

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 import threading
 import tracemalloc
 
@@ -101,3 +104,10 @@ def test_no_thread_outlives_a_fit_that_its_callback_stops():
     ours = [thread for thread in during if thread.name.startswith("gpuyard-kernel")]
     assert ours
     assert not any(thread.is_alive() for thread in ours)
+
+
+def test_compiled_for_a_processor_with_no_wide_vectors_the_answers_are_the_same():
+    # The kernels take another shape without AVX-512, and Numba fixes its target when it is imported.
+    cases = f"{__file__}::test_bounds_skip_no_row_that_should_move_in_a_long_fit", f"{__file__}::TestOnTheCpu"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *cases]
+    subprocess.run(command, env={**os.environ, "NUMBA_CPU_NAME": "generic"}, check=True)

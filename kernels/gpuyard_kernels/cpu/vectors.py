@@ -119,6 +119,38 @@ def claim(_: Any, counter: Any) -> Any:
     return types.int64(counter), emit
 
 
+@intrinsic
+def pick_where_at_most(_: Any, lows: Any, highs: Any, count: Any, values: Any, out: Any) -> Any:
+    """List in `out` the 32-bit `values[i]` for which `lows[i] <= highs[i]`, and return how many there are.
+
+    `count` is a multiple of LANES, and `out` has room for one vector more than is listed.
+    """
+
+    def emit(*site: Any) -> Value:
+        e = Emitter(*site)
+        b = e.b
+        lows, highs, count, values, out = e.arguments
+        listed = e.variable(I64(0))
+        with e.loop(I64(0), b.udiv(count, I64(LANES))) as vector:
+            start = b.mul(vector, I64(LANES))
+            mask = b.fcmp_ordered("<=", e.load(lows, start), e.load(highs, start))
+            bits = b.zext(b.bitcast(mask, ir.IntType(LANES)), I64)
+            if e.has_avx512:
+                these = e.load(values, start)
+                e.store(
+                    e.call("llvm.x86.avx512.mask.compress.v16i32", these.type, these, these, mask), out, b.load(listed)
+                )
+                b.store(b.add(b.load(listed), b.ctpop(bits)), listed)
+            else:
+                with b.if_then(b.icmp_unsigned("!=", bits, I64(0))):
+                    for lane in range(LANES):
+                        b.store(e.scalar(values, b.add(start, I64(lane))), e.at(out, b.load(listed)))
+                        b.store(b.add(b.load(listed), b.and_(b.lshr(bits, I64(lane)), I64(1))), listed)
+        return b.load(listed)
+
+    return types.int64(lows, highs, types.int64, values, out), emit
+
+
 def _pointer_to(element: Any) -> Callable[..., Any]:
     def pointer(_: Any, address: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:

@@ -66,9 +66,8 @@ def _import_cupy() -> Any:
     try:
         import cupy
     except ImportError as error:
-        raise CudaError(
-            "the CUDA path needs CuPy, which could not be imported; install the cuda11, cuda12 or cuda13 extra"
-        ) from error
+        cause = " ".join(str(error).split())
+        raise CudaError(f"the CUDA path needs CuPy, from the cuda11, cuda12 or cuda13 extra ({cause})") from error
     return cupy
 
 

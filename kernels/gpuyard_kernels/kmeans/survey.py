@@ -45,6 +45,8 @@ def survey(table: Table, clusters: int, start: Doubles | None, missing: str, sta
     reach = np.maximum(moments.high - origin, origin - moments.low)
     if start is not None:
         reach = np.maximum(reach, np.abs(start - origin).max(axis=0))
+        if (reach / (4 * MAX_MAGNITUDE) > scale).any():
+            raise BadInputError(f"a starting centroid is over {MAX_MAGNITUDE:g} standard deviations from the data")
     zoom = math.ldexp(1.0, min(TOP_EXPONENT - math.frexp((reach / scale).max())[1], 1000))
     gain = zoom / scale
     variance = float(np.square(deviation * gain).mean())

@@ -14,12 +14,13 @@ import numpy as np
 
 from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, Offsets, round_up
 from gpuyard_kernels.cpu.jit import inlined, kernel
-from gpuyard_kernels.cpu.vectors import LANES, aligned_zeros, claim, private_doubles
+from gpuyard_kernels.cpu.vectors import LANES, aligned_zeros, claim, pick_where_at_most, private_doubles
 from gpuyard_kernels.kmeans.cpu.panels import DOWN, UP, Centroids, at_least, at_most
 from gpuyard_kernels.kmeans.cpu.rows import Source, Space, read_fast_row, read_row, true_square
 from gpuyard_kernels.kmeans.cpu.tiles import TILE_ROWS, nearest_in_panels
 from gpuyard_kernels.kmeans.rounding import FLOOR
 
+_PREFETCH_VALUES = 768
 _FAR = np.float32(np.inf)
 _FLOOR = np.float32(FLOOR)
 # Undoes the four bits that a tile drops from a squared distance, and the roundings of its root.
@@ -41,10 +42,15 @@ class Moves(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """One thread's workspace. Entries are for the block's active rows, in order."""
+    """One thread's workspace."""
 
-    rows: Floats  # in the fast space
+    # For each row of the block:
+    every_offset: Offsets  # 0, 1, 2, ...
+    position: Offsets  # in the list of active rows
+    least_lower: Floats
+    # For each active row:
     offset: Offsets  # in the block
+    rows: Floats  # in the fast space
     norm: Floats
     bias: Floats
     own_slot: Ints
@@ -54,7 +60,7 @@ class Scratch(NamedTuple):
     rival_low: Floats
     rival_group_low: Floats  # bounds the rest of the rival's group
     others_low: Floats  # bounds all but the rival and its own
-    least_lower: Floats  # for every row of the block
+    # For the step at hand:
     picked: Offsets
     found: Floats
     found_slot: Ints
@@ -63,14 +69,14 @@ class Scratch(NamedTuple):
 
 def new_scratch(block_rows: int, columns: int) -> Scratch:
     size = block_rows + LANES
-    offset, picked = np.zeros((2, size), np.uint32)
+    position, offset, picked = np.zeros((3, size), np.uint32)
     own_slot, rival_slot, found_slot = np.zeros((3, size), np.int32)
-    norm, bias, own_low, own_high, rival_low, group_low, others_low, least_lower, found = aligned_zeros(9, size)
+    least_lower, norm, bias, own_low, own_high, rival_low, group_low, others_low, found = aligned_zeros(9, size)
     # An odd number of cache lines to a row spreads a tile's rows over the cache's sets.
     rows = aligned_zeros(block_rows, round_up(columns, LANES) | LANES)
     return Scratch(
-        rows, offset, norm, bias, own_slot, own_low, own_high, rival_slot, rival_low, group_low, others_low,
-        least_lower, picked, found, found_slot, private_doubles(columns),
+        np.arange(size, dtype=np.uint32), position, least_lower, offset, rows, norm, bias, own_slot, own_low, own_high,
+        rival_slot, rival_low, group_low, others_low, picked, found, found_slot, private_doubles(columns),
     )  # fmt: skip
 
 
@@ -82,16 +88,13 @@ def _loosen(centroids: Centroids, labels: Ints, upper: Floats, lower: Floats, sc
         least[row] = _FAR
     for group in range(len(lower)):
         bounds, drift = lower[group], centroids.group_drift[group]
+        for row in range(len(upper) if drift else 0):
+            bounds[row] = (bounds[row] - drift) * DOWN
         for row in range(len(upper)):
-            bound = (bounds[row] - drift) * DOWN
-            bounds[row] = bound
-            least[row] = bound if bound < least[row] else least[row]
-    active = 0
+            least[row] = bounds[row] if bounds[row] < least[row] else least[row]
     for row in range(len(upper)):
-        high = (upper[row] + centroids.drift[np.uint32(max(labels[row], 0))]) * UP
-        upper[row] = high
-        scratch.offset[np.uint64(active)] = row
-        active += high >= least[row]
+        upper[row] = (upper[row] + centroids.drift[np.uint32(max(labels[row], 0))]) * UP
+    active: int = pick_where_at_most(least, upper, len(upper), scratch.every_offset, scratch.offset)
     return active
 
 
@@ -99,38 +102,36 @@ def _loosen(centroids: Centroids, labels: Ints, upper: Floats, lower: Floats, sc
 def _tighten(
     source: Source, space: Space, centroids: Centroids, first_row: int, labels: Ints, upper: Floats, scratch: Scratch,
     active: int,
-) -> int:  # fmt: skip
-    """Read the listed rows, measure each against its own centroid, and keep those that are still in doubt."""
-    lead = 1 + 128 // source.columns
-    kept = 0
-    for position in range(active):
-        at = np.uint64(kept)
-        row, ahead = scratch.offset[position], scratch.offset[np.uint64(min(position + lead, active - 1))]
+) -> None:  # fmt: skip
+    """Read the active rows, and measure each against its own centroid."""
+    # In separate loops, so that no wait for memory holds up the arithmetic, and that arithmetic is vectorized.
+    own_square, own_norm = scratch.own_low, scratch.bias
+    lead = 1 + _PREFETCH_VALUES // (source.columns + LANES)
+    for at in range(active):
+        row, ahead = scratch.offset[at], scratch.offset[np.uint64(min(at + lead, active - 1))]
         own = np.uint32(max(labels[row], 0))
-        norm, square = read_fast_row(
+        scratch.norm[at], own_square[at] = read_fast_row(
             source, space, first_row + row, first_row + ahead, centroids.fast[own], scratch.true_row, scratch.rows[at]
         )
-        if labels[row] < 0:
-            scratch.own_slot[at], scratch.own_low[at] = -1, _FAR
-        else:
-            doubt = centroids.error * (norm + centroids.norm[own]) + _FLOOR
-            upper[row] = min(upper[row], np.sqrt(square + doubt))
-            scratch.own_slot[at], scratch.own_low[at] = centroids.slot[own], np.sqrt(max(square - doubt, np.float32(0)))
-        scratch.offset[at], scratch.own_high[at] = row, upper[row]
-        scratch.norm[at], scratch.bias[at] = norm, norm - centroids.error * norm - _FLOOR
+        own_norm[at], scratch.own_slot[at] = centroids.norm[own], centroids.slot[own] if labels[row] >= 0 else -1
+    for at in range(active):
+        norm, square = scratch.norm[at], own_square[at] if scratch.own_slot[at] >= 0 else _FAR
+        doubt = centroids.error * (norm + own_norm[at]) + _FLOOR
+        scratch.own_low[at] = np.sqrt(square - doubt if square > doubt else np.float32(0))
+        scratch.own_high[at] = np.sqrt(square + doubt)
+        scratch.bias[at] = norm - centroids.error * norm - _FLOOR
+    for at in range(active):
+        row = scratch.offset[at]
+        upper[row] = scratch.own_high[at] = min(upper[row], scratch.own_high[at])
+        scratch.position[row] = at
         scratch.rival_low[at] = scratch.others_low[at] = _FAR
-        kept += upper[row] >= scratch.least_lower[row]
-    return kept
 
 
 @inlined
-def _search_group(centroids: Centroids, group: int, bounds: Floats, scratch: Scratch, active: int) -> None:
-    """Renew this group's bound for the rows that it could win, and note any rival that it holds."""
+def _search_group(centroids: Centroids, group: int, bounds: Floats, upper: Floats, scratch: Scratch) -> None:
+    """Renew this group's bound for the rows that it could win, all of them active, and note any rival in it."""
     picked, found = scratch.picked, scratch.found
-    count = 0
-    for at in range(active):
-        picked[np.uint64(count)] = at
-        count += bounds[scratch.offset[at]] <= scratch.own_high[at]
+    count = pick_where_at_most(bounds, upper, len(upper), scratch.position, picked)
     for spare in range(TILE_ROWS):
         picked[np.uint64(count + spare)] = picked[0]
     first_panel = group * centroids.group_panels
@@ -191,9 +192,9 @@ def assign_blocks(
         labels, upper, lower = bounds.labels[block], bounds.upper[block], bounds.lower[block]
         first_row = block * len(labels)
         active = _loosen(centroids, labels, upper, lower, scratch)
-        active = _tighten(source, space, centroids, first_row, labels, upper, scratch, active)
+        _tighten(source, space, centroids, first_row, labels, upper, scratch, active)
         for group in range(len(lower) if active else 0):
-            _search_group(centroids, group, lower[group], scratch, active)
+            _search_group(centroids, group, lower[group], upper, scratch)
 
         moved = 0
         for at in range(active):
