@@ -12,6 +12,8 @@ MISSING = frozenset(
     | {"#n/a", "#na", "#nv", "?", ".", "-", "--", "---", "\N{EN DASH}", "\N{EM DASH}"}
 )
 _SPACES = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
+# The minus sign, the en dash, and the full-width forms of East Asian keyboards.
+_TO_ASCII = {0x2212: "-", 0x2013: "-", **{0xFEE0 + code: chr(code) for code in range(0x21, 0x7F)}}
 _PLAIN = re.compile(r"[+-]?[0-9]+")
 _CURRENCY = re.compile(r"\s*(?:(?:US|R)?[$€£¥₹]|USD|EUR|GBP|CHF)\s*")
 _INFINITY = re.compile(r"[+-]?(inf|infinity|∞)")
@@ -52,7 +54,7 @@ def is_text(cell: str) -> bool:
 def readings(cell: str) -> Readings:
     if _PLAIN.fullmatch(cell):
         return Readings(float(cell), float(cell))
-    text = cell.strip().replace("\N{MINUS SIGN}", "-").replace("\N{EN DASH}", "-")
+    text = cell.strip().translate(_TO_ASCII)
     if len(text) > 400:
         return Readings(None, None)
     if _INFINITY.fullmatch(text.lower()):

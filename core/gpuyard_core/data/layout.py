@@ -66,6 +66,8 @@ def find_layout(file: str, rows: Sequence[Row], options: TableOptions) -> Layout
     first = next((i for i, row in enumerate(rows) if _is_data(row, width, numeric)), None) if numeric else None
     if first is None:
         first = min(1, len(rows) - 1) if numeric else 1
+    if len(rows) == 1 and not numeric:
+        raise BadInputError(f"{file} has no rows of numbers, only the line {rows[0].quote()}")
     at = _find_header(rows, first, width, numeric, options.header)
     above = [(row, "a title or comment") for row in rows[: at or 0]]
     start = 0 if at is None else at + 1
@@ -106,7 +108,8 @@ def _is_data(row: Row, width: int, numeric: Sequence[int]) -> bool:
 def _is_remark(row: Row, width: int, numeric: Sequence[int]) -> bool:
     cells = _at(row, numeric)
     has_words = any(map(is_text, cells)) or (row.filled == 1 and is_text(row.cells[0]))
-    return row.is_comment or (has_words and (not any(map(is_number, cells)) or len(row.cells) < width - 1))
+    ruled = bool(re.fullmatch(r"[\s:=-]+", "".join(row.cells)))
+    return row.is_comment or ruled or (has_words and (not any(map(is_number, cells)) or len(row.cells) < width - 1))
 
 
 def _find_header(rows: Sequence[Row], first: int, width: int, numeric: Sequence[int], told: bool | None) -> int | None:
@@ -170,7 +173,7 @@ def _names(header: Row | None, width: int, by_column: Sequence[Sequence[str]]) -
 def _counts_rows(name: str, cells: Sequence[str]) -> bool:
     """Whether a column goes 1, 2, 3, or is named as an identifier and has a different whole number in each row."""
     # The last row may be one of totals.
-    cells = [cell.strip() for cell in cells[:-1]]
+    cells = [re.sub(r"[.,]0$", "", cell.strip()) for cell in cells[:-1]]
     if len(cells) < 2 or not all(cell.isdecimal() and len(cell) < 40 for cell in cells):
         return False
     numbers = [int(cell) for cell in cells]

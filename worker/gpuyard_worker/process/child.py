@@ -22,7 +22,8 @@ from gpuyard_worker.process.messages import Event, Task
 
 def run_child(path: Path, output: int, events: int) -> None:
     task = Task.model_validate_json(path.read_bytes())
-    os.setsid()
+    # A job that signals its own process group must not reach its keeper.
+    os.setpgid(0, 0)
     family.die_with_parent()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_DFL)

@@ -80,3 +80,14 @@ def kill_descendants() -> dict[int, int]:
             return statuses
         signal_all(descendants(), signal.SIGKILL)
         time.sleep(0.005)
+
+
+def kill_session(session: int) -> None:
+    def is_live_member(process: psutil.Process) -> bool:
+        with suppress(OSError, psutil.Error):
+            return os.getsid(process.pid) == session and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    while members := list(filter(is_live_member, psutil.process_iter())):
+        signal_all(members, signal.SIGKILL)
+        time.sleep(0.005)

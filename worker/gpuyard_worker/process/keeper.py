@@ -17,6 +17,9 @@ from gpuyard_worker.process.messages import LONGEST_MESSAGE, Exit, Orders, now
 
 def keep(task: Path, control: int, output: int, events: int) -> None:
     worker = socket.socket(fileno=control)
+    os.setsid()
+    with suppress(OSError):
+        worker.send(str(os.getpid()).encode())
     child_ended = family.adopt_orphans()
     oom_kills = _oom_kills()
     job = family.fork(partial(run_child, task, output, events), [output, events])
@@ -44,9 +47,6 @@ def keep(task: Path, control: int, output: int, events: int) -> None:
     status = (family.kill_descendants() | statuses)[job]
     with suppress(OSError):
         worker.send(Exit(status=status, overdue=overdue, out_of_memory=out_of_memory).model_dump_json().encode())
-    # Exiting would close them too, but only after this large process has been torn down.
-    os.close(output)
-    os.close(events)
 
 
 def _receive(worker: socket.socket) -> Orders | None:

@@ -3,6 +3,7 @@
 import logging
 import os
 import select
+import selectors
 import signal
 import socket
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from gpuyard_core.errors import GpuyardError
 from gpuyard_worker.process.environment import inherited
+from gpuyard_worker.process.family import kill_session
 from gpuyard_worker.process.messages import LONGEST_MESSAGE, Event, Exit, Orders, Task
 
 log = logging.getLogger("gpuyard.worker")
@@ -32,29 +34,46 @@ class Process:
 
     def wait(self, on_output: Callable[[bytes], None], on_event: Callable[[Event], None]) -> Exit:
         """Returns once every process of the job is gone."""
-        pipes, pending = {self._output, self._events}, b""
-        poll = select.poll()
-        for pipe in pipes:
-            poll.register(pipe, select.POLLIN)
-        # The keeper holds both pipes open until it has reported.
-        while pipes:
-            for pipe, _ in poll.poll():
-                data = os.read(pipe, 1 << 16)
-                if not data:
-                    pipes.remove(pipe)
-                    poll.unregister(pipe)
-                elif pipe == self._output:
-                    on_output(data)
-                else:
-                    *lines, pending = (pending + data).split(b"\n")
-                    for line in lines:
-                        on_event(Event.model_validate_json(line))
-        # Orders that the keeper never read show as a reset, once, before its report.
+        pending = b""
+
+        def on_events(data: bytes) -> None:
+            nonlocal pending
+            *lines, pending = (pending + data).split(b"\n")
+            for line in lines:
+                on_event(Event.model_validate_json(line))
+
+        session = self._receive()
+        with selectors.PollSelector() as selector:
+            selector.register(self._keeper, selectors.EVENT_READ)
+            selector.register(self._output, selectors.EVENT_READ, on_output)
+            selector.register(self._events, selectors.EVENT_READ, on_events)
+            exit_ = None
+            # Once the keeper has reported, this only drains the pipes.
+            while ready := selector.select(None if exit_ is None else 0):
+                for key, _ in ready:
+                    if key.data and (data := os.read(key.fd, 1 << 16)):
+                        key.data(data)
+                        continue
+                    selector.unregister(key.fileobj)
+                    if key.fileobj is self._keeper:
+                        exit_ = self._read_exit(session)
+        assert exit_ is not None
+        return exit_
+
+    def _read_exit(self, session: bytes) -> Exit:
+        if report := self._receive():
+            return Exit.model_validate_json(report)
+        # The keeper itself was killed.
+        if session:
+            kill_session(int(session))
+        return Exit(status=-signal.SIGKILL)
+
+    def _receive(self) -> bytes:
         try:
-            report = self._keeper.recv(LONGEST_MESSAGE)
+            return self._keeper.recv(LONGEST_MESSAGE)
         except ConnectionResetError:
-            report = self._keeper.recv(LONGEST_MESSAGE)
-        return Exit.model_validate_json(report) if report else Exit(status=-signal.SIGKILL)
+            # Orders that the keeper never read show as a reset, once, before what it sent.
+            return self._keeper.recv(LONGEST_MESSAGE)
 
     def close(self) -> None:
         with self._sending:

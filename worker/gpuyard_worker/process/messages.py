@@ -49,7 +49,7 @@ class Orders(BaseModel):
 
 
 class Exit(BaseModel):
-    """Keeper to worker, once every process is gone. A negative status is a signal."""
+    """Keeper to worker, after the id of its session, once every process is gone. A negative status is a signal."""
 
     status: int
     overdue: bool = False

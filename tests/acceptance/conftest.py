@@ -1,0 +1,18 @@
+import pytest
+
+from tests.yard import Yard
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """A stack with one worker, for tests that harm neither."""
+    with Yard(tmp_path_factory.mktemp("shared"), lease=30).up("--no-worker") as yard:
+        yard.add_worker("w1", "--label", "zone=a")
+        yield yard
+
+
+@pytest.fixture
+def yard(tmp_path):
+    """A stack of the test's own, with no worker and a short lease."""
+    with Yard(tmp_path).up("--no-worker") as yard:
+        yield yard

@@ -1,0 +1,108 @@
+import csv
+import io
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from safetensors import safe_open
+
+from gpuyard import JobFailedError, RefusedError
+from tests.yard.samples import TABLE, blobs, groups_as_blobs
+
+
+def test_array_is_clustered_and_the_result_describes_the_outputs(shared, tmp_path):
+    points = blobs()
+    job = shared.client.submit("kmeans", data=points, clusters=3).wait()
+    labels, centroids = job.load("labels.npy"), job.load("centroids.npy")
+    assert groups_as_blobs(labels)
+    assert job.result["inertia"] == pytest.approx(((points - centroids[labels]) ** 2).sum(), rel=1e-6)
+    assert (job.result["rows"], job.result["columns"], job.result["converged"]) == (300, 2, True)
+    assert job.outputs == ["centroids.npy", "labels.npy", "model.safetensors", "report.html"]
+    assert "Converged" in job.logs()
+    assert job.data["progress"]["done"] == job.result["iterations"]
+    with safe_open(job.download(tmp_path, "model.safetensors")[0], "numpy") as model:
+        assert np.array_equal(model.get_tensor("centroids"), centroids)
+        assert json.loads(model.metadata()["gpuyard"])["kind"] == "kmeans"
+
+
+def test_table_keeps_its_rows_in_order_beside_their_clusters(shared, tmp_path):
+    (tmp_path / "t.csv").write_text(TABLE + "=cmd(),NA,1\n")
+    job = shared.client.submit("kmeans", data=tmp_path / "t.csv", clusters=2).wait()
+    rows = list(csv.DictReader(io.StringIO(job.load("labels.csv"))))
+    assert [row["name"] for row in rows] == [*(f"p{i}" for i in range(20)), "'=cmd()"]
+    assert [row["cluster"] for row in rows] == [rows[0]["cluster"], rows[1]["cluster"]] * 10 + ["-1"]
+    assert job.load("centroids.csv").splitlines()[0] == "x,y"
+    assert "1 text column left out: name" in job.notes
+    assert any("1 row with a missing value" in note for note in job.notes)
+
+
+def test_data_frame_is_an_input(shared):
+    frame = pd.DataFrame(blobs(), columns=["east", "north"]).assign(note="text")
+    assert groups_as_blobs(shared.client.submit("kmeans", data=frame, clusters=3).wait().load("labels.npy"))
+
+
+def test_seed_that_was_drawn_at_submit_repeats_the_job(shared):
+    points = np.random.default_rng(1).random((500, 4))
+    first = shared.client.submit("kmeans", data=points, clusters=20).wait()
+    again = shared.client.submit("kmeans", data=points, **first.data["spec"]["params"]).wait()
+    assert again.data["outputs"][:2] == first.data["outputs"][:2]
+
+
+def test_starting_centroids_are_matched_to_the_columns_by_name(shared, tmp_path):
+    (tmp_path / "t.csv").write_text(TABLE)
+    (tmp_path / "start.csv").write_text("Y,x\n1.5,10\n9,0\n")
+    job = shared.client.submit("kmeans", data=tmp_path / "t.csv", centroids=tmp_path / "start.csv", clusters=2).wait()
+    assert job.load("labels.npy").tolist() == [1, 0] * 10
+
+
+def test_float32_points_far_from_the_origin_get_the_float64_answer(shared):
+    points = blobs() / 10 + np.float32(1e5)
+    job = shared.client.submit("kmeans", data=points, clusters=3).wait()
+    exact = sum(points[group::3].astype(float).var(axis=0).sum() * 100 for group in range(3))
+    assert job.result["inertia"] == pytest.approx(exact, rel=1e-5)
+
+
+def test_fewer_distinct_rows_than_clusters_gives_no_nan(shared):
+    job = shared.client.submit("kmeans", data=np.repeat([[0.0, 1], [5, 5]], 10, axis=0), clusters=5).wait()
+    assert np.isfinite(job.load("centroids.npy")).all()
+    assert job.result["inertia"] == 0
+
+
+def test_infinite_value_is_named_and_the_worker_carries_on(shared):
+    points = blobs()
+    points[41, 1] = np.inf
+    job = shared.client.submit("kmeans", data=points, clusters=3).wait()
+    assert (job.state, len(job.data["attempts"])) == ("failed", 1)
+    assert job.failure["code"] == "bad_input"
+    assert job.failure["message"] == "data.npy, row 42, column '2' is infinite"
+    assert "Traceback" not in job.logs()
+    with pytest.raises(JobFailedError, match="is infinite"):
+        job.load("labels.npy")
+    assert shared.client.submit("kmeans", data=blobs(), clusters=3).wait().state == "succeeded"
+
+
+@pytest.mark.parametrize(
+    ("content", "field", "cause"),
+    [
+        (b"", "inputs.data", "in.csv is empty"),
+        (b"\x00\x01\x02\xff" * 50, "inputs.data", "is not text"),
+        (b"Dear all,\nthe meeting is off.\nRegards\n", "inputs.data", "of numbers"),
+        (b"x,y\n1,2\n3,inf\n5,6\n", "inputs.data", "line 3, column 'y': 'inf' is infinite"),
+        (b"x,y\n1,2\n3,4\n", "params.clusters", "3 is more than the 2 rows of in.csv"),
+    ],
+)
+def test_bad_data_is_refused_at_submit_with_its_cause(shared, tmp_path, content, field, cause):
+    (tmp_path / "in.csv").write_bytes(content)
+    with pytest.raises(RefusedError) as refusal:
+        shared.client.submit("kmeans", data=tmp_path / "in.csv", clusters=3)
+    assert refusal.value.status == 422
+    assert cause in refusal.value.fields[field]
+
+
+def test_markup_in_names_stays_text_in_the_report(shared, tmp_path):
+    (tmp_path / "t.csv").write_text(TABLE.replace("name,x", "<i>n</i>,<script>x</script>"))
+    job = shared.client.submit("kmeans", data=tmp_path / "t.csv", clusters=2, name="<b>bold</b>").wait()
+    report = job.load("report.html")
+    assert "&lt;script&gt;x" in report
+    assert not any(tag in report for tag in ("<script", "<b>", "<i>", "http"))

@@ -1,0 +1,83 @@
+import signal
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import redis
+
+from tests.yard import Yard, eventually, family_of, is_gone
+from tests.yard.samples import blobs, slow_job
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_up_leaves_no_process_behind(tmp_path, number):
+    with Yard(tmp_path).up() as yard:
+        job = slow_job(yard.client)
+        eventually(lambda: job.refresh().data["progress"])
+        everything = family_of(yard.stack.pid)
+        yard.stack.send_signal(number)
+        assert yard.stack.wait(60) == (0 if number == signal.SIGINT else -number)
+        eventually(lambda: all(map(is_gone, everything)), 10)
+        assert "Traceback" not in yard.output_of("up")
+
+
+def test_stack_listens_on_loopback_and_keeps_its_secrets(shared):
+    processes = family_of(shared.stack.pid) + family_of(shared.workers["w1"].pid)
+    listening = [c.laddr for process in processes for c in process.net_connections() if c.status == "LISTEN"]
+    assert {address.ip for address in listening} == {"127.0.0.1"}
+    access = shared.redis().connection_pool.connection_kwargs
+    with pytest.raises(redis.AuthenticationError):
+        redis.Redis("127.0.0.1", access["port"]).ping()
+    assert not any(access["password"] in " ".join(process.cmdline()) for process in processes)
+    for secret in ("client.json", "admin-token", "redis/redis.conf", "redis/access.json"):
+        assert stat.S_IMODE((shared.home / secret).stat().st_mode) == 0o600
+
+
+def test_fork_server_has_no_secret_and_no_thread(yard):
+    token = yard.new_token("worker")
+    worker = yard.add_worker("w", GPUYARD_URL=yard.url, GPUYARD_TOKEN=token, AWS_SECRET_ACCESS_KEY="hidden")
+    assert yard.client.submit("kmeans", data=blobs(), clusters=3).wait(30).state == "succeeded"
+    (fork_server,) = psutil.Process(worker.pid).children()
+    assert not {token, "hidden"} & set(fork_server.environ().values())
+    assert fork_server.num_threads() == 1
+
+
+def test_second_up_and_second_worker_of_one_name_are_refused(shared):
+    second_up, second_worker = shared.cli("up", "--port", "0"), shared.cli("worker", "--name", "w1")
+    assert (second_up.returncode, second_worker.returncode) == (2, 2)
+    assert "already up" in second_up.stderr
+    assert "--name" in second_worker.stderr
+    assert shared.cli("workers").returncode == 0
+
+
+def test_up_without_redis_says_how_to_install_it(tmp_path):
+    python = tmp_path / "env" / "bin" / "python"
+    python.parent.mkdir(parents=True)
+    python.symlink_to(sys.executable)
+    for name in ("pyvenv.cfg", "lib"):
+        (tmp_path / "env" / name).symlink_to(Path(sys.prefix, name))
+    environment = {"PATH": "", "GPUYARD_HOME": str(tmp_path / "home")}
+    done = subprocess.run([python, "-m", "gpuyard", "up"], env=environment, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 2
+    assert "conda install -c conda-forge redis-server" in done.stderr
+
+
+def test_revoked_admin_token_does_not_come_back(yard):
+    leaked = yard.token
+    yard.client.revoke_token("admin")
+    yard.stack.terminate()
+    yard.stack.wait(30)
+    yard.up("--no-worker")
+    assert yard.http_as(leaked).get("/v1/jobs").status_code == 401
+    assert yard.http.get("/v1/tokens").status_code == 200
+
+
+def test_server_refuses_a_store_of_another_format(yard):
+    yard.redis().set("gy:format", 2)
+    url = "redis://:{password}@127.0.0.1:{port}".format(**yard.redis().connection_pool.connection_kwargs)
+    refused = yard.cli("server", "--port", "0", GPUYARD_REDIS_URL=url)
+    assert refused.returncode == 2
+    assert "has format 2, and this gpuyard reads format 1" in refused.stderr

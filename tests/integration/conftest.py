@@ -1,0 +1,27 @@
+import subprocess
+
+import pytest
+
+from gpuyard.stack.redis import LocalRedis
+from gpuyard_core.store import Store
+from tests.yard import eventually
+
+
+@pytest.fixture(scope="session")
+def redis_url(tmp_path_factory):
+    redis = LocalRedis(tmp_path_factory.mktemp("redis"))
+    with subprocess.Popen(redis.command) as process:
+        try:
+            eventually(redis.answers)
+            yield redis.url
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def store(redis_url):
+    store = Store(redis_url)
+    store.connection.redis.flushall()
+    store.connection.prepare(lease_seconds=60)
+    store.dispatch.lead("leader", 600)
+    return store

@@ -1,0 +1,52 @@
+"""Takes a store through a job's life, as the API, the dispatcher and a worker would."""
+
+from dataclasses import replace
+
+from gpuyard_core.failures import failure
+from gpuyard_core.job import Report, Stored, new_id
+from gpuyard_core.placement.fleet import Worker
+from gpuyard_core.placement.needs import Needs
+from gpuyard_core.placement.plan import plan
+from gpuyard_core.spec import Spec
+
+OUTPUT = Stored(name="out", size=1, sha256="0", path="p")
+CRASH = Report(failure=failure("crashed", "It crashed."))
+
+
+def join(store, name="w", boot="boot", identity="folder", cpus=4):
+    worker = Worker(name=name, boot=boot, cpus=cpus, memory=2**34, disk=2**34, kinds=["kmeans"])
+    return store.workers.beat(worker, identity)
+
+
+def submit(store, owner="a", **spec):
+    return store.jobs.submit(new_id(), owner, Spec(kind="kmeans", **spec), Needs(kind="kmeans", cpus=1), {})
+
+
+def next_assignment(store):
+    snapshot = store.dispatch.snapshot()
+    return plan(snapshot.fleet, snapshot.queue, snapshot.usage)[0], snapshot.version
+
+
+def assign(store, ranks=1):
+    assignment, version = next_assignment(store)
+    return store.dispatch.assign(replace(assignment, ranks=assignment.ranks * ranks), version)
+
+
+def start(store, ranks=1):
+    leases = assign(store, ranks)
+    for lease in leases:
+        assert store.leases.claim(lease, "boot", "nonce")
+    return leases
+
+
+def expire(store, lease):
+    store.connection.redis.zadd("gy:leases", {str(lease): 1})
+    store.dispatch.sweep("leader")
+
+
+def job_of(store, lease):
+    return store.jobs.get(lease.job).job
+
+
+def booked(store):
+    return len(store.dispatch.snapshot().fleet.bookings)

@@ -1,0 +1,170 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from gpuyard_core.job import Progress, Report
+from gpuyard_core.store.connection import UnfitStoreError
+from gpuyard_core.store.leases import StaleLeaseError
+from tests.integration.driving import (
+    CRASH,
+    OUTPUT,
+    assign,
+    booked,
+    expire,
+    job_of,
+    join,
+    next_assignment,
+    start,
+    submit,
+)
+
+
+@pytest.fixture(autouse=True)
+def _one_worker(store):
+    join(store)
+
+
+def test_result_is_stored_exactly(store):
+    submit(store)
+    (lease,) = start(store)
+    result = {"big": 2**53 + 1, "fine": 0.1234567890123456789, "none": [], "text": "é\x00"}
+    assert store.leases.finish(lease, Report(result=result))
+    assert (job_of(store, lease).state, job_of(store, lease).result, booked(store)) == ("succeeded", result, 0)
+
+
+def test_only_the_first_claim_wins_and_its_own_retry(store):
+    submit(store)
+    (lease,) = assign(store)
+    assert store.leases.claim(lease, "another boot", "first") is None
+    assert store.leases.claim(lease, "boot", "first")
+    assert store.leases.claim(lease, "boot", "duplicate") is None
+    assert store.leases.claim(lease, "boot", "first")
+
+
+def test_expired_lease_writes_nothing(store):
+    submit(store)
+    (stale,) = start(store)
+    store.leases.add_output(stale, OUTPUT)
+    expire(store, stale)
+    (fresh,) = start(store)
+    assert store.leases.renew(stale, Progress(done=1, unit="x")) is None
+    assert not store.leases.finish(stale, Report(result={"from": "stale"}))
+    for write in (lambda: store.leases.add_output(stale, OUTPUT), lambda: store.logs.append(stale, 0, b"x")):
+        with pytest.raises(StaleLeaseError):
+            write()
+    store.leases.finish(fresh, Report(result={"from": "fresh"}))
+    job = job_of(store, fresh)
+    assert (job.result, job.outputs, job.progress) == ({"from": "fresh"}, [], None)
+
+
+def test_attempt_commits_only_when_every_rank_has(store):
+    submit(store)
+    first, second = start(store, ranks=2)
+    store.leases.finish(first, Report(result={"rank": 0}))
+    assert (job_of(store, first).state, job_of(store, first).result) == ("running", None)
+    store.leases.finish(second, Report(result={"rank": 1}))
+    assert (job_of(store, first).state, job_of(store, first).result) == ("succeeded", {"rank": 0})
+
+
+def test_first_failure_fences_the_other_ranks_even_once_the_job_runs_again(store):
+    submit(store)
+    survivor, failing = start(store, ranks=2)
+    store.leases.finish(failing, CRASH, retry=True)
+    (fresh,) = start(store)
+    assert not store.leases.renew(survivor).current
+    with pytest.raises(StaleLeaseError):
+        store.leases.add_output(survivor, OUTPUT)
+    assert not store.leases.finish(survivor, Report(result={}))
+    assert (job_of(store, fresh).state, booked(store)) == ("running", 1)
+
+
+def test_cancelled_job_stays_booked_until_its_processes_are_gone(store):
+    submit(store)
+    (lease,) = start(store)
+    store.jobs.cancel(lease.job)
+    assert (store.leases.renew(lease).current, booked(store)) == (False, 1)
+    assert not store.leases.finish(lease, Report(result={}))
+    assert (job_of(store, lease).state, booked(store)) == ("cancelled", 0)
+
+
+def test_cancel_and_commit_race_and_one_wins_whole(store):
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(30):
+            submit(store)
+            (lease,) = start(store)
+            committing = pool.submit(store.leases.finish, lease, Report(result={"a": 1}))
+            pool.submit(store.jobs.cancel, lease.job).result()
+            expected = ("succeeded", {"a": 1}) if committing.result() else ("cancelled", None)
+            assert (job_of(store, lease).state, job_of(store, lease).result) == expected
+
+
+def test_assignment_made_on_an_old_snapshot_is_refused(store):
+    submit(store)
+    first, version = next_assignment(store)
+    submit(store, priority=1)
+    second, _ = next_assignment(store)
+    assert store.dispatch.assign(first, version)
+    assert store.dispatch.assign(second, version) is None
+    assert store.dispatch.assign(first, version + 1) is None
+
+
+def test_job_that_keeps_losing_its_worker_stops_at_max_attempts(store):
+    submit(store, max_attempts=2)
+    for state in ("queued", "failed"):
+        (lease,) = start(store)
+        expire(store, lease)
+        assert job_of(store, lease).state == state
+    assert job_of(store, lease).failure.code == "worker_lost"
+
+
+def test_lost_message_and_hand_back_are_not_counted(store):
+    submit(store, max_attempts=1)
+    expire(store, *assign(store))
+    (lease,) = start(store)
+    store.leases.finish(lease, CRASH, retry=True, counts=False)
+    assert job_of(store, lease).state == "queued"
+
+
+def test_new_leader_gives_every_lease_a_full_term_and_excuses_it(store):
+    submit(store, max_attempts=1)
+    (lease,) = start(store)
+    store.connection.redis.zadd("gy:leases", {str(lease): 1})
+    assert not store.dispatch.lead("rival", 600)
+    store.dispatch.sweep("rival")
+    store.connection.redis.delete("gy:leader")
+    assert store.dispatch.lead("leader", 600)
+    store.dispatch.sweep("leader")
+    assert job_of(store, lease).state == "running"
+    expire(store, lease)
+    assert job_of(store, lease).state == "queued"
+
+
+def test_name_passes_only_to_the_same_folder_whose_old_jobs_are_requeued_at_once(store):
+    submit(store)
+    (lease,) = start(store)
+    store.connection.redis.rpush("gy:celery:boot", "message")
+    assert not join(store, boot="second", identity="elsewhere")
+    assert join(store, boot="second")
+    store.dispatch.sweep("leader")
+    assert job_of(store, lease).state == "queued"
+    assert not store.connection.redis.exists("gy:celery:boot")
+
+
+def test_log_takes_each_byte_once(store):
+    submit(store)
+    (lease,) = start(store)
+    for offset, data in ((0, b"abc"), (0, b"abc"), (0, b"abcde"), (5, b"\xff")):
+        store.logs.append(lease, offset, data)
+    store.logs.stored(lease.job, 0, 4)
+    store.logs.stored(lease.job, 0, 5)
+    log = store.logs.read(lease.job)
+    assert (log.segments, log.tail) == ([(0, 4)], b"e\xff")
+
+
+def test_redis_that_could_lose_a_job_is_refused(store):
+    store.connection.redis.config_set("appendfsync", "everysec")
+    try:
+        with pytest.raises(UnfitStoreError, match="appendfsync always"):
+            store.connection.prepare(60)
+    finally:
+        store.connection.redis.config_set("appendfsync", "always")

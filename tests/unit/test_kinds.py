@@ -1,0 +1,27 @@
+import inspect
+
+import pytest
+
+from gpuyard_core.data.options import TableOptions
+from gpuyard_core.kinds.kmeans import KmeansParams
+from gpuyard_core.spec import Resources
+from gpuyard_kernels import kmeans
+
+
+def test_schemas_defaults_are_the_kernels_own():
+    own = inspect.signature(kmeans.fit).parameters
+    names = set(KmeansParams.model_fields) - set(TableOptions.model_fields) - {"clusters", "seed"}
+    assert {name: KmeansParams.model_fields[name].default for name in names} == {n: own[n].default for n in names}
+
+
+@pytest.mark.parametrize(
+    ("asked", "device"),
+    [({}, "auto"), ({"gpus": 0}, "cpu"), ({"gpu_model": "A100"}, "gpu"), ({"min_capability": 7}, "gpu")],
+)
+def test_naming_a_gpu_requirement_means_gpu(asked, device):
+    assert Resources(**asked).device == device
+
+
+@pytest.mark.parametrize("size", ["8GiB", "8 gib", "8Gi", "8192MiB", 8 << 30])
+def test_size_is_read_as_people_write_it(size):
+    assert Resources(memory=size).memory == 8 << 30

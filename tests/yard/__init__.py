@@ -1,0 +1,134 @@
+"""A real stack for tests: `gpuyard up` and workers as processes, on loopback, in a folder of their own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import httpx
+import psutil
+import redis
+
+from gpuyard import Client
+
+GPUYARD = [sys.executable, "-m", "gpuyard"]
+# Long enough for a worker to compile its kernels on a first start.
+START_SECONDS = 240
+
+
+def eventually(condition, seconds=30):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.01)
+    return value
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def family_of(pid):
+    with suppress(psutil.NoSuchProcess):
+        return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    return []
+
+
+def kill(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    eventually(lambda: all(map(is_gone, processes)))
+
+
+class Yard:
+    def __init__(self, folder, lease=3, **variables):
+        self.folder, self.home, self.lease = folder, folder / "home", lease
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("GPUYARD_")}
+        # No real card takes part, whatever the host has.
+        own = {"GPUYARD_HOME": str(self.home), "GPUYARD_LEASE_SECONDS": str(lease), "CUDA_VISIBLE_DEVICES": ""}
+        self.environment = inherited | own | variables
+        self.workers, self.port, self._started = {}, 0, []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        kill([process for started in self._started if started.poll() is None for process in family_of(started.pid)])
+        for started in self._started:
+            started.wait()
+        for log in sorted(self.folder.glob("*.log")):
+            print(f"--- {log.name}\n{log.read_text()[-4000:]}")
+
+    def start(self, name, *arguments, **variables):
+        with (self.folder / f"{name}.log").open("a") as log:
+            process = subprocess.Popen([*GPUYARD, *arguments], env=self.environment | variables, stdout=log, stderr=log)
+        self._started.append(process)
+        return process
+
+    def output_of(self, name):
+        return (self.folder / f"{name}.log").read_text()
+
+    def up(self, *arguments):
+        login = self.home / "client.json"
+        login.unlink(missing_ok=True)
+        self.stack = self.start("up", "up", "--port", str(self.port), *arguments)
+        eventually(lambda: login.exists() or self.stack.poll() is not None, START_SECONDS)
+        assert login.exists(), self.output_of("up")
+        saved = json.loads(login.read_text())
+        self.url, self.token, self.port = saved["url"], saved["token"], httpx.URL(saved["url"]).port
+        self.client, self.http = Client(self.url, self.token), self.http_as(self.token)
+        return self
+
+    def http_as(self, token):
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        return httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)
+
+    def new_token(self, role="user"):
+        return self.client.create_token(f"{role}-{os.urandom(4).hex()}", role)["token"]
+
+    def redis(self):
+        access = json.loads((self.home / "redis" / "access.json").read_text())
+        return redis.Redis("127.0.0.1", access["port"], password=access["server"])
+
+    def add_worker(self, name, *arguments, **variables):
+        earlier = {worker["boot"] for worker in self.client.workers()}
+        process = self.workers[name] = self.start(name, "worker", "--name", name, *arguments, **variables)
+
+        def joined():
+            assert process.poll() is None, self.output_of(name)
+            time.sleep(0.05)
+            return any(worker["name"] == name and worker["boot"] not in earlier for worker in self.client.workers())
+
+        eventually(joined, START_SECONDS)
+        return process
+
+    def cli(self, *arguments, cwd=None, **variables):
+        command = [*GPUYARD, *map(str, arguments)]
+        options = {"capture_output": True, "text": True, "timeout": 120, "cwd": cwd or self.folder}
+        return subprocess.run(command, env=self.environment | variables, **options)
+
+    def part(self, word):
+        """The child of `up` with this word in its command line, and its descendants."""
+        (child,) = [c for c in psutil.Process(self.stack.pid).children() if word in " ".join(c.cmdline())]
+        return family_of(child.pid)
+
+    def job_processes(self, worker):
+        """Those under the worker's fork server's keepers."""
+        keepers = [
+            keeper for server in psutil.Process(self.workers[worker].pid).children() for keeper in server.children()
+        ]
+        return [process for keeper in keepers for process in family_of(keeper.pid)[1:] if not is_gone(process)]
+
+    def freeze_job(self, worker):
+        """Waits for a job's process on the worker and stops it, so that it lasts as long as the test needs."""
+        (process,) = eventually(lambda: self.job_processes(worker))
+        process.send_signal(signal.SIGSTOP)
+        return process
