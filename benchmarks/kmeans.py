@@ -122,11 +122,23 @@ def report(name: str, seeds: list[int]) -> bool:
     return all(targets.values())
 
 
+def describe_blas() -> str:
+    """The peers' speed is mostly their BLAS's, and an OpenBLAS that does not know the processor picks slow code."""
+    import faiss  # noqa: F401
+    import sklearn.cluster  # noqa: F401
+    from threadpoolctl import threadpool_info
+
+    libraries = [each for each in threadpool_info() if each["user_api"] == "blas"]
+    return ", ".join(sorted(f"{Path(each['filepath']).parent.name}: {each.get('architecture')}" for each in libraries))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kmeans", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     options = parser.parse_args()
+    # Before warm(), which would load SciPy's BLAS with one thread and so slow scikit-learn.
+    print(f"BLAS code in use: {describe_blas()}.")
     kmeans.warm()
     print(f"{granted_cores()} cores; means over seeds {options.seeds}; ratios are to gpuyard.")
     print(f"Whole fit: each library's defaults; FAISS runs its {FAISS_ITERATIONS} iterations on all rows.")

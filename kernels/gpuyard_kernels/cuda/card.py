@@ -66,7 +66,7 @@ def _import_cupy() -> Any:
     try:
         import cupy
     except ImportError as error:
-        cause = " ".join(str(error).split())
+        cause = " ".join(str(error.__cause__ or error).split())
         raise CudaError(f"the CUDA path needs CuPy, from the cuda11, cuda12 or cuda13 extra ({cause})") from error
     return cupy
 
