@@ -9,6 +9,7 @@ import sys
 from redis import RedisError
 
 from gpuyard_api.admin_token import ensure_admin_token
+from gpuyard_api.storage import Storage
 from gpuyard_core.errors import GpuyardError
 from gpuyard_core.settings import ServerSettings, log_to_stderr
 from gpuyard_core.store import Store
@@ -24,10 +25,10 @@ def main() -> int:
     settings = ServerSettings.load()
     try:
         store = Store(settings.redis_url.get_secret_value())
-        for warning in store.connection.prepare(settings.lease_seconds):
+        for warning in store.connection.prepare(settings.lease_seconds, Storage(settings.storage_folder).identity()):
             log.warning(warning)
         ensure_admin_token(store.tokens, settings)
-    except (GpuyardError, ValueError) as error:
+    except (GpuyardError, OSError, ValueError) as error:
         log.error("Cannot start: %s", error)
         return 2
     except RedisError as error:

@@ -2,20 +2,23 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import PureWindowsPath
 
+from gpuyard_api.inputs import resolve
 from gpuyard_api.server import Server
-from gpuyard_api.storage import Incoming, off_loop
-from gpuyard_core.data.source import Source
-from gpuyard_core.errors import GpuyardError, InvalidError, NotFoundError
+from gpuyard_api.storage import Incoming
+from gpuyard_core.errors import GpuyardError, InvalidError, NoWorkerError
 from gpuyard_core.job import new_id
 from gpuyard_core.kinds import find_kind
 from gpuyard_core.placement.needs import Needs
+from gpuyard_core.placement.why import refusal
 from gpuyard_core.spec import Spec
 from gpuyard_core.store.files import FileRecord
-from gpuyard_core.store.jobs import Idempotency
+from gpuyard_core.store.jobs import Idempotency, Inputs
 from gpuyard_core.store.tokens import Token
+from gpuyard_core.units import NAME_PATTERN
 from gpuyard_core.validation import validate
 
 Parts = Mapping[str, Sequence[tuple[str, Incoming]]]
@@ -41,11 +44,13 @@ class Submission:
         if idempotency and (earlier := jobs.repeated(owner, idempotency)):
             return earlier
         spec, files, needs = self.check()
+        if not spec.wait_for_hardware and (why := refusal(needs, self._server.store.workers.known())):
+            raise NoWorkerError(why.summary, fields={"resources": why.summary}, workers=why.model_dump()["workers"])
         for file, incoming in self._attached.values():
             storage.keep(incoming, file.path, file.name)
         job_id, attached = new_id(), [file for file, _ in self._attached.values()]
         try:
-            stored = jobs.submit(job_id, owner, spec, needs, files, attached, idempotency)
+            stored = jobs.submit(job_id, self._caller, spec, needs, files, attached, idempotency)
         except GpuyardError:
             # After any other error Redis may hold the job all the same, and then its files must stay.
             self._discard()
@@ -54,32 +59,23 @@ class Submission:
             self._discard()
         return stored
 
-    def check(self) -> tuple[Spec, dict[str, list[FileRecord]], Needs]:
+    def check(self) -> tuple[Spec, Inputs | None, Needs]:
+        """The inputs are None while the job must wait for others."""
         spec = validate(Spec, self._body)
         kind = find_kind(spec.kind)
         for name, uploads in self._parts.items():
-            if name in spec.inputs:
+            if spec.inputs.get(name):
                 raise InvalidError({f"inputs.{name}": "is given both in the spec and as a file"})
+            if not re.fullmatch(NAME_PATTERN, name) or len(name) > 100:
+                raise InvalidError({"inputs": f"{name[:100]!r} cannot be an input's name"})
             attached = [(new_file(filename, self._caller.owner, incoming), incoming) for filename, incoming in uploads]
             self._attached |= {file.id: (file, incoming) for file, incoming in attached}
-            spec.inputs[name] = attached[0][0].id if len(attached) == 1 else [file.id for file, _ in attached]
+            # An empty list in the spec keeps a single file a list.
+            ids = [file.id for file, _ in attached]
+            spec.inputs[name] = ids if len(ids) > 1 or name in spec.inputs else ids[0]
         spec = kind.complete(spec)
-        files = {name: [self._find(name, file_id) for file_id in ids] for name, ids in spec.references().items()}
-        sources = {name: self._source(found[0]) for name, found in files.items()}
-        return spec, files, off_loop(lambda: kind.needs(spec, sources))
-
-    def _find(self, name: str, file_id: str) -> FileRecord:
-        if file_id in self._attached:
-            return self._attached[file_id][0]
-        try:
-            return self._server.store.files.get(file_id, self._caller.sees)
-        except NotFoundError:
-            reason = f"there is no file {file_id[:100]}; upload one to /v1/files, or send it as a part of the form"
-            raise InvalidError({f"inputs.{name}": reason}) from None
-
-    def _source(self, file: FileRecord) -> Source:
-        attached = self._attached.get(file.id)
-        return Source(file.name, attached[1].path if attached else self._server.storage.local(file.path))
+        arriving = {file.id: (file, incoming.path) for file, incoming in self._attached.values()}
+        return spec, *resolve(self._server, spec, self._caller.role, self._caller.sees, arriving)
 
     def _fingerprint(self) -> str:
         contents = {name: [incoming.sha256 for _, incoming in uploads] for name, uploads in self._parts.items()}

@@ -7,12 +7,12 @@ from flask import Flask, Response
 
 from gpuyard_api import openapi, problems
 from gpuyard_api.dispatcher import Dispatcher
-from gpuyard_api.routes import files, fleet, health, jobs, leases, tokens
+from gpuyard_api.routes import events, files, fleet, health, jobs, leases, tokens
 from gpuyard_api.server import Server
 from gpuyard_api.uploads import UploadingRequest
 from gpuyard_core.settings import ServerSettings, log_to_stderr
 
-_GROUPS = [module.routes for module in (jobs, files, fleet, tokens, leases, health)]
+_GROUPS = [*(module.routes for module in (jobs, events, files, fleet, tokens, leases, health)), fleet.for_admins]
 
 
 def create_app(server: Server) -> Flask:

@@ -7,6 +7,7 @@ from werkzeug.exceptions import Forbidden, Unauthorized
 from gpuyard_api.server import current
 from gpuyard_core.store.tokens import Role, Token
 
+# From the least trusted to the most.
 PEOPLE: tuple[Role, ...] = ("user", "trusted", "admin")
 
 

@@ -1,10 +1,15 @@
 """One Redis subscription for the whole process, which wakes the dispatcher and every waiting request."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import Event
+from typing import TypeVar
 
 from gpuyard_core.store.connection import Connection
+
+T = TypeVar("T")
+LONGEST_WAIT = 300
 
 
 class Changes:
@@ -16,8 +21,8 @@ class Changes:
     def listen(self) -> None:
         for message in self._connection.listen("changed", "wake"):
             match message:
-                case ("changed", job_id):
-                    events = list(self._watchers.get(job_id, ()))
+                case ("changed", topic):
+                    events = list(self._watchers.get(topic, ()))
                 case ("wake", _):
                     events = [self.dispatch]
                 case _:
@@ -25,14 +30,23 @@ class Changes:
             for event in events:
                 event.set()
 
+    def await_(self, topic: str, read: Callable[[], T], is_done: Callable[[T], object], seconds: float) -> T:
+        """Reads again at each change, until what it reads is done or the time is up."""
+        deadline = time.monotonic() + min(seconds, LONGEST_WAIT)
+        with self.watching(topic) as changed:
+            while not is_done(found := read()) and (left := deadline - time.monotonic()) > 0:
+                changed.wait(left)
+                changed.clear()
+        return found
+
     @contextmanager
-    def watching(self, job_id: str) -> Iterator[Event]:
-        """An event that is set whenever the job may have changed. Clear it, read the job, then wait."""
+    def watching(self, topic: str) -> Iterator[Event]:
+        """An event that is set when a job (by its id) or an owner's events (events:OWNER) may have changed."""
         event = Event()
-        self._watchers.setdefault(job_id, set()).add(event)
+        self._watchers.setdefault(topic, set()).add(event)
         try:
             yield event
         finally:
-            self._watchers[job_id].discard(event)
-            if not self._watchers[job_id]:
-                del self._watchers[job_id]
+            self._watchers[topic].discard(event)
+            if not self._watchers[topic]:
+                del self._watchers[topic]

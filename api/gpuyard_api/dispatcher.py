@@ -6,6 +6,7 @@ import time
 from kombu.exceptions import OperationalError
 from redis import RedisError
 
+from gpuyard_api.inputs import admit
 from gpuyard_api.server import Server
 from gpuyard_core.job import LeaseId, new_id
 from gpuyard_core.placement.plan import plan
@@ -16,7 +17,7 @@ log = logging.getLogger("gpuyard.dispatcher")
 
 class Dispatcher:
     def __init__(self, server: Server) -> None:
-        self._id = new_id()
+        self._id, self._server = new_id(), server
         self._dispatch = server.store.dispatch
         self._woken = server.changes.dispatch
         self._celery = celery_app(server.settings.redis_url.get_secret_value())
@@ -47,6 +48,9 @@ class Dispatcher:
             self._woken.wait(max(0.001, next_tick - time.monotonic()))
 
     def _place(self) -> None:
+        for job_id in self._dispatch.unblocked():
+            self._woken.set()
+            admit(self._server, job_id)
         snapshot = self._dispatch.snapshot()
         for made, assignment in enumerate(plan(snapshot.fleet, snapshot.queue, snapshot.usage)):
             # A snapshot holds only the head of each lane, so there may be more to place.

@@ -1,5 +1,7 @@
 """Moves logs from Redis's tail into file storage, and reads them back as one stream."""
 
+import select
+import socket
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
@@ -30,8 +32,8 @@ def read(server: Server, job_id: str, offset: int) -> Iterator[bytes]:
         yield tail
 
 
-def follow(server: Server, job_id: str, offset: int) -> Iterator[bytes]:
-    """Ends when the job has ended and its processes are gone, or when it is deleted."""
+def follow(server: Server, job_id: str, offset: int, client: socket.socket) -> Iterator[bytes]:
+    """Ends when the job has ended and its processes are gone, when it is deleted, or when the client hangs up."""
     # This sends the headers, which the client would otherwise wait for until the first line.
     yield b""
     with server.changes.watching(job_id) as changed, suppress(NotFoundError):
@@ -43,7 +45,16 @@ def follow(server: Server, job_id: str, offset: int) -> Iterator[bytes]:
                 yield data
             if record.job.ended and not record.leases:
                 return
-            changed.wait(30)
+            if not changed.wait(2) and _has_hung_up(client):
+                return
+
+
+def _has_hung_up(client: socket.socket) -> bool:
+    """A quiet job gives nothing to write, so no failed write would show it."""
+    try:
+        return bool(select.select([client], [], [], 0)[0]) and not client.recv(1, socket.MSG_PEEK)
+    except OSError:
+        return True
 
 
 def _segment(job_id: str, start: int, end: int) -> str:

@@ -12,7 +12,7 @@ class Server:
     def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
         self.store = Store(settings.redis_url.get_secret_value())
-        self.storage = Storage(settings.storage or settings.home / "storage")
+        self.storage = Storage(settings.storage_folder)
         self.changes = Changes(self.store.connection)
 
 

@@ -1,21 +1,23 @@
 """File storage: a folder. A file is on disk, whole, before Redis names it."""
 
+import fcntl
 import hashlib
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
 import gevent
+from gevent.monkey import get_original
 
-from gpuyard_core.job import Stored
+from gpuyard_core.job import Stored, new_id
 
 T = TypeVar("T")
-_ABANDONED_AFTER = 24 * 3600
+# gevent's would put off closing a folder until its loop comes round, which on a real thread is never.
+_close = get_original("os", "close")
 
 
 def off_loop(work: Callable[[], T]) -> T:
@@ -41,6 +43,7 @@ class Incoming:
         descriptor, name = tempfile.mkstemp(dir=folder)
         self.path, self.size = Path(name), 0
         self._file = os.fdopen(descriptor, "wb")
+        fcntl.flock(self._file, fcntl.LOCK_EX)
         self._hash = hashlib.sha256()
 
     @property
@@ -70,11 +73,22 @@ class Storage:
         self._incoming = self._root / "incoming"
         self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._incoming.mkdir(exist_ok=True)
-        # Another server may share this folder and be receiving the newer ones.
         for path in self._incoming.iterdir():
-            with suppress(FileNotFoundError):
-                if path.stat().st_mtime < time.time() - _ABANDONED_AFTER:
+            # Another server may share this folder. It holds a lock on each file that it is receiving.
+            with suppress(OSError), path.open("r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if path.stat().st_size:
                     path.unlink()
+
+    def identity(self) -> str:
+        """Tells this folder from any other, wherever it is mounted or moved."""
+        path = self.local("identity")
+        with suppress(FileExistsError), closing(self.receive()) as incoming:
+            incoming.write(new_id().encode())
+            _sync(incoming.path)
+            path.hardlink_to(incoming.path)
+            _sync(self._root)
+        return path.read_text()
 
     def local(self, path: str) -> Path:
         return self._root / path
@@ -109,4 +123,4 @@ def _sync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     finally:
-        os.close(descriptor)
+        _close(descriptor)

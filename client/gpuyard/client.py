@@ -4,19 +4,21 @@ import json
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
 from gpuyard.config import find_server
 from gpuyard.errors import UsageError
 from gpuyard.http import Http, patiently, segment
-from gpuyard.inputs import is_reference, open_input
+from gpuyard.inputs import expand, is_reference, open_code, open_input
 from gpuyard.job import Job
 
-_SPEC_FIELDS = {"name", "tags", "resources", "priority", "max_attempts", "wait_for_hardware"}
+_SPEC_FIELDS = {"name", "tags", "resources", "priority", "timeout", "after", "max_attempts", "wait_for_hardware"}
 # How long a single request outlasts a server that does not answer. Waiting for a job is more patient.
 _PATIENCE = 2.0
+# More files than this are uploaded one by one, so that they need not all be open at once.
+_MOST_PARTS = 200
 
 
 class Client:
@@ -42,10 +44,11 @@ class Client:
     def submit(self, kind: str, /, **arguments: Any) -> Job:
         """Submits a job. Each argument is one of the kind's inputs or parameters, or a field of the spec.
 
-        An input is a path, an array, a data frame or the id of an uploaded file.
+        An input is a path, an array, a data frame, the id of an upload, JOB_ID/OUTPUT_NAME, or a folder, glob
+        or list of files. A script's other inputs go in `inputs`, and its `code` may be a folder.
         """
         inputs = self.kinds.get(kind, {}).get("inputs", {})
-        spec: dict[str, Any] = {"kind": kind, "inputs": {}, "params": {}}
+        spec: dict[str, Any] = {"kind": kind, "inputs": dict(arguments.pop("inputs", {})), "params": {}}
         for name, value in arguments.items():
             if value is not None:
                 (spec if name in _SPEC_FIELDS else spec["inputs" if name in inputs else "params"])[name] = value
@@ -53,15 +56,31 @@ class Client:
 
     def submit_spec(self, spec: Mapping[str, Any]) -> Job:
         """Submits a spec as the REST API takes it, except that an input may be whatever `submit` takes."""
-        given = spec.get("inputs") or {}
-        references = {name: value for name, value in given.items() if is_reference(value)}
+        # With the key, a request whose reply was lost can be sent again without making a second job.
+        return Job(self, self._post(spec, headers={"Idempotency-Key": uuid.uuid4().hex}))
+
+    def dry_run(self, spec: Mapping[str, Any]) -> dict[str, Any]:
+        """What a job would need and where it would run, with no job made."""
+        return dict(self._post(spec, params={"dry_run": True}))
+
+    def _post(self, spec: Mapping[str, Any], **options: Any) -> Any:
+        named: dict[str, Any] = {}
+        parts: list[Any] = []
         with ExitStack() as files:
-            parts: list[Any] = [("spec", (None, _as_json({**spec, "inputs": references})))]
-            parts += [(name, open_input(name, value, files)) for name, value in given.items() if name not in references]
-            # With the key, a request whose reply was lost can be sent again without making a second job.
-            return Job(
-                self, self.request("POST", "/v1/jobs", files=parts, headers={"Idempotency-Key": uuid.uuid4().hex})
-            )
+            for name, value in (spec.get("inputs") or {}).items():
+                if is_reference(value):
+                    named[name] = value
+                elif name == "code" and isinstance(value, str | Path) and Path(value).is_dir():
+                    parts.append((name, open_code(Path(value), files)))
+                elif (shards := expand(value)) is None:
+                    parts.append((name, open_input(name, value, files)))
+                elif len(shards) > _MOST_PARTS or any(map(is_reference, shards)):
+                    named[name] = [shard if is_reference(shard) else self.upload(shard) for shard in shards]
+                else:
+                    named[name] = []
+                    parts += [(name, open_input(name, shard, files)) for shard in shards]
+            form = [("spec", (None, _as_json({**spec, "inputs": named}))), *parts]
+            return self.request("POST", "/v1/jobs", files=form, **options)
 
     def upload(self, data: Any) -> str:
         """Uploads an input once, for many jobs to use. Returns its id."""
@@ -87,6 +106,16 @@ class Client:
 
     def workers(self) -> list[dict[str, Any]]:
         return list(self.request("GET", "/v1/workers")["items"])
+
+    def drain(self, worker: str, drained: bool = True) -> dict[str, Any]:
+        return dict(self.request("POST", f"/v1/workers/{segment(worker)}/{'drain' if drained else 'undrain'}"))
+
+    def events(self, after: str = "0") -> Iterator[dict[str, Any]]:
+        """The caller's jobs' changes of state, for ever. Each has the `cursor` to resume from."""
+        while True:
+            page = patiently(partial(self.http.call, "GET", "/v1/events", params={"after": after, "wait": 30}), 60)
+            yield from page["items"]
+            after = page["next_cursor"]
 
     def create_token(self, name: str, role: str = "user", owner: str | None = None) -> dict[str, Any]:
         """The new token's record, with its secret under "token"."""

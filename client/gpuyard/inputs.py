@@ -1,21 +1,50 @@
-"""Turns what a user gives as an input into a file to upload, or a reference to one on the server."""
+"""Turns what a user gives as an input into files to upload, or references to files on the server."""
 
+import glob
 import os
 import re
 import shutil
 import tempfile
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
 from gpuyard.errors import UsageError
+from gpuyard.packing import pack
 
-_REFERENCE = re.compile(r"file-[0-9a-z]{12}")
+_REFERENCE = re.compile(r"file-[0-9a-z]{12}|[0-9a-hjkmnp-tv-z]{12}/.+")
+# Tells the reader that the next line is the header and that every line after it is a row.
+_EXACT_TABLE = b"#gpuyard:exact\n"
 Upload = tuple[str, IO[bytes]]
 
 
 def is_reference(value: object) -> bool:
-    return isinstance(value, str) and bool(_REFERENCE.fullmatch(value)) and not Path(value).exists()
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(is_reference, value))
+    return isinstance(value, str) and bool(_REFERENCE.fullmatch(value)) and not Path(value.partition("/")[0]).exists()
+
+
+def expand(value: Any) -> list[Any] | None:
+    """The files of a folder, a glob or a list of paths, in order. None for a single input."""
+    if isinstance(value, list | tuple) and value and all(isinstance(each, str | os.PathLike) for each in value):
+        return [path for each in value for path in expand(each) or [each]]
+    if not isinstance(value, str | os.PathLike):
+        return None
+    path = Path(value).expanduser()
+    if path.is_dir():
+        # Names that start with a dot or an underscore are bookkeeping, such as Spark's _SUCCESS.
+        found = [each for each in path.iterdir() if not each.name.startswith((".", "_"))]
+    elif not path.exists() and glob.has_magic(str(path)):
+        found = list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    else:
+        return None
+    if inner := next(filter(Path.is_dir, found), None):
+        raise UsageError(f"{value} holds the folder {inner.name}. Give a glob of its files, or pack it as one archive.")
+    if not found:
+        raise UsageError(f"There is no file in {value}.")
+    # part-2 comes before part-10.
+    return sorted(found, key=lambda each: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), str(each)))
 
 
 def open_input(name: str, value: Any, files: ExitStack) -> Upload:
@@ -28,24 +57,37 @@ def open_input(name: str, value: Any, files: ExitStack) -> Upload:
             raise UsageError(f"Cannot read {value}: {error.strerror}.") from None
         if path.is_file():
             return path.name, source
-        spool = _spool(files)
-        shutil.copyfileobj(source, spool)
-        spool.flush()
-        return path.name, spool
-    spool = _spool(files)
-    if hasattr(value, "to_csv"):
-        value.to_csv(spool, index=False)
-        spool.flush()
-        return f"{name}.csv", spool
+        shutil.copyfileobj(source, spool := _spool(files))
+        filename = path.name
+    elif hasattr(value, "to_csv"):
+        (spool := _spool(files)).write(_EXACT_TABLE)
+        value.to_csv(spool, index=False, na_rep="NA")
+        filename = f"{name}.csv"
+    else:
+        _save_array(name, value, spool := _spool(files))
+        filename = f"{name}.npy"
+    spool.flush()
+    return filename, spool
+
+
+def open_code(folder: Path, files: ExitStack) -> Upload:
+    if links := pack(folder, spool := _spool(files)):
+        warnings.warn(
+            f"Links that lead out of the folder, or to a folder, are left out: {', '.join(links)}", stacklevel=2
+        )
+    spool.flush()
+    return "code.tar", spool
+
+
+def _save_array(name: str, value: Any, file: IO[bytes]) -> None:
     # A plain install has no NumPy, but whoever holds an array does.
     import numpy as np
 
     try:
-        np.save(spool, np.asarray(value), allow_pickle=False)
+        array = value.astype(float).filled(np.nan) if np.ma.is_masked(value) else np.asarray(value)
+        np.save(file, array, allow_pickle=False)
     except (ValueError, TypeError):
         raise UsageError(f"{name} should be a path, an array of numbers or a data frame.") from None
-    spool.flush()
-    return f"{name}.npy", spool
 
 
 def _spool(files: ExitStack) -> IO[bytes]:

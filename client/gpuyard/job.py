@@ -5,6 +5,7 @@ import json
 import os
 import tempfile
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -75,6 +76,15 @@ class Job:
     def cancel(self) -> Self:
         self.data = self._client.request("POST", f"{self._path}/cancel")
         return self
+
+    def why(self) -> dict[str, Any]:
+        """Why it waits, and what each worker makes of it."""
+        return dict(self._client.request("GET", f"{self._path}/why"))
+
+    def retry(self) -> "Job":
+        """A new job with this one's spec."""
+        once = {"Idempotency-Key": uuid.uuid4().hex}
+        return Job(self._client, self._client.request("POST", f"{self._path}/retry", headers=once))
 
     def delete(self) -> None:
         self._client.http.call("DELETE", self._path)

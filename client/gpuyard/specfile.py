@@ -57,7 +57,9 @@ def read_spec(path: Path) -> dict[str, Any]:
         if not isinstance(spec.setdefault(section, {}), dict):
             raise UsageError(f"{path}: {section} should map names to values.")
     for name, value in spec["inputs"].items():
-        if not isinstance(value, str):
-            raise UsageError(f"{path}: inputs.{name} should be a path or a file id.")
-        spec["inputs"][name] = value if is_reference(value) else path.parent / Path(value).expanduser()
+        given = value if isinstance(value, list) else [value]
+        if not all(isinstance(each, str) for each in given):
+            raise UsageError(f"{path}: inputs.{name} should be a path, a file id, JOB/OUTPUT, or a list of them.")
+        found = [each if is_reference(each) else path.parent / Path(each).expanduser() for each in given]
+        spec["inputs"][name] = found if isinstance(value, list) else found[0]
     return spec

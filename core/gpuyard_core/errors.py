@@ -31,6 +31,10 @@ class InvalidError(GpuyardError):
         self.fields = fields
 
 
+class NoWorkerError(GpuyardError):
+    code = "no_worker_fits"
+
+
 class BadInputError(GpuyardError):
     """Data that does not fit the job. `field` is the part of the spec to change, where that is not the input."""
 

@@ -4,7 +4,7 @@ import secrets
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from gpuyard_core.failures import Failure
 from gpuyard_core.placement.needs import Needs
@@ -52,7 +52,12 @@ class Progress(BaseModel):
     unit: str
 
 
-class CardUsed(BaseModel):
+class CardUse(BaseModel):
+    utilization: float | None = Field(None, description="The mean over the attempt, in percent.")
+    peak_memory: int | None = None
+
+
+class CardUsed(CardUse):
     uuid: str
     name: str
     capability: str
@@ -75,6 +80,7 @@ class Report(BaseModel):
     failure: Failure | None = None
     result: dict[str, Any] | None = None
     notes: list[str] = []
+    use: dict[str, CardUse] = {}
 
 
 class Attempt(Placement):

@@ -36,10 +36,15 @@ class ServerSettings(Settings):
     lease_seconds: Duration = Field(30, ge=1)
     max_upload: Size = 1024 * GIB
 
+    @property
+    def storage_folder(self) -> Path:
+        return self.storage or self.home / "storage"
+
 
 class WorkerSettings(Settings):
     cache_size: Size = 50 * GIB
     grace_seconds: Duration = 10
+    quarantine_seconds: Duration = 60
     max_log: Size = 64 * MIB
 
 

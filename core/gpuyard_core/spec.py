@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from gpuyard_core.units import Name, Size, Text, Version, as_list
+from gpuyard_core.units import Arch, Duration, Name, Size, Text, Version, as_list
 from gpuyard_core.validation import Request
 
 Device = Literal["auto", "gpu", "cpu"]
-_GPU_FIELDS = ("gpus", "gpu_memory", "min_capability", "gpu_model")
+_GPU_FIELDS = ("gpus", "gpu_memory", "share", "min_capability", "archs", "min_cuda", "gpu_model")
 
 
 class Resources(Request):
@@ -22,6 +22,12 @@ class Resources(Request):
     """How many workers."""
     gpu_memory: Size | None = None
     """Memory on each card."""
+    share: bool = False
+    """Share the card with other jobs that share, each within its `gpu_memory`."""
+    archs: Annotated[list[Arch], BeforeValidator(as_list)] = Field([], max_length=32)
+    """What your own binary was compiled for, such as sm_70 and compute_80."""
+    min_cuda: Version | None = None
+    """The CUDA version that the driver must support."""
     min_capability: Version | None = None
     """The oldest compute capability that will do."""
     gpu_model: Annotated[list[Text], BeforeValidator(as_list)] = Field([], max_length=32)
@@ -29,7 +35,11 @@ class Resources(Request):
     cpus: int | None = Field(None, ge=1, le=4096)
     """Cores. By default a GPU job gets its cards' share, and a built-in kind on the CPU those that are free."""
     memory: Size | None = None
-    """Host memory."""
+    """Host memory. A job that uses more is stopped."""
+    disk: Size | None = None
+    """Scratch space, besides that for the inputs."""
+    mounts: Annotated[list[Name], BeforeValidator(as_list)] = Field([], max_length=32)
+    """Folders that the worker must offer. The job finds them among its inputs."""
     labels: dict[Name, Text] = Field({}, max_length=32)
     """Labels that the worker must have."""
 
@@ -52,12 +62,16 @@ class Spec(Request):
     name: Text | None = None
     tags: Annotated[list[Text], BeforeValidator(as_list)] = Field([], max_length=32)
     inputs: dict[Name, str | list[str]] = Field({}, max_length=64)
-    """For each of the kind's inputs, a file id."""
+    """For each of the kind's inputs, a file id, JOB_ID/OUTPUT_NAME, or a list of them."""
     params: dict[str, Any] = {}
     """The kind's parameters."""
     resources: Resources = Resources()
     priority: int = Field(0, ge=-1000, le=1000)
     """Orders an owner's own jobs: higher starts first."""
+    timeout: Duration | None = None
+    """How long an attempt may run."""
+    after: Annotated[list[Name], BeforeValidator(as_list)] = Field([], max_length=1000)
+    """Jobs that must succeed first."""
     max_attempts: int = Field(3, ge=1, le=100)
     """Counts only the attempts that the job itself may have brought down."""
     wait_for_hardware: bool = False
@@ -65,3 +79,8 @@ class Spec(Request):
 
     def references(self) -> dict[str, list[str]]:
         return {name: [given] if isinstance(given, str) else given for name, given in self.inputs.items()}
+
+    def awaited(self) -> list[str]:
+        """The jobs in `after`, and those whose outputs are inputs."""
+        sources = [found.partition("/")[0] for given in self.references().values() for found in given if "/" in found]
+        return list(dict.fromkeys([*self.after, *sources]))

@@ -38,6 +38,13 @@ def _version(value: object) -> str:
     return text if "." in text else f"{text}.0"
 
 
+def _arch(value: object) -> str:
+    found = re.fullmatch(r"(sm|compute)?_?([0-9]{1,2})\.?([0-9][af]?)(\+ptx)?", str(value).strip().lower())
+    if not found:
+        raise ValueError("should be an architecture such as 'sm_80' or 'compute_80'")
+    return f"{'compute' if found[4] else found[1] or 'sm'}_{found[2]}{found[3]}"
+
+
 def _relative(path: str) -> str:
     if {"", ".", ".."} & set(re.split(r"[/\\]", path)):
         raise ValueError("should be a relative path that stays inside its folder")
@@ -54,8 +61,10 @@ def version(text: str) -> tuple[int, ...]:
 
 
 Size = Annotated[int, Field(gt=0, le=2**50), BeforeValidator(_size, json_schema_input_type=int | str)]
+Amount = Annotated[int, Field(ge=0), BeforeValidator(_size)]
 Duration = Annotated[float, Field(gt=0, le=366 * 86400), BeforeValidator(_duration, json_schema_input_type=float | str)]
 Wait = Annotated[float, Field(ge=0), BeforeValidator(_duration, json_schema_input_type=float | str)]
+Arch = Annotated[str, BeforeValidator(_arch)]
 Version = Annotated[str, BeforeValidator(_version)]
 
 # These two patterns have their own wording in validation.py.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import islice
-from typing import TypeVar, cast
+from typing import TypeVar, cast, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
@@ -35,7 +35,10 @@ def validate(model: type[M], data: object, within: Sequence[str] = ()) -> M:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        faults = {".".join(map(str, [*within, *f["loc"]])) or "body": _reason(model, f) for f in error.errors()}
+        faults = {
+            ".".join(map(str, [*within, *f["loc"]])).removesuffix(".[key]") or "body": _reason(model, f)
+            for f in error.errors()
+        }
         raise InvalidError(dict(islice(faults.items(), _MOST_FIELDS))) from None
 
 
@@ -43,8 +46,9 @@ def _reason(model: type[BaseModel], found: ErrorDetails) -> str:
     match found["type"]:
         case "extra_forbidden":
             *path, name = found["loc"]
-            for step in path:
-                model = cast(type[BaseModel], model.model_fields[str(step)].annotation)
+            for step in (step for step in path if isinstance(step, str)):
+                nested = model.model_fields[step].annotation
+                model = cast(type[BaseModel], next(iter(get_args(nested)), nested))
             return f"unknown field; {suggest(str(name), model.model_fields)}"
         case "missing":
             return "is required"

@@ -248,3 +248,15 @@ def test_openapi_describes_the_models_that_check_requests(shared):
     assert schemas["KmeansParams"]["properties"] == kmeans["params"]["properties"]
     assert set(re.findall(r'"#/components/schemas/(\w+)"', text)) == set(schemas)
     assert shared.http_as(None).get("/readyz").json() == {"status": "ok"}
+
+
+def test_follower_that_hangs_up_is_let_go(shared):
+    def held():
+        return sum(c.status == "CLOSE_WAIT" for process in shared.part("gunicorn") for c in process.net_connections())
+
+    job = shared.client.submit("kmeans", data=blobs(), clusters=3, **PARKED)
+    for _ in range(20):
+        with shared.http.stream("GET", f"/v1/jobs/{job.id}/logs?follow=true"):
+            pass
+    eventually(lambda: held() == 0, 15)
+    job.cancel()

@@ -42,6 +42,14 @@ def test_data_frame_is_an_input(shared):
     assert groups_as_blobs(shared.client.submit("kmeans", data=frame, clusters=3).wait().load("labels.npy"))
 
 
+def test_data_frame_keeps_every_row_and_gains_none(shared):
+    frame = pd.DataFrame(blobs().round().astype(int)).astype("Int64")
+    frame.loc[7] = None
+    labels = shared.client.submit("kmeans", data=frame, clusters=3).wait().load("labels.npy")
+    assert (len(labels), labels[7]) == (300, -1)
+    assert groups_as_blobs(labels[9:])
+
+
 def test_seed_that_was_drawn_at_submit_repeats_the_job(shared):
     points = np.random.default_rng(1).random((500, 4))
     first = shared.client.submit("kmeans", data=points, clusters=20).wait()

@@ -3,6 +3,7 @@
 import base64
 import json
 import pickle
+import re
 import signal
 import time
 
@@ -10,12 +11,8 @@ import numpy as np
 import psutil
 from celery import Celery
 
-from tests.yard import Yard, eventually, family_of, is_gone, kill
+from tests.yard import Yard, eventually, family_of, is_gone, kill, story
 from tests.yard.samples import blobs, groups_as_blobs, slow_job
-
-
-def story(job):
-    return [(attempt["workers"], attempt["failure"] and attempt["failure"]["code"]) for attempt in job.data["attempts"]]
 
 
 def test_job_whose_worker_is_killed_finishes_on_another_with_one_result(yard):
@@ -134,7 +131,7 @@ def test_lost_message_is_sent_again(tmp_path):
         worker, redis = yard.add_worker("deaf"), yard.redis()
         worker.send_signal(signal.SIGSTOP)
         # Its pending BRPOP would take the message.
-        redis.client_kill_filter(user="worker")
+        redis.client_kill_filter(user="gpuyard-worker")
         job = yard.client.submit("kmeans", data=blobs(), clusters=3)
         message = json.loads(eventually(lambda: redis.rpop(f"gy:celery:{yard.client.workers()[0]['boot']}")))
         worker.send_signal(signal.SIGCONT)
@@ -164,3 +161,24 @@ def test_pickled_objects_are_never_deserialised(shared, tmp_path):
     eventually(lambda: "ContentDisallowed" in shared.output_of("w1"))
     assert shared.client.submit("kmeans", data=blobs(), clusters=3).wait(30).state == "succeeded"
     assert not bait.path.exists()
+
+
+def test_worker_whose_token_is_revoked_leaves_and_fails_no_job(yard):
+    token = yard.client.create_token("doomed", "worker")["token"]
+    revoked = yard.add_worker("revoked", GPUYARD_URL=yard.url, GPUYARD_TOKEN=token)
+    yard.client.revoke_token("doomed")
+    jobs = [yard.client.submit("kmeans", data=blobs(), clusters=3, max_attempts=1) for _ in range(4)]
+    assert revoked.wait(30) == 2
+    yard.add_worker("spare")
+    assert {job.wait(60).state for job in jobs} == {"succeeded"}
+
+
+def test_worker_that_reaches_redis_but_not_the_server_gives_its_job_up(yard):
+    second = yard.start("second", "server", "--port", "0", GPUYARD_REDIS_URL=yard.redis_url)
+    address = eventually(lambda: re.search(r"http://\S+", yard.output_of("second")))[0]
+    yard.add_worker("stranded", GPUYARD_URL=address, GPUYARD_TOKEN=yard.token)
+    kill(family_of(second.pid))
+    job = yard.client.submit("kmeans", data=blobs(), clusters=3, max_attempts=1)
+    eventually(lambda: job.refresh().data["attempts"] and job.state == "queued")
+    yard.add_worker("spare")
+    assert story(job.wait(60)) == [(["stranded"], "worker_lost"), (["spare"], None)]

@@ -77,7 +77,13 @@ def test_revoked_admin_token_does_not_come_back(yard):
 
 def test_server_refuses_a_store_of_another_format(yard):
     yard.redis().set("gy:format", 2)
-    url = "redis://:{password}@127.0.0.1:{port}".format(**yard.redis().connection_pool.connection_kwargs)
-    refused = yard.cli("server", "--port", "0", GPUYARD_REDIS_URL=url)
+    refused = yard.cli("server", "--port", "0", GPUYARD_REDIS_URL=yard.redis_url)
     assert refused.returncode == 2
     assert "has format 2, and this gpuyard reads format 1" in refused.stderr
+
+
+def test_second_server_with_another_storage_folder_is_refused(yard, tmp_path):
+    refused = yard.cli(
+        "server", "--port", "0", GPUYARD_REDIS_URL=yard.redis_url, GPUYARD_HOME=str(tmp_path / "elsewhere")
+    )
+    assert (refused.returncode, "Set GPUYARD_STORAGE" in refused.stderr) == (2, True)

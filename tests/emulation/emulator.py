@@ -6,7 +6,6 @@ misbehave: fresh memory is garbage, arguments must have exactly the kernel's typ
 
 import ctypes
 import platform
-import re
 import subprocess
 from contextlib import nullcontext
 from pathlib import Path
@@ -14,10 +13,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from gpuyard_kernels.cuda import build
+
 _HEADER = Path(__file__).with_name("cuda_on_cpu.h")
 _GUARD = 512
 _GARBAGE = 0xCD
-_KERNEL = re.compile(r'extern "C" __global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(')
 
 
 class KernelFaultError(AssertionError):
@@ -25,15 +25,15 @@ class KernelFaultError(AssertionError):
 
 
 def compile_for_cpu(source: Path, folder: Path) -> Path:
-    exports = "".join(f"EXPORT_KERNEL({name})\n" for name in _KERNEL.findall(source.read_text()))
+    exports = "".join(f"EXPORT_KERNEL({name})\n" for name in build.kernel_names(source))
     library = folder / f"{source.stem}.so"
     # A misaligned float4 faults on a card, so it traps here.
     checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-Wall", "-Werror", "-Wno-unknown-pragmas"]
     # The fibres jump between stacks, which glibc's fortified longjmp and shadow stacks both refuse.
     fibres = ["-U_FORTIFY_SOURCE", *(["-fcf-protection=none"] if platform.machine() == "x86_64" else [])]
-    build = ["g++", "-std=c++17", "-O2", "-march=native", "-fno-strict-aliasing", "-shared", "-fPIC", "-Wl,-Bsymbolic"]
+    gxx = ["g++", "-std=c++17", "-O2", "-march=native", "-fno-strict-aliasing", "-shared", "-fPIC", "-Wl,-Bsymbolic"]
     program = f'#include "{_HEADER}"\n#include "{source}"\n{exports}'
-    subprocess.run([*build, *checks, *fibres, "-x", "c++", "-", "-o", library], input=program, text=True, check=True)
+    subprocess.run([*gxx, *checks, *fibres, "-x", "c++", "-", "-o", library], input=program, text=True, check=True)
     return library
 
 

@@ -22,6 +22,6 @@ def redis_url(tmp_path_factory):
 def store(redis_url):
     store = Store(redis_url)
     store.connection.redis.flushall()
-    store.connection.prepare(lease_seconds=60)
+    store.connection.prepare(60, "storage")
     store.dispatch.lead("leader", 600)
     return store

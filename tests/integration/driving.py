@@ -3,14 +3,15 @@
 from dataclasses import replace
 
 from gpuyard_core.failures import failure
-from gpuyard_core.job import Report, Stored, new_id
+from gpuyard_core.job import Stored, new_id
 from gpuyard_core.placement.fleet import Worker
 from gpuyard_core.placement.needs import Needs
 from gpuyard_core.placement.plan import plan
 from gpuyard_core.spec import Spec
+from gpuyard_core.store.tokens import Token
 
 OUTPUT = Stored(name="out", size=1, sha256="0", path="p")
-CRASH = Report(failure=failure("crashed", "It crashed."))
+CRASH = failure("crashed", "It crashed.")
 
 
 def join(store, name="w", boot="boot", identity="folder", cpus=4):
@@ -19,7 +20,13 @@ def join(store, name="w", boot="boot", identity="folder", cpus=4):
 
 
 def submit(store, owner="a", **spec):
-    return store.jobs.submit(new_id(), owner, Spec(kind="kmeans", **spec), Needs(kind="kmeans", cpus=1), {})
+    return store.jobs.submit(
+        new_id(),
+        Token(name=owner, role="user", owner=owner, created_at=0),
+        Spec(kind="kmeans", **spec),
+        Needs(kind="kmeans", cpus=1),
+        {},
+    )
 
 
 def next_assignment(store):

@@ -81,17 +81,18 @@ def test_first_use_compiles_into_the_cache_once(tmp_path):
     assert list(first.parent.iterdir()) == [first]
 
 
-def test_can_run_follows_the_installed_compilers(cupy_that_must_not_be_imported):
-    assert [build.can_run(capability) for capability in [(2, 0), (3, 7), (12, 0)]] == [False, True, True]
+def test_available_architectures_follow_the_compilers_that_the_driver_can_use(cupy_that_must_not_be_imported):
+    assert {37, 90, 120} & set(build.available_architectures(11)) == {37, 90}
+    assert {20, 37, 120} & set(build.available_architectures(12)) == {37, 120}
 
 
-def test_can_run_follows_the_prebuilt_cubins(image, cupy_that_must_not_be_imported):
-    assert [build.can_run(capability) for capability in [(3, 5), (3, 7), (6, 1)]] == [False, True, True]
+def test_available_architectures_follow_the_prebuilt_cubins(image, cupy_that_must_not_be_imported):
+    assert build.available_architectures(12) == [37, 60]
 
 
-def test_nothing_can_run_without_cupy(monkeypatch):
+def test_nothing_is_available_without_cupy(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    assert not build.can_run((8, 0))
+    assert build.available_architectures(12) == []
 
 
 def test_importing_the_builder_loads_no_heavy_library():

@@ -1,5 +1,6 @@
 import csv
 import io
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -203,3 +204,51 @@ def test_what_is_written_is_read_back_bit_for_bit(tmp_path_factory, width, rows,
 def test_cells_that_a_spreadsheet_would_run_stay_text(tmp_path):
     write_csv(tmp_path / "t", [("=name", ["=1+1", "@sum", "+x", "-2.5", "-"]), ("=name", np.arange(5))])
     assert (tmp_path / "t").read_text().split() == ["'=name,'=name_2", "'=1+1,0", "'@sum,1", "'+x,2", "-2.5,3", "-,4"]
+
+
+def test_semicolons_with_three_decimals_are_not_guessed_to_be_thousands(read):
+    with pytest.raises(BadInputError, match=r"could be 1\.764 or 1764"):
+        read("a;b\n1.764;8.214\n2.500;3.125\n")
+
+
+@pytest.mark.usefixtures("_blocks")
+def test_stray_quotes_do_not_swallow_the_rows_between_them(read):
+    with pytest.raises(BadInputError, match="line 6: a quote opens here"):
+        read(with_line(with_line(CLEAN, 5, '"Bob,1,2'), 15, '",3,4'))
+
+
+@pytest.mark.parametrize(
+    ("content", "shape"),
+    [
+        ("tag,likes,shares\n#love,10,20\n#art,30,5\n#cats,7,9\n", (3, 2)),
+        ("name,x,y\nann,1,2\nbob,3,4\ndee,,\n", (3, 2)),
+        ("firm,sales,staff\nShell,380,90\nBP,240,70\nEni,130,30\nTotal,260,101\n", (4, 2)),
+        ("price_index,x\n101,1.5\n97,2.5\n108,3.5\n99,4.5\n", (4, 2)),
+        ("#gpuyard:exact\n0,1\n0,1\nNA,NA\n7,9\n7,10\n", (4, 2)),
+    ],
+    ids=["hashtags", "last row missing", "a firm named Total", "an index that is data", "data frame"],
+)
+def test_real_rows_and_columns_are_not_taken_for_clutter(read, content, shape):
+    assert read(content).values.shape == shape
+
+
+def test_first_row_with_odd_cells_is_not_taken_for_units(read):
+    with pytest.raises(BadInputError, match="line 2, column 'x': 'unknown'"):
+        read("name,x,y\nann,unknown,unknown\nbob,1,2\ncy,3,4\n")
+
+
+def test_blank_row_inside_the_table_is_noted(read):
+    assert "Line 21 left out, as blank" in read(with_line(CLEAN, 20, ",,")).notes
+
+
+@settings(derandomize=True, deadline=None, max_examples=400)
+@given(
+    st.lists(st.sampled_from(["1", "2.5", "1,5", "a", "NA", "-", "#", '"', "Total", ",", ",", ";", " ", "\n", "\n"])),
+    st.sampled_from([None, True, False]),
+)
+def test_any_text_is_read_or_refused_with_a_reason(tmp_path_factory, pieces, header):
+    path = tmp_path_factory.getbasetemp() / "jumble"
+    path.write_text("".join(pieces))
+    with suppress(BadInputError):
+        matrix = read_matrix(Source("t", path), TableOptions(header=header))
+        assert {len(cells) for _, cells in matrix.kept} <= {len(matrix.values)}

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import textwrap
 import time
 from contextlib import suppress
 
@@ -48,6 +49,15 @@ def kill(processes):
     eventually(lambda: all(map(is_gone, processes)))
 
 
+def story(job):
+    return [(attempt["workers"], attempt["failure"] and attempt["failure"]["code"]) for attempt in job.data["attempts"]]
+
+
+def await_line(job, word):
+    """The words of the log's first line that starts with this one."""
+    return eventually(lambda: [line.split() for line in job.logs().splitlines() if line.startswith(word)])[0]
+
+
 class Yard:
     def __init__(self, folder, lease=3, **variables):
         self.folder, self.home, self.lease = folder, folder / "home", lease
@@ -69,7 +79,12 @@ class Yard:
 
     def start(self, name, *arguments, **variables):
         with (self.folder / f"{name}.log").open("a") as log:
-            process = subprocess.Popen([*GPUYARD, *arguments], env=self.environment | variables, stdout=log, stderr=log)
+            process = subprocess.Popen(
+                [*GPUYARD, *arguments],
+                env={k: v for k, v in (self.environment | variables).items() if v is not None},
+                stdout=log,
+                stderr=log,
+            )
         self._started.append(process)
         return process
 
@@ -94,9 +109,14 @@ class Yard:
     def new_token(self, role="user"):
         return self.client.create_token(f"{role}-{os.urandom(4).hex()}", role)["token"]
 
+    @property
+    def redis_url(self):
+        return "redis://:{password}@127.0.0.1:{port}".format(
+            **json.loads((self.home / "redis/access.json").read_text())
+        )
+
     def redis(self):
-        access = json.loads((self.home / "redis" / "access.json").read_text())
-        return redis.Redis("127.0.0.1", access["port"], password=access["server"])
+        return redis.Redis.from_url(self.redis_url)
 
     def add_worker(self, name, *arguments, **variables):
         earlier = {worker["boot"] for worker in self.client.workers()}
@@ -109,6 +129,22 @@ class Yard:
 
         eventually(joined, START_SECONDS)
         return process
+
+    def simulate(self, name, *gpus, arguments=(), variables=(), **host):
+        """Adds a worker with these cards, or changes the cards of one that is there."""
+        path = self.folder / f"{name}.json"
+        path.with_suffix(".tmp").write_text(json.dumps({"gpus": gpus, **host}))
+        path.with_suffix(".tmp").replace(path)
+        if name not in self.workers:
+            self.add_worker(name, "--simulate", str(path), *arguments, **dict(variables))
+
+    def cards(self, name):
+        return next(worker["gpus"] for worker in self.client.workers() if worker["name"] == name)
+
+    def run(self, program, *arguments, client=None, **more):
+        """Submits a Python program as a script."""
+        command = ["python", "-c", textwrap.dedent(program), *map(str, arguments)]
+        return (client or self.client).submit("script", command=command, **more)
 
     def cli(self, *arguments, cwd=None, **variables):
         command = [*GPUYARD, *map(str, arguments)]

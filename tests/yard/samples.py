@@ -19,3 +19,24 @@ def slow_job(client, **more):
     """Has no clusters to find, so it runs for long enough to be caught running."""
     points = np.random.default_rng(0).random((60_000, 32), np.float32)
     return client.submit("kmeans", data=points, clusters=200, tolerance=0, seed=1, resources={"cpus": 1}, **more)
+
+
+def card(name, capability, gibibytes):
+    return {"name": name, "capability": capability, "memory": f"{gibibytes}GiB"}
+
+
+GTX_580 = card("GeForce GTX 580", "2.0", 1.5)
+K80 = card("Tesla K80", "3.7", 12)
+GTX_1080 = card("GeForce GTX 1080", "6.1", 8)
+V100 = card("Tesla V100-SXM2-32GB", "7.0", 32)
+T4 = card("Tesla T4", "7.5", 15)
+A100 = card("NVIDIA A100-SXM4-40GB", "8.0", 40)
+H100 = card("NVIDIA H100 80GB HBM3", "9.0", 80)
+
+# Holds what it was given until the file named by its argument exists.
+HOLD = """
+    import os, sys, time
+    print("holding", os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"])
+    while not os.path.exists(sys.argv[1]):
+        time.sleep(0.02)
+"""

@@ -2,142 +2,169 @@
 
 import errno
 import logging
-import shutil
-import signal
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from gpuyard import RefusedError
-from gpuyard.http import Http
-from gpuyard_core.errors import NotFoundError
-from gpuyard_core.failures import RULES, Code, failure
-from gpuyard_core.job import Content, Report
-from gpuyard_core.settings import WorkerSettings
-from gpuyard_core.store import Store
+from gpuyard import RefusedError, UnreachableError
+from gpuyard_core.data.source import Source
+from gpuyard_core.errors import BadInputError, NotFoundError
+from gpuyard_core.failures import Failure, failure
+from gpuyard_core.job import Report
+from gpuyard_core.kinds import KINDS
+from gpuyard_core.placement.retries import Sequel, sequel
 from gpuyard_core.store.jobs import JobRecord
-from gpuyard_worker.cache import InputCache
-from gpuyard_worker.lease import EndedError, Ending, HeldLease
-from gpuyard_worker.process.launcher import Launcher
-from gpuyard_worker.process.messages import Event, InputFile, Task
+from gpuyard_worker import job_files
+from gpuyard_worker.inventory.tenant import Tenant
+from gpuyard_worker.lease import FENCED, EndedError, Ending, HeldLease
+from gpuyard_worker.process.messages import BuiltIn
+from gpuyard_worker.script.script import Script
 from gpuyard_worker.shipper import LogShipper
+from gpuyard_worker.site import Site
+from gpuyard_worker.supervisor import Supervisor
+from gpuyard_worker.transfers import Transfers
 
 log = logging.getLogger("gpuyard.worker")
-
-
-@dataclass(frozen=True)
-class Site:
-    """What a worker's attempts share."""
-
-    name: str
-    store: Store
-    http: Http
-    cache: InputCache
-    launcher: Launcher
-    scratch: Path
-    settings: WorkerSettings
+# A job that takes down one card after another is, in the end, the cause.
+_MOST_EXCUSED_FAULTS = 5
+# A dead card can show as any of these.
+_CARD_IN_DOUBT = ("gpu_fault", "crashed", "exit_code", "network", "internal")
 
 
 class Attempt:
     def __init__(self, site: Site, lease: HeldLease) -> None:
         self._site, self._lease = site, lease
-        self._folder = site.scratch / str(lease.id)
-        self._url = f"/v1/leases/{lease.id}"
-        self._report: Report | None = None
+        self._folder = site.folder.scratch / str(lease.id)
+        self._transfers = Transfers(site.http, lease)
+        self._report = Report()
 
     def run(self) -> None:
-        lease, counts = self._lease, True
-        try:
-            report = self._work()
-        except (EndedError, NotFoundError):
-            why = "was shut down" if lease.ending == Ending.HANDED_BACK else "lost touch with Redis"
-            report, counts = _failed("worker_lost", f"Worker {self._site.name} {why}, and handed the job back."), False
-        except Exception as error:
-            report = self._diagnose(error)
-        shutil.rmtree(self._folder, ignore_errors=True)
-        retry = report.failure is not None and RULES[report.failure.code].retry
-        finish = partial(self._site.store.leases.finish, lease.id, report, lease.progress, retry, counts)
+        lease, store = self._lease, self._site.store
         with suppress(EndedError):
+            try:
+                record = lease.insist(lambda: store.jobs.get(lease.id.job), even_if_ended=True)
+                ending = self._work(record)
+                next_step = lease.insist(partial(self._sequel, ending, record), even_if_ended=True) if ending else None
+            except NotFoundError:
+                next_step = Sequel(FENCED.failure)
+            finish = partial(store.leases.finish, lease.id, self._report, next_step, lease.progress)
             if lease.insist(finish, even_if_ended=True):
-                log.info("Job %s: %s", lease.id.job, report.failure.message if report.failure else "succeeded.")
+                log.info("Job %s: %s", lease.id.job, next_step.failure.message if next_step else "succeeded.")
 
-    def _work(self) -> Report:
+    def _work(self, record: JobRecord) -> Ending | None:
+        """None if the job has succeeded."""
         site, lease = self._site, self._lease
-        record = lease.insist(lambda: site.store.jobs.get(lease.id.job))
-        self._folder.mkdir()
-        with closing(LogShipper(site.http, lease, self._folder / "log", site.settings.max_log)) as shipper:
-            if lease.id.attempt > 1:
-                shipper.write(f"\n--- attempt {lease.id.attempt}, on {site.name} ---\n".encode())
-            task = self._prepare(record)
-            report = self._supervise(task, shipper)
-            if report.failure is None:
-                for path in sorted(task.outputs.iterdir()):
-                    lease.insist(partial(self._upload, path))
-        return report
+        try:
+            self._folder.mkdir(mode=0o700)
+            with closing(LogShipper(site.http, lease, self._folder / "log", site.settings.max_log)) as shipper:
+                if lease.id.attempt > 1:
+                    shipper.write(f"\n--- attempt {lease.id.attempt}, on {site.offer.name} ---\n".encode())
+                supervisor = Supervisor(site.launcher, lease, shipper, self._folder, site.settings.grace_seconds)
+                found = self._watched(record, supervisor)
+            return self._blame(found)
+        except EndedError:
+            return lease.ending
+        except (UnreachableError, RefusedError) as error:
+            if isinstance(error, RefusedError) and error.status not in (401, 403):
+                return lease.ending or Ending(self._diagnose(error))
+            site.withdraw()
+            return Ending(failure("worker_lost", f"Its worker could not move the job's files: {error}"), blameless=True)
+        except Exception as error:
+            return lease.ending or Ending(self._diagnose(error))
+        finally:
+            job_files.remove(self._folder)
 
-    def _prepare(self, record: JobRecord) -> Task:
-        inputs = {}
-        (self._folder / "inputs").mkdir()
-        for name, (file,) in record.inputs.items():
-            inputs[name] = InputFile(name=file.name, path=self._folder / "inputs" / name)
-            self._site.cache.link(file, inputs[name].path, partial(self._download, file), self._lease.check)
-        task = Task(
-            job=record.job.id,
-            name=record.job.name,
-            kind=record.job.kind,
-            params=record.job.spec.params,
+    def _watched(self, record: JobRecord, supervisor: Supervisor) -> Failure | None:
+        tenant = Tenant(self._lease.booking, supervisor.pids, self._lease.end)
+        try:
+            with self._site.monitor.hosting(tenant):
+                inputs = self._fetch(record)
+                if KINDS[record.job.kind].built_in:
+                    return self._run_built_in(record, supervisor, inputs)
+                script = Script(self._site, self._lease, record, supervisor, self._transfers, self._folder)
+                return script.run(inputs, self._report)
+        finally:
+            self._report.use = tenant.use()
+            self._report.notes += tenant.notes()
+
+    def _fetch(self, record: JobRecord) -> dict[str, list[Source]]:
+        """An input is a file under its own name. A list is a folder of its files."""
+        root, sources = self._folder / "inputs", dict[str, list[Source]]()
+        root.mkdir()
+        for name, files in record.inputs.items():
+            paths = [root / name]
+            if isinstance(record.job.spec.inputs[name], list):
+                (root / name).mkdir()
+                names = [Path(file.name).name for file in files]
+                distinct = len(set(names)) == len(names) and all(n.strip(".") and len(n.encode()) < 240 for n in names)
+                paths = [root / name / (n if distinct else f"{at:04}-{n[-50:]}") for at, n in enumerate(names)]
+            for file, path in zip(files, paths, strict=True):
+                self._site.cache.link(file, path, partial(self._transfers.download, file), self._lease.check)
+            sources[name] = [Source(file.name, path) for file, path in zip(files, paths, strict=True)]
+        return sources
+
+    def _run_built_in(
+        self, record: JobRecord, supervisor: Supervisor, inputs: dict[str, list[Source]]
+    ) -> Failure | None:
+        job, booking, outputs = record.job, self._lease.booking, self._folder / "outputs"
+        outputs.mkdir()
+        work = BuiltIn(
+            job=job.id,
+            name=job.name,
+            kind=job.kind,
+            params=job.spec.params,
             inputs=inputs,
-            outputs=self._folder / "outputs",
-            gpus=self._lease.booking.gpus,
-            cpus=self._lease.booking.cpus,
+            outputs=outputs,
+            gpu_share=booking.gpu_share,
         )
-        task.outputs.mkdir()
-        return task
+        gpus = [] if self._site.monitor.hardware.simulated else booking.gpus
+        exit_ = supervisor.run(work, gpus, job.spec.timeout, job.spec.resources.memory)
+        if not supervisor.report or exit_.status:
+            self._lease.check()
+            return supervisor.diagnose(exit_)
+        self._report.notes += supervisor.report.notes
+        if not supervisor.report.failure:
+            self._transfers.upload_outputs(outputs)
+            self._report.result = supervisor.report.result
+        return supervisor.report.failure
 
-    def _supervise(self, task: Task, shipper: LogShipper) -> Report:
-        lease = self._lease
-        lease.check()
-        with closing(self._site.launcher.launch(task, self._folder / "task.json", lease.deadline)) as process:
-            grace = self._site.settings.grace_seconds
-            lease.on_change = lambda: process.steer(lease.deadline, grace if lease.ending else None)
-            lease.on_change()
-            exit_ = process.wait(shipper.write, self._hear)
-        if self._report and exit_.status == 0:
-            return self._report
-        if exit_.overdue:
-            lease.end(Ending.CUT_OFF)
-        lease.check()
-        if exit_.out_of_memory:
-            return _failed("out_of_memory", f"Worker {self._site.name} ran out of memory, and Linux killed the job.")
-        if exit_.status < 0:
-            return _failed("crashed", f"The job's process was ended by {signal.Signals(-exit_.status).name}.")
-        return _failed("crashed", f"The job's process ended with status {exit_.status} and no result.")
+    def _blame(self, found: Failure | None) -> Ending | None:
+        """A job's own words may classify the job, but only the worker's own check may quarantine a card."""
+        ending, gpus = self._lease.ending, self._lease.booking.gpus
+        if ending and ending.failure.code == "gpu_fault":
+            # Even with exit status 0: a framework that finds no card carries on, quietly, on the CPU.
+            return ending
+        if found and found.code in _CARD_IN_DOUBT and (problem := self._site.monitor.examine(gpus)):
+            return Ending(failure("gpu_fault", problem, found.output), blameless=True)
+        return Ending(found) if found else None
 
-    def _hear(self, event: Event) -> None:
-        self._lease.progress = event.progress or self._lease.progress
-        self._report = event.report or self._report
+    def _sequel(self, ending: Ending, record: JobRecord) -> Sequel:
+        site, found = self._site, ending.failure
+        earlier = [attempt.failure.code for attempt in record.job.attempts if attempt.failure]
+        if ending.final:
+            return Sequel(found)
+        if found.code == "gpu_fault":
+            # The dispatcher must know of the card before it has the job to place again.
+            site.beat()
+        elif ending.blameless:
+            return Sequel(found, retry=True, counts=False)
+        decided = sequel(
+            found, record.job.needs, site.advert(), self._lease.booking, earlier, site.store.workers.known()
+        )
+        excused = ending.blameless and earlier.count(found.code) < _MOST_EXCUSED_FAULTS
+        return replace(decided, counts=False) if excused else decided
 
-    def _download(self, file: Content, target: Path) -> None:
-        url = f"{self._url}/inputs/{file.sha256}"
-        self._lease.insist(lambda: self._site.http.download(url, target, file.sha256, self._lease.check))
-
-    def _upload(self, path: Path) -> None:
-        with path.open("rb") as file:
-            self._site.http.call("POST", f"{self._url}/outputs", params={"name": path.name}, content=file)
-
-    def _diagnose(self, error: Exception) -> Report:
-        name = self._site.name
+    def _diagnose(self, error: Exception) -> Failure:
+        name = self._site.offer.name
         match error:
+            case BadInputError():
+                return failure("bad_input", str(error))
             case OSError(errno=errno.ENOSPC | errno.EDQUOT):
-                return _failed("disk_full", f"Worker {name} ran out of disk space.")
+                return failure("disk_full", f"Worker {name} ran out of disk space.")
             case RefusedError(code="storage_full"):
-                return _failed("disk_full", str(error))
+                return failure("disk_full", str(error))
             case RefusedError():
-                return _failed("internal", f"The server refused worker {name}: {error}")
+                return failure("internal", f"The server refused worker {name}: {error}")
         log.error("Job %s: the attempt failed.", self._lease.id.job, exc_info=error)
-        return _failed("internal", f"Worker {name} met a fault of its own. Its log has the details.")
-
-
-def _failed(code: Code, message: str) -> Report:
-    return Report(failure=failure(code, message))
+        return failure("internal", f"Worker {name} met a fault of its own. Its log has the details.")

@@ -1,7 +1,6 @@
 """A worker's own folder, which one process at a time may use."""
 
 import fcntl
-import shutil
 import socket
 import time
 from contextlib import suppress
@@ -9,14 +8,16 @@ from pathlib import Path
 
 from gpuyard_core.errors import ConflictError
 from gpuyard_core.job import new_id
+from gpuyard_worker import job_files
 
 
 class Folder:
     def __init__(self, home: Path, name: str) -> None:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.root = home.absolute() / "workers" / name
+        self.root = home.resolve() / "workers" / name
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         # Keepers inherit the lock, so once it is ours no job of an earlier boot is still running.
+        (self.root / "lock").touch(0o600)
         self.lock = (self.root / "lock").open("a+")
         self._acquire(name)
         self.lock.seek(0)
@@ -26,10 +27,14 @@ class Folder:
             self.lock.flush()
         # A copy of this folder, in a cloned machine image say, is another folder: its lock proves nothing here.
         self.identity = f"{saved}-{(self.root / 'lock').stat().st_ino}-{socket.gethostname()}"
-        self.cache, self.scratch = self.root / "cache", self.root / "scratch"
-        shutil.rmtree(self.scratch, ignore_errors=True)
-        for folder in (self.cache, self.scratch):
+        self.cache, self.scratch, self.environments = (
+            self.root / name for name in ("cache", "scratch", "environments")
+        )
+        job_files.remove(self.scratch)
+        # An isolated job may pass through to its own folders, and may list none.
+        for folder, mode in ((self.cache, 0o700), (self.scratch, 0o711), (self.environments, 0o711)):
             folder.mkdir(exist_ok=True)
+            folder.chmod(mode)
 
     def _acquire(self, name: str) -> None:
         for _ in range(60):

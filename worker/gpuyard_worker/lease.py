@@ -1,15 +1,17 @@
 """A claimed lease, renewed on its own thread from the claim to the commit."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from enum import Enum, auto
+from dataclasses import dataclass
 from typing import Self, TypeVar
 
 from redis import RedisError
 
 from gpuyard import UnreachableError
+from gpuyard_core.failures import Failure, failure
 from gpuyard_core.job import LeaseId, Progress, new_id
 from gpuyard_core.placement.fleet import Booking
 from gpuyard_core.store.leases import Leases
@@ -22,12 +24,22 @@ _RENEWALS_PER_LEASE = 6
 _PROGRESS_SECONDS = 0.3
 
 
-class Ending(Enum):
-    """Why an attempt must stop before its job has."""
+@dataclass(frozen=True)
+class Ending:
+    """Why an attempt is over without having succeeded."""
 
-    FENCED = auto()
-    HANDED_BACK = auto()
-    CUT_OFF = auto()
+    failure: Failure
+    # Not the job's own doing, so it does not count against max_attempts.
+    blameless: bool = False
+    # No retry or move could help.
+    final: bool = False
+    # Whether its processes get time to checkpoint.
+    grace: bool = True
+
+
+FENCED = Ending(failure("worker_lost", "The attempt is over."), blameless=True)
+HANDED_BACK = Ending(failure("worker_lost", "Its worker was shut down, and handed the job back."), blameless=True)
+CUT_OFF = Ending(failure("worker_lost", "Its worker lost touch with Redis, and stopped the job."), blameless=True)
 
 
 class EndedError(Exception):
@@ -44,7 +56,7 @@ class HeldLease:
         # Counted from before the request, so that it falls before the store's however slow the reply was.
         self.deadline = asked_at + _USABLE_SHARE * seconds
         self._leases, self._seconds = leases, seconds
-        self._due, self._closed = threading.Event(), False
+        self._due, self._closed, self._has_dispatcher = threading.Event(), False, True
         threading.Thread(target=self._keep, daemon=True).start()
 
     @classmethod
@@ -61,20 +73,25 @@ class HeldLease:
 
     def check(self) -> None:
         if now() >= self.deadline:
-            self.end(Ending.CUT_OFF)
+            self.end(CUT_OFF)
         if self.ending:
             raise EndedError
 
-    def insist(self, call: Callable[[], T], even_if_ended: bool = False) -> T:
+    def insist(self, call: Callable[[], T], even_if_ended: bool = False, patience: float = math.inf) -> T:
         """Repeats a call through an outage of the server or of Redis, for as long as the attempt goes on.
 
         With `even_if_ended` it goes on for one more lease, after which the store has no use for the call.
+        It gives up on the server after `patience` leases in which one was dispatching, and so was there for others.
         """
-        give_up_at = None
+        give_up_at, failing_since = None, None
         while True:
             try:
                 return call()
-            except (RedisError, UnreachableError):
+            except (RedisError, UnreachableError) as error:
+                others_reach_it = isinstance(error, UnreachableError) and self._has_dispatcher
+                failing_since = (failing_since or now()) if others_reach_it else None
+                if failing_since and now() - failing_since > patience * self._seconds:
+                    raise
                 try:
                     self.check()
                 except EndedError:
@@ -110,13 +127,14 @@ class HeldLease:
                 if renewal is None:
                     # The cards may already be another job's, so there is no grace.
                     self.deadline = asked_at
-                    self.end(Ending.FENCED)
+                    self.end(FENCED)
                     self.on_change()
                     return
                 if now() >= self.deadline:
-                    self.end(Ending.CUT_OFF)
+                    self.end(CUT_OFF)
+                self._has_dispatcher = renewal.has_dispatcher
                 sent, renewed_at, self._seconds = progress, asked_at, renewal.seconds
                 self.deadline = asked_at + _USABLE_SHARE * renewal.seconds
                 if not renewal.current:
-                    self.end(Ending.FENCED)
+                    self.end(FENCED)
                 self.on_change()

@@ -6,29 +6,34 @@ import shutil
 import threading
 import time
 from contextlib import suppress
-from typing import Any
+from typing import NoReturn
 
 from redis import RedisError
 
 import gpuyard
-from gpuyard.http import patiently
 from gpuyard_core.errors import GpuyardError
 from gpuyard_core.job import LeaseId, new_id
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.placement.fleet import Worker
+from gpuyard_core.placement.needs import Feature
 from gpuyard_core.settings import WorkerSettings
 from gpuyard_core.store import Store
 from gpuyard_core.units import GIB, MIB
 from gpuyard_core.wording import counted, listed
-from gpuyard_worker.attempt import Attempt, Site
+from gpuyard_worker.attempt import Attempt
 from gpuyard_worker.cache import InputCache
-from gpuyard_worker.cards import read_cards
 from gpuyard_worker.folder import Folder
-from gpuyard_worker.lease import Ending, HeldLease
+from gpuyard_worker.inventory.monitor import Monitor, choose_hardware
+from gpuyard_worker.lease import HANDED_BACK, HeldLease
+from gpuyard_worker.membership import Membership
 from gpuyard_worker.offer import Offer, host_cpus, host_memory
 from gpuyard_worker.process.launcher import Launcher
+from gpuyard_worker.script.environments import Environments, find_conda
+from gpuyard_worker.script.isolation import Isolation
+from gpuyard_worker.site import Site
 
 log = logging.getLogger("gpuyard.worker")
+_LAST_UPLOADS_SECONDS = 40
 
 
 class Node:
@@ -38,31 +43,49 @@ class Node:
         self._folder = Folder(settings.home, offer.name)
         client = gpuyard.Client()
         launcher = Launcher(self._folder.lock.fileno())
-        welcome = _join(client)
+        self._membership = Membership(client)
         override = settings.worker_redis_url
-        self.redis_url: str = override.get_secret_value() if override else welcome["redis_url"]
-        self._lease_seconds: float = welcome["lease_seconds"]
-        self.beat_seconds = min(2.0, self._lease_seconds / 5)
+        self.redis_url: str = override.get_secret_value() if override else self._membership.redis_url
+        self.beat_seconds = min(2.0, self._membership.lease_seconds / 5)
         try:
             self._store = Store(self.redis_url)
             self._store.connection.check_format()
         except (RedisError, ValueError) as error:
             raise GpuyardError(f"Redis is out of reach ({error}). GPUYARD_WORKER_REDIS_URL sets its address.") from None
         launcher.await_warm()
-        cache = InputCache(self._folder.cache, settings.cache_size)
-        self._site = Site(offer.name, self._store, client.http, cache, launcher, self._folder.scratch, settings)
+        monitor = Monitor(choose_hardware(offer, launcher), settings.quarantine_seconds)
+        for card in monitor.cards:
+            for problem in {card.problem, *card.cannot.values()} - {None}:
+                log.warning("%s: %s", card.uuid, problem)
+        self._site = Site(
+            offer=offer,
+            settings=settings,
+            folder=self._folder,
+            store=self._store,
+            http=client.http,
+            cache=InputCache(self._folder.cache, settings.cache_size),
+            launcher=launcher,
+            monitor=monitor,
+            isolation=Isolation(launcher, self._folder),
+            environments=Environments(self._folder.environments),
+            advert=self._advert,
+            beat=self.beat,
+            withdraw=self._withdraw,
+        )
         self._held: dict[LeaseId, HeldLease] = {}
-        # Held while a beat is sent or the set of attempts changes, so that neither comes after `stop` has begun.
+        # Held while a beat is sent or the set of attempts changes, so that neither comes after `quit` has begun.
         self._changing = threading.Condition()
         self._stopping = self._online = False
         self._name_taken_since: float | None = None
+        threading.Thread(target=self._membership.keep, args=[self.beat_seconds, self.quit], daemon=True).start()
         threading.Thread(target=self._hear_stops, daemon=True).start()
+        threading.Thread(target=monitor.watch, args=[min(1, self.beat_seconds), self.beat], daemon=True).start()
 
     def beat(self) -> None:
-        advert = self._advert()
         with self._changing, suppress(RedisError):
-            if self._stopping:
+            if self._stopping or not self._membership.in_touch:
                 return
+            advert = self._advert()
             if not self._store.workers.beat(advert, self._folder.identity):
                 self._wait_for_name()
             elif not self._online:
@@ -77,7 +100,7 @@ class Node:
         with self._changing:
             self._held[lease_id] = lease
             if self._stopping:
-                lease.end(Ending.HANDED_BACK)
+                lease.end(HANDED_BACK)
         try:
             Attempt(self._site, lease).run()
         finally:
@@ -86,20 +109,34 @@ class Node:
                 del self._held[lease_id]
                 self._changing.notify_all()
 
-    def stop(self) -> None:
-        """Leaves first, so that the jobs it hands back are not sent here again."""
+    def quit(self, status: int = 2) -> NoReturn:
+        """Leaves first, so that the jobs it hands back are not sent here again. Then ends the process."""
         with self._changing:
             self._stopping = True
             with suppress(RedisError):
                 self._store.workers.leave(self.boot)
             log.info("Stopping, and handing back %s.", counted(len(self._held), "job"))
             for lease in self._held.values():
-                lease.end(Ending.HANDED_BACK)
-            self._changing.wait_for(lambda: not self._held, timeout=self._site.settings.grace_seconds + 5)
+                lease.end(HANDED_BACK)
+            self._changing.wait_for(
+                lambda: not self._held, timeout=self._site.settings.grace_seconds + _LAST_UPLOADS_SECONDS
+            )
         self._site.launcher.close()
+        # Celery's own shutdown would wait for a broker that may be gone, and it holds nothing that matters.
+        os._exit(status)
+
+    def _withdraw(self) -> None:
+        with self._changing, suppress(RedisError):
+            self._membership.in_touch = False
+            self._store.workers.leave(self.boot)
 
     def _advert(self) -> Worker:
-        driver, cards = read_cards()
+        monitor = self._site.monitor
+        no_conda = "has no micromamba, mamba or conda on its PATH to build the environment with."
+        lacks: dict[Feature, str | None] = {
+            "isolation": self._site.isolation.problem,
+            "conda": None if find_conda() else no_conda,
+        }
         disk = shutil.disk_usage(self._folder.root).free + self._site.cache.size()
         step = GIB if disk > 8 * GIB else 16 * MIB
         return Worker(
@@ -110,8 +147,13 @@ class Node:
             disk=disk // step * step,
             labels=self._offer.labels,
             kinds=list(KINDS),
-            driver=driver,
-            gpus=cards,
+            mounts=sorted(self._offer.mounts),
+            lacks={feature: reason for feature, reason in lacks.items() if reason},
+            driver=monitor.reading.driver,
+            cuda=monitor.reading.cuda,
+            driver_problem=monitor.reading.problem,
+            simulated=monitor.hardware.simulated,
+            gpus=monitor.cards,
         )
 
     def _wait_for_name(self) -> None:
@@ -119,7 +161,7 @@ class Node:
         if self._name_taken_since is None:
             self._online, self._name_taken_since = False, time.monotonic()
             log.warning("Another worker is online as %s. Waiting one lease, in case it has died.", self._offer.name)
-        elif time.monotonic() - self._name_taken_since > self._lease_seconds + 2 * self.beat_seconds:
+        elif time.monotonic() - self._name_taken_since > self._membership.lease_seconds + 2 * self.beat_seconds:
             log.error("Another live worker is named %s. Give this one another --name.", self._offer.name)
             os._exit(2)
 
@@ -129,12 +171,3 @@ class Node:
             for lease_id, lease in list(self._held.items()):
                 if message is None or message[1] == str(lease_id):
                     lease.renew_now()
-
-
-def _join(client: gpuyard.Client) -> Any:
-    """Servers and workers may start in any order."""
-    try:
-        return client.request("POST", "/v1/workers/join")
-    except gpuyard.UnreachableError as error:
-        log.warning("%s Trying for another minute.", error)
-        return patiently(lambda: client.http.call("POST", "/v1/workers/join"), 60)

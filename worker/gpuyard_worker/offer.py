@@ -1,13 +1,18 @@
 """What the operator has this worker offer, and what its host can give."""
 
+import argparse
 import math
 import os
+import socket
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
+from pydantic import DirectoryPath
 
+from gpuyard.words import pairs
 from gpuyard_core.units import Name, Text
-from gpuyard_core.validation import Request
+from gpuyard_core.validation import Request, validate
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -16,6 +21,21 @@ class Offer(Request):
     name: Name
     cpus: int | None = None
     labels: dict[Name, Text] = {}
+    mounts: dict[Name, DirectoryPath] = {}
+    simulate: Path | None = None
+
+
+def parse_offer(arguments: Sequence[str] | None = None) -> Offer:
+    parser = argparse.ArgumentParser("gpuyard worker")
+    parser.add_argument("--name", default=socket.gethostname())
+    parser.add_argument("--cpus", type=int)
+    parser.add_argument("--label", action="append", default=[])
+    parser.add_argument("--mount", action="append", default=[])
+    parser.add_argument("--simulate", type=lambda text: Path(text).absolute())
+    given = vars(parser.parse_args(arguments))
+    given["labels"] = pairs(given.pop("label"))
+    given["mounts"] = {name: Path(path).expanduser().resolve() for name, path in pairs(given.pop("mount")).items()}
+    return validate(Offer, given)
 
 
 def host_cpus() -> int:

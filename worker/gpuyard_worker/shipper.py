@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from gpuyard import RefusedError
+from gpuyard import RefusedError, UnreachableError
 from gpuyard.http import Http
 from gpuyard_core.units import KIB
 from gpuyard_core.wording import format_bytes
@@ -64,5 +64,8 @@ class LogShipper:
                     send = partial(
                         self._http.call, "POST", f"/v1/leases/{self._lease.id}/log", params=query, content=data
                     )
-                    self._lease.insist(send)
-                    self._sent += len(data)
+                    with suppress(UnreachableError):
+                        self._lease.insist(send, patience=1)
+                        self._sent += len(data)
+                        continue
+                    last = closing

@@ -13,6 +13,7 @@ from gpuyard_core.kinds.base import Input
 from gpuyard_core.placement.fleet import Worker
 
 routes = Routes("fleet", PEOPLE)
+for_admins = Routes("draining", ("admin",))
 
 
 class WorkerList(BaseModel):
@@ -22,6 +23,7 @@ class WorkerList(BaseModel):
 class KindInfo(BaseModel):
     name: str
     description: str
+    built_in: bool
     inputs: Mapping[str, Input]
     params: dict[str, Any]
     outputs: Mapping[str, str]
@@ -42,3 +44,20 @@ def list_kinds() -> KindList:
     """Each kind's inputs, the JSON Schema of its parameters, and its outputs"""
     items = [KindInfo(**{**vars(kind), "params": kind.params.model_json_schema()}) for kind in KINDS.values()]
     return KindList(items=items)
+
+
+@for_admins.add("POST /v1/workers/<name>/drain")
+def drain_worker(name: str) -> Worker:
+    """Give a worker no new jobs, and let those it has finish"""
+    return _drain(name, True)
+
+
+@for_admins.add("POST /v1/workers/<name>/undrain")
+def undrain_worker(name: str) -> Worker:
+    """Give a drained worker jobs again"""
+    return _drain(name, False)
+
+
+def _drain(name: str, drained: bool) -> Worker:
+    current().store.workers.drain(name, drained)
+    return next(worker for worker in current().store.workers.known() if worker.name == name)

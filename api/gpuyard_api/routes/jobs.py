@@ -1,20 +1,21 @@
 """Jobs, their logs and their outputs."""
 
-import time
-
 from flask import Response, request
 from pydantic import BaseModel, Field
 
-from gpuyard_api import logs
+from gpuyard_api import logs, why
 from gpuyard_api.admission import Submission
 from gpuyard_api.auth import PEOPLE, caller
+from gpuyard_api.changes import LONGEST_WAIT
 from gpuyard_api.downloads import send
 from gpuyard_api.routing import BYTES, Routes
 from gpuyard_api.server import current
 from gpuyard_api.uploads import parse_json, read_body, receive_form
-from gpuyard_core.errors import NotFoundError
+from gpuyard_core.errors import ConflictError, NotFoundError
 from gpuyard_core.job import Job, State
 from gpuyard_core.kinds import KINDS
+from gpuyard_core.placement.needs import Needs
+from gpuyard_core.placement.why import Why
 from gpuyard_core.spec import Spec
 from gpuyard_core.store.jobs import JobRecord
 from gpuyard_core.units import Text, Wait
@@ -22,7 +23,6 @@ from gpuyard_core.validation import Query
 from gpuyard_core.wording import suggest
 
 routes = Routes("jobs", PEOPLE)
-_LONGEST_WAIT = 300
 _SPEC = {
     "allOf": [Spec],
     "oneOf": [{"properties": {"kind": {"const": name}, "params": kind.params}} for name, kind in KINDS.items()],
@@ -36,7 +36,13 @@ _FORM = {
 
 
 class SubmitQuery(Query):
-    pass
+    dry_run: bool = False
+    """Say what the job needs and where it would run, and make none."""
+
+
+class DryRun(BaseModel):
+    needs: Needs
+    why: Why
 
 
 class SubmitHeaders(BaseModel):
@@ -52,7 +58,7 @@ class ListQuery(Query):
 
 
 class WaitQuery(Query):
-    wait: Wait = Field(0, description=f"Answer once the job has ended, or after this long (at most {_LONGEST_WAIT} s).")
+    wait: Wait = Field(0, description=f"Answer once the job has ended, or after this long (at most {LONGEST_WAIT} s).")
 
 
 class LogQuery(Query):
@@ -66,11 +72,14 @@ class JobPage(BaseModel):
 
 
 @routes.add("POST /v1/jobs", 201, takes={"application/json": _SPEC, "multipart/form-data": _FORM})
-def submit_job(query: SubmitQuery, headers: SubmitHeaders) -> Job:
+def submit_job(query: SubmitQuery, headers: SubmitHeaders) -> Job | DryRun:
     """Submit a job"""
     spec, parts = receive_form() if request.mimetype == "multipart/form-data" else (parse_json(read_body()), {})
-    job_id = Submission(current(), caller(), spec, parts).submit(headers.key)
-    return _find(job_id).job
+    submission = Submission(current(), caller(), spec, parts)
+    if query.dry_run:
+        checked, _, needs = submission.check()
+        return DryRun(needs=needs, why=why.of_proposal(current(), checked, needs, caller()))
+    return _find(submission.submit(headers.key)).job
 
 
 @routes.add("GET /v1/jobs")
@@ -84,19 +93,14 @@ def list_jobs(query: ListQuery) -> JobPage:
 @routes.add("GET /v1/jobs/<job_id>")
 def get_job(job_id: str, query: WaitQuery) -> Job:
     """A job"""
-    deadline = time.monotonic() + min(query.wait, _LONGEST_WAIT)
-    with current().changes.watching(job_id) as changed:
-        while not (job := _find(job_id).job).ended and (left := deadline - time.monotonic()) > 0:
-            changed.wait(left)
-            changed.clear()
-    return job
+    return current().changes.await_(job_id, lambda: _find(job_id).job, lambda job: job.ended, query.wait)
 
 
 @routes.add("GET /v1/jobs/<job_id>/logs", gives={"text/plain": {"type": "string"}})
 def get_log(job_id: str, query: LogQuery) -> Response:
     """A job's log, over all its attempts"""
-    read = logs.follow if query.follow else logs.read
-    stream = read(current(), _find(job_id).job.id, query.offset)
+    asked = (current(), _find(job_id).job.id, query.offset)
+    stream = logs.follow(*asked, request.environ["gunicorn.socket"]) if query.follow else logs.read(*asked)
     return Response(stream, mimetype="text/plain", headers={"X-Accel-Buffering": "no"})
 
 
@@ -115,6 +119,24 @@ def cancel_job(job_id: str) -> Job:
     """Cancel a job, unless it has ended"""
     current().store.jobs.cancel(_find(job_id).job.id)
     return _find(job_id).job
+
+
+@routes.add("POST /v1/jobs/<job_id>/retry", 201)
+def retry_job(job_id: str, headers: SubmitHeaders) -> Job:
+    """Submit an ended job's spec again, as a new job"""
+    record = _find(job_id)
+    if not record.job.ended:
+        raise ConflictError(f"Job {job_id} has not ended.", "job_unfinished")
+    # An admin who retries a user's script must not thereby lend it an admin's trust.
+    role = min(caller().role, record.role, key=PEOPLE.index)
+    as_before = caller().model_copy(update={"owner": record.job.owner, "role": role})
+    return _find(Submission(current(), as_before, record.job.spec.model_dump(mode="json"), {}).submit(headers.key)).job
+
+
+@routes.add("GET /v1/jobs/<job_id>/why")
+def get_why(job_id: str) -> Why:
+    """Why a job waits, and what each worker makes of it"""
+    return why.of_job(current(), _find(job_id), caller())
 
 
 @routes.add("DELETE /v1/jobs/<job_id>", 204)

@@ -1,5 +1,9 @@
 """What workers ask of the API: where Redis is, and the files of the attempts that they hold."""
 
+from collections.abc import Callable
+from itertools import chain
+from urllib.parse import urlsplit
+
 from flask import Response
 from pydantic import BaseModel, Field
 
@@ -7,12 +11,13 @@ from gpuyard_api import logs
 from gpuyard_api.downloads import send
 from gpuyard_api.routing import BYTES, Routes
 from gpuyard_api.server import current
-from gpuyard_api.uploads import read_body, receive_body
-from gpuyard_core.errors import NotFoundError
-from gpuyard_core.job import LeaseId, new_id
+from gpuyard_api.uploads import parse_json, read_body, receive_body
+from gpuyard_core.errors import ConflictError, NotFoundError
+from gpuyard_core.job import LeaseId, Stored, new_id
+from gpuyard_core.store.connection import WORKER_USER
 from gpuyard_core.store.leases import StaleLeaseError
 from gpuyard_core.units import OutputName
-from gpuyard_core.validation import Query
+from gpuyard_core.validation import Query, Request, validate
 
 routes = Routes("workers", ("worker", "admin"))
 
@@ -26,6 +31,11 @@ class OutputQuery(Query):
     name: OutputName
 
 
+class CheckpointChange(Request):
+    fresh: list[str]
+    removed: list[str]
+
+
 class AppendQuery(Query):
     offset: int = Field(ge=0, lt=2**40)
     last: bool = False
@@ -35,15 +45,22 @@ class AppendQuery(Query):
 def join() -> Welcome:
     """Where a worker finds Redis"""
     settings = current().settings
-    url = settings.worker_redis_url or settings.redis_url
-    return Welcome(redis_url=url.get_secret_value(), lease_seconds=settings.lease_seconds)
+    url = urlsplit((settings.worker_redis_url or settings.redis_url).get_secret_value())
+    # The server's own credentials are never handed out: they reach the tokens.
+    if not (settings.worker_redis_url and url.password):
+        if password := current().store.connection.worker_password():
+            url = url._replace(netloc=f"{WORKER_USER}:{password}@{url.netloc.rpartition('@')[2]}")
+        elif not settings.worker_redis_url:
+            raise ConflictError("The server cannot make a Redis user for workers. Set its GPUYARD_WORKER_REDIS_URL.")
+    return Welcome(redis_url=url.geturl(), lease_seconds=settings.lease_seconds)
 
 
 @routes.add("GET /v1/leases/<lease>/inputs/<sha256>", gives=BYTES)
 def fetch_input(lease: str, sha256: str) -> Response:
-    """One of the running attempt's inputs"""
-    inputs = current().store.jobs.get(_held(lease).job).inputs
-    for file in (file for files in inputs.values() for file in files if file.sha256 == sha256):
+    """One of the running attempt's inputs or checkpoints"""
+    job_id, store = _held(lease).job, current().store
+    files = chain(*store.jobs.get(job_id).inputs.values(), store.checkpoints.saved(job_id))
+    for file in (file for file in files if file.sha256 == sha256):
         return send(file)
     raise NotFoundError("The job has no such input.")
 
@@ -51,19 +68,41 @@ def fetch_input(lease: str, sha256: str) -> Response:
 @routes.add("POST /v1/leases/<lease>/outputs", 204, takes=BYTES)
 def add_output(lease: str, query: OutputQuery) -> None:
     """Store one of the running attempt's outputs"""
-    held, storage = _held(lease), current().storage
-    output = storage.keep(receive_body(), f"jobs/{held.job}/{new_id()}", query.name)
-    try:
-        current().store.leases.add_output(held, output)
-    except StaleLeaseError:
-        storage.remove(output.path)
-        raise
+    _receive(lease, query.name, current().store.leases.add_output)
+
+
+@routes.add("POST /v1/leases/<lease>/checkpoints/staged", 204, takes=BYTES)
+def stage_checkpoint(lease: str, query: OutputQuery) -> None:
+    """Store a file that is to become a checkpoint"""
+    _receive(lease, query.name, current().store.checkpoints.stage)
+
+
+@routes.add("POST /v1/leases/<lease>/checkpoints", 204, takes={"application/json": CheckpointChange})
+def save_checkpoints(lease: str) -> None:
+    """Make staged files the job's checkpoints, all at once"""
+    change = validate(CheckpointChange, parse_json(read_body()))
+    _remove(current().store.checkpoints.save(_held(lease), change.fresh, change.removed))
 
 
 @routes.add("POST /v1/leases/<lease>/log", 204, takes=BYTES)
 def append_log(lease: str, query: AppendQuery) -> None:
     """Add to the job's log"""
     logs.append(current(), _held(lease), query.offset, read_body(), query.last)
+
+
+def _receive(lease: str, name: str, record: Callable[[LeaseId, Stored], list[Stored] | None]) -> None:
+    held = _held(lease)
+    file = current().storage.keep(receive_body(), f"jobs/{held.job}/{new_id()}", name)
+    try:
+        _remove(record(held, file) or [])
+    except StaleLeaseError:
+        _remove([file])
+        raise
+
+
+def _remove(files: list[Stored]) -> None:
+    for file in files:
+        current().storage.remove(file.path)
 
 
 def _held(text: str) -> LeaseId:

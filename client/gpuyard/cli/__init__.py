@@ -1,17 +1,19 @@
 """The `gpuyard` command."""
 
 import sys
+import warnings
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from gpuyard.cli import fleet, jobs, stack, submit, tokens
+from gpuyard.cli import fleet, jobs, run, stack, submit, tokens
 from gpuyard.cli.display import print_json, say
+from gpuyard.cli.placement import verdict_lines
 from gpuyard.errors import GpuyardError, JobFailedError, RefusedError, UnreachableError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for commands in (submit, jobs, fleet, stack):
+for commands in (submit, run, jobs, fleet, stack):
     app.add_typer(commands.app)
 app.add_typer(tokens.app, name="token")
 app.add_typer(stack.kernels, name="kernels")
@@ -34,12 +36,20 @@ def _root(
 
 
 def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: say(str(message), style="yellow")
     try:
         app(prog_name="gpuyard")
     except RefusedError as error:
         if "--json" in sys.argv:
             print_json(error.problem)
-        say(*([f"{name}: {reason}" for name, reason in error.fields.items()] or [str(error)]), style="red")
+        if workers := error.problem.get("workers"):
+            say("The job was not accepted: no worker can run it.", style="red")
+            say(
+                *verdict_lines(workers, with_verdict=False),
+                "To have it wait for one that can, add --wait-for-hardware.",
+            )
+        else:
+            say(*([f"{name}: {reason}" for name, reason in error.fields.items()] or [str(error)]), style="red")
         sys.exit(2)
     except (GpuyardError, OSError) as error:
         say(str(error), style="red")

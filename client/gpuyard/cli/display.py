@@ -49,8 +49,8 @@ def state(name: str) -> Text:
     return Text(name, _COLOURS.get(name, "yellow"))
 
 
-def gib(size: float) -> str:
-    return f"{size / 2**30:.1f} GiB"
+def amount(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
 
 
 def span(start: str | None, end: str | None = None) -> str:
@@ -78,7 +78,7 @@ def progress(job: Job) -> str:
     )
 
 
-def print_job(job: Job) -> None:
+def print_job(job: Job, out: Console = out) -> None:
     data = job.data
     name = f" ({data['name']})" if data["name"] else ""
     took = f" in {span(data['created_at'], data['ended_at'])}" if job.ended else ""
@@ -90,6 +90,11 @@ def print_job(job: Job) -> None:
         line = f"{where(attempt)}, {span(attempt['started_at'], attempt['ended_at'])}"
         earlier = attempt["failure"] if attempt["failure"] != job.failure or attempt != data["attempts"][-1] else None
         lines.append((f"attempt {attempt['number']}", line + (f": {earlier['message']}" if earlier else "")))
+        for card in (card for card in attempt["gpus"] if card["utilization"] is not None):
+            peak = f", {amount(card['peak_memory'])} at its peak" if card["peak_memory"] else ""
+            lines.append(("", f"{card['name']}: {card['utilization']:.0f}% busy{peak}"))
+    if job.state == "queued":
+        lines.append(("why", job.why()["summary"]))
     if job.state == "running" and progress(job):
         lines.append(("progress", progress(job)))
     lines += [(key, f"{value:,.7g}" if isinstance(value, float) else str(value)) for key, value in job.result.items()]

@@ -2,24 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from inspect import Parameter
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
 
-from gpuyard.errors import UsageError
+from gpuyard.words import commas, pairs
 
 _METAVARS: dict[object, str] = {int: "N", float: "X", str: "TEXT", list[str]: "A,B,..."}
-
-
-def commas(values: Sequence[str]) -> list[str]:
-    return [part.strip() for value in values for part in value.split(",") if part.strip()]
-
-
-def pairs(values: Sequence[str]) -> dict[str, str]:
-    if wrong := [value for value in values if "=" not in value]:
-        raise UsageError(f"{wrong[0]!r} should be NAME=VALUE.")
-    return dict(value.split("=", 1) for value in values)
 
 
 @dataclass(frozen=True)
@@ -53,6 +43,8 @@ COMMON = [
     Flag("name", str, "A name to know the job by."),
     Flag("tags", list[str], "Tags to find it by.", commas, "tag"),
     Flag("priority", int, "Orders your own jobs: higher starts first."),
+    Flag("timeout", str, "How long an attempt may run, such as 2h.", metavar="DURATION"),
+    Flag("after", list[str], "Jobs that must succeed first.", commas, metavar="JOB"),
     Flag("max_attempts", int, "How often to try it, where a failure may be its own doing."),
     Flag("wait_for_hardware", bool, "Wait, in place of being refused, if no known worker could run it."),
     Flag("resources.device", str, "auto takes a GPU if an online worker has one that fits.", metavar="auto|gpu|cpu"),
@@ -60,8 +52,13 @@ COMMON = [
     Flag("resources.gpu_memory", str, "Memory on each card, such as 8GiB.", metavar="SIZE"),
     Flag("resources.gpu_model", list[str], "Card models, any of which will do, such as A100,H100.", commas),
     Flag("resources.min_capability", str, "The oldest compute capability that will do, such as 7.0."),
+    Flag("resources.archs", list[str], "What your binary was compiled for, such as sm_70,compute_80.", commas),
+    Flag("resources.min_cuda", str, "The CUDA version that the driver must support, such as 12.1."),
+    Flag("resources.share", bool, "Share a card with other jobs, each within its --gpu-memory."),
     Flag("resources.cpus", int, "How many cores."),
-    Flag("resources.memory", str, "Host memory, such as 16GiB.", metavar="SIZE"),
+    Flag("resources.memory", str, "Host memory, such as 16GiB. A job that uses more is stopped.", metavar="SIZE"),
+    Flag("resources.disk", str, "Scratch space, besides that for the inputs.", metavar="SIZE"),
+    Flag("resources.mounts", list[str], "A folder that the worker must offer.", commas, "mount", "NAME"),
     Flag("resources.labels", list[str], "A label that the worker must have.", pairs, "label", "KEY=VALUE"),
 ]
 _TYPES = {"integer": int, "number": float, "boolean": bool, "string": str}
@@ -79,7 +76,9 @@ def kind_flags(kind: Mapping[str, Any]) -> Iterator[Flag]:
             words += " Required."
         elif schema.get("default") not in (None, [], {}):
             words += f" Default: {schema['default']}."
-        if shape["type"] == "array":
+        if shape["type"] == "object":
+            yield Flag(f"params.{name}", list[str], words, pairs, metavar="NAME=VALUE")
+        elif shape["type"] == "array":
             yield Flag(f"params.{name}", list[str], words, commas)
         else:
             yield Flag(f"params.{name}", _TYPES[shape["type"]], words, metavar="|".join(shape.get("enum", ())) or None)
@@ -90,3 +89,11 @@ def fill(spec: dict[str, Any], flags: Sequence[Flag], values: Mapping[str, Any])
         if values[flag.key] is not None:
             section, _, name = flag.place.rpartition(".")
             (spec.setdefault(section, {}) if section else spec)[name] = flag.convert(values[flag.key])
+
+
+def attach(function: Callable[..., None], flags: Sequence[Flag]) -> Callable[..., None]:
+    """Shows Typer one parameter for each flag, in place of the function's `**values`."""
+    parameters = [*list(signature(function).parameters.values())[:-1], *(flag.parameter() for flag in flags)]
+    function.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return function

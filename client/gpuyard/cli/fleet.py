@@ -1,11 +1,12 @@
 """The commands about workers."""
 
+from collections import Counter
 from typing import Any
 
 import typer
 
 from gpuyard.cli import display
-from gpuyard.cli.display import Json, gib
+from gpuyard.cli.display import Json, amount
 from gpuyard.client import Client
 
 app = typer.Typer()
@@ -23,17 +24,44 @@ def workers(as_json: Json = False) -> None:
                 worker["name"] + " (simulated)" * worker["simulated"],
                 display.state(worker["state"]),
                 worker["cpus"],
-                gib(worker["memory"]),
-                "\n".join(map(_card, worker["gpus"])) or "none",
+                amount(worker["memory"]),
+                _cards(worker),
                 " ".join(f"{key}={value}" for key, value in worker["labels"].items()),
             )
             for worker in found
         ]
         display.print_table(("WORKER", "STATE", "CORES", "MEMORY", "GPUS", "LABELS"), rows)
+        for problem in (problem for worker in found for problem in _problems(worker)):
+            display.out.print(display.plain(problem), style="yellow", soft_wrap=True)
     else:
         display.say("No worker has joined. Start one with: gpuyard worker")
 
 
-def _card(card: dict[str, Any]) -> str:
-    status = f"{card['state']}: {card['problem']}" if card["problem"] else f"runs {', '.join(card['kinds'])}"
-    return f"{card['name']} ({card['capability']}, {gib(card['memory'])}) {status}"
+@app.command()
+def drain(worker: str, as_json: Json = False) -> None:
+    """Give a worker no new jobs, and let those it has finish."""
+    found = Client().drain(worker)
+    display.print_json(found) if as_json else print(f"{worker} takes no new jobs until: gpuyard undrain {worker}")
+
+
+@app.command()
+def undrain(worker: str, as_json: Json = False) -> None:
+    """Give a drained worker jobs again."""
+    found = Client().drain(worker, drained=False)
+    display.print_json(found) if as_json else print(f"{worker} is {found['state']}.")
+
+
+def _cards(worker: dict[str, Any]) -> str:
+    alike = Counter(
+        (card["name"], card["capability"], card["memory"], card["state"], *card["kinds"]) for card in worker["gpus"]
+    )
+    lines = [
+        f"{count} x " * (count > 1) + f"{name} ({capability}, {amount(memory)}): {', '.join(kinds) or state}"
+        for (name, capability, memory, state, *kinds), count in alike.items()
+    ]
+    return "\n".join(lines) or "none"
+
+
+def _problems(worker: dict[str, Any]) -> list[str]:
+    of_cards = (problem for card in worker["gpus"] for problem in (card["problem"], *card["cannot"].values()))
+    return [f"{worker['name']}: {each}" for each in dict.fromkeys([worker["driver_problem"], *of_cards]) if each]

@@ -1,16 +1,23 @@
 """Stays with a job until it ends, and reports on it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from copy import copy
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 import typer
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from gpuyard.cli import display
 from gpuyard.cli.display import say
+from gpuyard.client import Client
+from gpuyard.errors import GpuyardError
 from gpuyard.job import Job
+
+Follow = Callable[[Job, TextIO], None]
 
 
 @contextmanager
@@ -22,25 +29,65 @@ def leaving_it_running(job: Job) -> Iterator[None]:
         raise typer.Exit(130) from None
 
 
-def follow_progress(job: Job) -> None:
+def follower_of(kind: str, client: Client) -> Follow:
+    return follow_progress if client.kinds[kind]["built_in"] else follow_log
+
+
+def follow_log(job: Job, stream: TextIO) -> None:
+    for text in job.follow():
+        stream.write(text)
+        stream.flush()
+    job.wait()
+
+
+def follow_progress(job: Job, _: TextIO) -> None:
     words = TextColumn("{task.description}", markup=False)
     columns = (SpinnerColumn(), words, BarColumn(), TimeElapsedColumn())
-    bar = Progress(*columns, console=display.err, transient=True, disable=not display.err.is_terminal)
-    with leaving_it_running(job), bar:
+    with Progress(*columns, console=display.err, transient=True, disable=not display.err.is_terminal) as bar:
         task = bar.add_task(job.state, total=None)
-        while not job.refresh(wait=0.3 if display.err.is_terminal else 5).ended:
+        while not job.refresh(wait=0.3 if display.err.is_terminal else 30).ended:
             made = job.data["progress"] or {}
             place = f" on {display.where(job.data['attempts'][-1])}" if job.state == "running" else ""
             description = f"{job.state}{place}  {display.progress(job)}"
             bar.update(task, description=description, completed=made.get("done", 0), total=made.get("total"))
 
 
-def conclude(job: Job, folder: Path | None, as_json: bool) -> NoReturn:
-    """Prints an ended job, saves its outputs if asked, and exits with its status."""
-    display.print_json(job.data) if as_json else display.print_job(job)
+def conclude(job: Job, follow: Follow, folder: Path | None, as_json: bool, greeting: str | None = None) -> NoReturn:
+    """Follows a job to its end, prints it, saves its outputs if asked, and exits with its status."""
+    with leaving_it_running(job), _explaining_waits(copy(job)):
+        if greeting:
+            say(greeting)
+        follow(job, sys.stderr if as_json else sys.stdout)
+    if as_json:
+        display.print_json(job.data)
+    else:
+        # A script's standard output is its own.
+        display.print_job(job, display.err if follow is follow_log else display.out)
     if job.outputs and folder:
         job.download(folder)
         say(f"Saved the outputs in {folder}")
     elif job.outputs and not as_json:
         say(f"Fetch the outputs with: gpuyard get {job.id}")
     raise typer.Exit(0 if job.state == "succeeded" else 1)
+
+
+@contextmanager
+def _explaining_waits(job: Job) -> Iterator[None]:
+    """Says why, whenever the job is found waiting for a new reason."""
+    done = threading.Event()
+
+    def explain() -> None:
+        said: object = None
+        while not done.wait(1 if said is None else 5):
+            with suppress(GpuyardError):
+                why = job.why() if job.refresh().state == "queued" else None
+                reason = why and ([each["code"] for each in why["workers"]], why["waits_for"], why["ahead"])
+                if why and reason != said and not done.is_set():
+                    say(why["summary"], style="yellow")
+                said = reason or ()
+
+    threading.Thread(target=explain, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

@@ -9,7 +9,9 @@ import typer
 
 from gpuyard.cli import display
 from gpuyard.cli.display import Json, print_json, say
-from gpuyard.cli.following import conclude, follow_progress, leaving_it_running
+from gpuyard.cli.following import conclude, follow_log, follow_progress, follower_of, leaving_it_running
+from gpuyard.cli.placement import print_why
+from gpuyard.cli.submit import Detach, Out
 from gpuyard.client import Client
 
 app = typer.Typer()
@@ -56,27 +58,31 @@ def show(job_id: JobId, as_json: Json = False) -> None:
 
 
 @app.command()
+def why(job_id: JobId, as_json: Json = False) -> None:
+    """Say why a job waits, and what each worker makes of it."""
+    found = Client().job(job_id).why()
+    print_json(found) if as_json else print_why(found)
+
+
+@app.command()
 def logs(
     job_id: JobId, follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False
 ) -> None:
     """Print a job's log."""
     job = Client().job(job_id)
     with leaving_it_running(job):
-        for text in job.follow() if follow else [job.logs()]:
-            sys.stdout.write(text)
-            sys.stdout.flush()
+        follow_log(job, sys.stdout) if follow else print(job.logs(), end="")
 
 
 @app.command()
 def wait(
     job_id: JobId,
-    out: Annotated[Path | None, typer.Option(file_okay=False, help="Save the outputs in this folder.")] = None,
+    out: Out = None,
     as_json: Json = False,
 ) -> None:
     """Wait until a job has ended."""
     job = Client().job(job_id)
-    follow_progress(job)
-    conclude(job, out, as_json)
+    conclude(job, follow_progress, out, as_json)
 
 
 @app.command()
@@ -98,6 +104,17 @@ def cancel(job_id: JobId, as_json: Json = False) -> None:
     job = Client().job(job_id).cancel()
     outcome = "is cancelled" if job.state == "cancelled" else f"had already {job.state}"
     print_json(job.data) if as_json else print(f"Job {job.id} {outcome}.")
+
+
+@app.command()
+def retry(job_id: JobId, out: Out = None, detach: Detach = False, as_json: Json = False) -> None:
+    """Submit an ended job again, as a new job."""
+    client = Client()
+    job = client.job(job_id).retry()
+    if detach:
+        print_json(job.data) if as_json else print(job.id)
+    else:
+        conclude(job, follower_of(job.data["kind"], client), out, as_json, greeting=f"Submitted job {job.id}")
 
 
 @app.command()

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
+from rich.text import Text
 
-from gpuyard.cli.display import say
+from gpuyard.cli.display import Json, out, plain, print_json, say
 from gpuyard.config import find_server, home
+from gpuyard.doctor import examine
 from gpuyard.stack import programs
 
 app = typer.Typer()
@@ -21,6 +23,8 @@ Cpus = Annotated[int | None, typer.Option(min=1, help="How many cores the worker
 Labels = Annotated[
     list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="A label that jobs can ask for.")
 ]
+Mounts = Annotated[list[str] | None, typer.Option("--mount", metavar="NAME=PATH", help="A folder to offer to jobs.")]
+Simulate = Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="Take the cards from this file.")]
 
 
 @app.command()
@@ -31,13 +35,15 @@ def up(
     name: Name = None,
     cpus: Cpus = None,
     label: Labels = None,
+    mount: Mounts = None,
+    simulate: Simulate = None,
 ) -> None:
     """Run Redis, the server and a worker on this host, with their state in GPUYARD_HOME."""
     programs.require("server", *(() if no_worker else ("worker",)))
     # It imports modules that only Unix has.
     from gpuyard.stack.up import up
 
-    up(host, port, None if no_worker else _flags(name=name, cpus=cpus, label=label))
+    up(host, port, None if no_worker else _flags(name=name, cpus=cpus, label=label, mount=mount, simulate=simulate))
 
 
 @app.command()
@@ -50,11 +56,29 @@ def server(host: Host = "127.0.0.1", port: Port = 8750) -> None:
 
 
 @app.command()
-def worker(name: Name = None, cpus: Cpus = None, label: Labels = None) -> None:
+def worker(
+    name: Name = None, cpus: Cpus = None, label: Labels = None, mount: Mounts = None, simulate: Simulate = None
+) -> None:
     """Run a worker, for the server at GPUYARD_URL."""
     programs.require("worker")
     find_server()
-    _become(programs.module("gpuyard_worker", *_flags(name=name, cpus=cpus, label=label)))
+    _become(
+        programs.module("gpuyard_worker", *_flags(name=name, cpus=cpus, label=label, mount=mount, simulate=simulate))
+    )
+
+
+@app.command()
+def doctor(simulate: Simulate = None, as_json: Json = False) -> None:
+    """Check the server, Redis, the disk, the driver and each card. Exits with 1 if it finds a fault."""
+    findings = list(examine(_flags(simulate=simulate)))
+    if as_json:
+        print_json({"items": [finding._asdict() for finding in findings]})
+    for subject, status, message, remedy in [] if as_json else findings:
+        colour = {"ok": "green", "note": "yellow", "fault": "red"}[status]
+        out.print(Text.assemble((f"{status:7}", colour), f"{subject:11}", plain(message)), soft_wrap=True)
+        if remedy:
+            out.print(plain(" " * 18 + remedy), soft_wrap=True)
+    raise typer.Exit(int(any(finding.status == "fault" for finding in findings)))
 
 
 @kernels.command()

@@ -1,16 +1,15 @@
 """`gpuyard submit`, whose flags come from the server's description of the kind."""
 
 import argparse
-import inspect
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from gpuyard.cli import flags
-from gpuyard.cli.display import Json, print_json, say
-from gpuyard.cli.following import conclude, follow_progress
+from gpuyard.cli.display import Json, print_json
+from gpuyard.cli.following import Follow, conclude, follower_of
+from gpuyard.cli.placement import print_dry_run
 from gpuyard.client import Client
 from gpuyard.errors import UsageError
 from gpuyard.specfile import read_spec
@@ -18,6 +17,7 @@ from gpuyard.specfile import read_spec
 app = typer.Typer()
 Out = Annotated[Path | None, typer.Option(file_okay=False, help="Save the outputs in this folder.")]
 Detach = Annotated[bool, typer.Option("--detach", "-d", help="Print the job's id, and do not follow it.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what it needs and where it would run, and make no job.")]
 _PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
@@ -48,33 +48,30 @@ def submit(context: typer.Context) -> None:
         file: Annotated[Path | None, typer.Option("--file", "-f", help="A spec in YAML or JSON.")] = None,
         out: Out = None,
         detach: Detach = False,
+        dry_run: DryRun = False,
         as_json: Json = False,
         **values: Any,
     ) -> None:
         flags.fill(spec, known, values)
-        _submit(client, spec, out, detach, as_json)
+        send(client, spec, follower_of(kind["name"], client), out, detach, dry_run, as_json)
 
     command = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     helping = {"help_option_names": ["-h", "--help"]}
-    command.command(help=kind["description"], context_settings=helping)(_with_flags(submit_kind, known))
+    command.command(help=kind["description"], context_settings=helping)(flags.attach(submit_kind, known))
     command(arguments, prog_name=f"gpuyard submit {kind['name']}")
 
 
-def _with_flags(function: Callable[..., None], known: Sequence[flags.Flag]) -> Callable[..., None]:
-    """Shows Typer one parameter for each flag, in place of the function's `**values`."""
-    parameters = [*list(inspect.signature(function).parameters.values())[:-1], *(flag.parameter() for flag in known)]
-    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return function
-
-
-def _submit(client: Client, spec: dict[str, Any], out: Path | None, detach: bool, as_json: bool) -> None:
+def send(
+    client: Client, spec: dict[str, Any], follow: Follow, out: Path | None, detach: bool, dry_run: bool, as_json: bool
+) -> None:
     if detach and out:
         raise UsageError("--out waits for the job, and --detach does not. Use `gpuyard wait JOB --out DIR` later.")
+    if dry_run:
+        found = client.dry_run(spec)
+        print_json(found) if as_json else print_dry_run(found)
+        return
     job = client.submit_spec(spec)
     if detach:
         print_json(job.data) if as_json else print(job.id)
         return
-    say(f"Submitted job {job.id}")
-    follow_progress(job)
-    conclude(job, out, as_json)
+    conclude(job, follow, out, as_json, greeting=f"Submitted job {job.id}")

@@ -29,22 +29,20 @@ def find_redis() -> str:
 
 
 class LocalRedis:
-    """Keeps its port and passwords from one start to the next, so that other workers on this host reconnect."""
+    """Keeps its port and password from one start to the next, so that other workers on this host reconnect."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.log = folder, folder / "redis.log"
         saved = folder / "access.json"
         access = json.loads(saved.read_text()) if saved.exists() else {}
         self.port = _free_port(access.get("port", 0))
-        server, worker = (access.get(user) or secrets.token_hex(24) for user in ("server", "worker"))
-        write_private(saved, json.dumps({"port": self.port, "server": server, "worker": worker}))
-        self.url = f"redis://:{server}@127.0.0.1:{self.port}/0"
-        self.worker_url = f"redis://worker:{worker}@127.0.0.1:{self.port}/0"
+        self._password = access.get("password") or secrets.token_hex(24)
+        write_private(saved, json.dumps({"port": self.port, "password": self._password}))
+        self.url = f"redis://:{self._password}@127.0.0.1:{self.port}/0"
         settings = [
             "bind 127.0.0.1",
             f"port {self.port}",
-            f"requirepass {server}",
-            f"user worker on >{worker} ~gy:* &gy:* +@all -@admin -@dangerous",
+            f"requirepass {self._password}",
             # With `everysec`, a kill loses writes that were acknowledged.
             "appendonly yes",
             "appendfsync always",
@@ -54,7 +52,6 @@ class LocalRedis:
         ]
         write_private(folder / "redis.conf", "\n".join(settings) + "\n")
         self.command = [find_redis(), str(folder / "redis.conf"), "--dir", str(folder)]
-        self._password = server
 
     def answers(self) -> bool:
         """False too while it loads its data."""

@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -96,7 +97,7 @@ def _start(stack: ExitStack, host: str, port: int, worker_arguments: Sequence[st
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
     lock = stack.enter_context((home / "up.lock").open("w"))
     _acquire(lock)
-    listener, url = programs.listen(host, port)
+    listener, url = _listen(host, port)
     stack.enter_context(listener)
     config.login_path().unlink(missing_ok=True)
 
@@ -105,7 +106,7 @@ def _start(stack: ExitStack, host: str, port: int, worker_arguments: Sequence[st
 
     environment = {**os.environ, "GPUYARD_HOME": str(home)}
     environment.pop("GPUYARD_ADMIN_TOKEN", None)
-    of_server = {**environment, "GPUYARD_REDIS_URL": redis.url, "GPUYARD_WORKER_REDIS_URL": redis.worker_url}
+    of_server = {**environment, "GPUYARD_REDIS_URL": redis.url}
     server = start("server", programs.server(listener), env=of_server, pass_fds=[lock.fileno(), listener.fileno()])
     server.await_ready(lambda: _is_ready(url))
     token = (home / "admin-token").read_text().strip()
@@ -122,6 +123,14 @@ def _start(stack: ExitStack, host: str, port: int, worker_arguments: Sequence[st
     config.write_private(config.login_path(), json.dumps({"url": url, "token": token}) + "\n")
     say(f"gpuyard is ready at {url}, with its state in {home}. Ctrl-C stops it.")
     return parts
+
+
+def _listen(host: str, port: int) -> tuple[socket.socket, str]:
+    """For port 0, the last start's if that is free, so that other workers and clients find the server again."""
+    with suppress(OSError, ValueError, KeyError, UsageError):
+        if not port:
+            return programs.listen(host, int(json.loads(config.login_path().read_bytes())["url"].rpartition(":")[2]))
+    return programs.listen(host, port)
 
 
 def _acquire(lock: IO[str]) -> None:

@@ -15,10 +15,10 @@ import pyarrow as pa
 import pyarrow.compute
 import pyarrow.csv
 
-from gpuyard_core.data.cells import MISSING, is_number, is_text
+from gpuyard_core.data.cells import MISSING
 from gpuyard_core.data.columns import Column, select
 from gpuyard_core.data.dialect import Dialect, find_dialect
-from gpuyard_core.data.layout import Layout, find_layout
+from gpuyard_core.data.layout import Layout, cell_type, exact_layout, find_layout
 from gpuyard_core.data.matrix import Description, Matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.sheet import FOOTER_ROWS, Chunk, Sheet
@@ -30,6 +30,8 @@ SAMPLE_BYTES = MIB
 BLOCK_CHARACTERS = 4 * MIB
 _LONGEST_LINE = 64 * MIB
 _SAMPLE_CELLS = 10_000
+# The SDK writes this above a data frame.
+_EXACT = "#gpuyard:exact\n"
 _ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be"]
 _NULLS = sorted({case for word in MISSING for case in (word, word.upper(), word.title())} | {"NaN"})
 
@@ -71,7 +73,12 @@ def _examine(source: Source, options: TableOptions) -> _Start:
         )
     if re.search(r"(?im)^@relation\s", text) or re.match(r"[+-]?[\d.]+( +\d+:[^\s:]+){2,} *\n", text):
         raise source.foreign("is in the ARFF or libsvm format")
-    dialect = find_dialect(source.name, "".join(islice(io.StringIO(text), 60)), options)
+    exact = text.startswith(_EXACT)
+    dialect = (
+        Dialect(source.name, ",")
+        if exact
+        else find_dialect(source.name, "".join(islice(io.StringIO(text), 60)), options)
+    )
     rows, cells = [], 0
     for row in dialect.rows(text):
         rows.append(row)
@@ -80,7 +87,9 @@ def _examine(source: Source, options: TableOptions) -> _Start:
             break
     if not rows:
         raise BadInputError(f"{source.name} has no rows of numbers")
-    layout = find_layout(source.name, rows, options)
+    layout = (
+        exact_layout(source.name, rows[1], rows[2:]) if exact and rows[1:] else find_layout(source.name, rows, options)
+    )
     return _Start(decoded.encoding, dialect, layout, len(sample) / max(1, text.count("\n")))
 
 
@@ -99,9 +108,10 @@ def _read(source: Source, start: _Start, options: TableOptions) -> Matrix:
                 sheet.add(parsing.popleft().result())
         for future in parsing:
             sheet.add(future.result())
-    matrix = sheet.finish(list(dialect.rows(text, line)))
+    matrix = sheet.finish(list(dialect.rows(text, line, blank=True)))
     # A column that was empty in the sample has shown its type only now.
-    learnt = {column: replace(column, type=kind) for column in sheet.unknown if (kind := _type(sheet.texts(column)))}
+    types = {column: cell_type(_counts(sheet.texts(column))) for column in sheet.unknown}
+    learnt = {column: replace(column, type=kind) for column, kind in types.items() if kind != "empty"}
     if not learnt:
         return matrix
     del matrix, sheet
@@ -109,10 +119,8 @@ def _read(source: Source, start: _Start, options: TableOptions) -> Matrix:
     return _read(source, replace(start, layout=layout), options)
 
 
-def _type(texts: Any) -> Any:
-    counts = [(found["values"], found["counts"]) for found in texts.value_counts().to_pylist()]
-    numbers, words = (sum(count for cell, count in counts if test(cell)) for test in (is_number, is_text))
-    return None if not numbers and not words else "number" if numbers >= words else "text"
+def _counts(texts: Any) -> dict[str, int]:
+    return {found["values"]: found["counts"] for found in texts.value_counts().to_pylist()}
 
 
 def _blocks(source: Source, start: _Start) -> Iterator[tuple[int, str]]:
@@ -155,7 +163,7 @@ def _cut(text: str, quote: str) -> int:
 
 
 def _parse(sheet: Sheet, dialect: Dialect, text: str, line: int) -> Chunk:
-    return _parse_plain(sheet, dialect, text) or sheet.parse(dialect.rows(text, line))
+    return _parse_plain(sheet, dialect, text) or sheet.parse(dialect.rows(text, line, blank=True))
 
 
 def _parse_plain(sheet: Sheet, dialect: Dialect, text: str) -> Chunk | None:
@@ -190,6 +198,8 @@ def _parse_plain(sheet: Sheet, dialect: Dialect, text: str) -> Chunk | None:
         texts = parse(sheet.as_text, pa.string())
         parse(trailing, pa.null())
     except pa.ArrowInvalid:
+        return None
+    if dialect.quote in text and len(numbers) != text.count("\n"):
         return None
     if not np.isfinite(numbers).all() and (np.isinf(numbers).any() or np.isnan(numbers).all(axis=1).any()):
         return None

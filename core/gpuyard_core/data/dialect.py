@@ -32,18 +32,30 @@ class Dialect:
         """In whitespace-separated text, any run of spaces and tabs is one separator."""
         return "\n".join(" ".join(line.split()) for line in text.split("\n")) if self.separator == " " else text
 
-    def rows(self, text: str, first_line: int = 1) -> Iterator[Row]:
-        """The rows that are not blank, each with the line that it starts on."""
+    def rows(self, text: str, first_line: int = 1, blank: bool = False) -> Iterator[Row]:
+        """Each row with the line that it starts on. With `blank`, also those that are only separators."""
         lines = io.StringIO(self.tidy(text))
         reader = csv.reader(lines, delimiter=self.separator, quotechar=self.quote, skipinitialspace=True)
         line = first_line
         try:
             for cells in reader:
-                if any(map(str.strip, cells)):
+                if reader.line_num + first_line > line + 1:
+                    self._check_quotes(cells, line)
+                if any(map(str.strip, cells)) or (blank and len(cells) > 1):
                     yield Row(line, cells)
                 line = first_line + reader.line_num
         except csv.Error as error:
             raise BadInputError(f"{self.file}, line {line}: a quote is never closed ({error})") from None
+
+    def _check_quotes(self, cells: list[str], line: int) -> None:
+        """Two stray quotes make one cell of all the rows between them."""
+        for index, cell in enumerate(cells):
+            first, line_break, _ = cell.partition("\n")
+            rest = first.split(self.separator)[1:]
+            if line_break and len(rest) == len(cells) - index - 1 and 2 * sum(map(is_number, rest)) >= len(rest) > 0:
+                raise BadInputError(
+                    f"{self.file}, line {line}: a quote opens here and swallows the rows below; remove it"
+                )
 
 
 def find_dialect(file: str, text: str, options: TableOptions) -> Dialect:

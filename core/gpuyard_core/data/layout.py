@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -12,7 +12,9 @@ from gpuyard_core.data.columns import MOST_COLUMNS, Column, ColumnType
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError
 
-_IDENTIFIER = re.compile(r"(?i:(^|[\s_.-])(id|idx|index|rowid)$|^(row|no\.?|nr\.?|#|unnamed: 0)$)|[a-z]I[Dd]$")
+_IDENTIFIER = re.compile(r"(?i:(^|[\s_.-])id$|^(idx|index|row|rowid|no\.?|nr\.?|#|unnamed: 0)$)|[a-z]I[Dd]$")
+# What a row of units has in a column of text.
+_NO_UNIT = re.compile(r"(?i)[(\[].*[)\]]|units?:?|einheit|text|str(ing)?|name|label|category|date|[ymd/.-]{6,10}")
 
 
 class Row(NamedTuple):
@@ -25,7 +27,13 @@ class Row(NamedTuple):
 
     @property
     def is_comment(self) -> bool:
-        return bool(re.match(r"\s*(#(\s|#|$)|#[a-z]|//|%\s)", self.cells[0])) and not is_missing(self.cells[0])
+        first = self.cells[0].lstrip()
+        # #love,10,20 is a row about a hashtag.
+        is_tag = first.startswith("#") and any(map(is_number, self.cells[1:]))
+        return bool(
+            re.match(r"#(\s|#|$)|//|%\s", first)
+            or (re.match(r"#[A-Za-z]", first) and not is_tag and not is_missing(first))
+        )
 
     def quote(self) -> str:
         text = ", ".join(cell.strip() for cell in self.cells if cell.strip())
@@ -42,6 +50,8 @@ class Layout:
     # The rows before the data, other than the header, each with what it was taken for.
     above: list[tuple[Row, str]]
     sample: list[Row]
+    # Written by a program as a header and rows, so that no row is a title, a comment or a total.
+    exact: bool = False
 
 
 def usual_width(rows: Sequence[Row]) -> int:
@@ -54,7 +64,7 @@ def usual_width(rows: Sequence[Row]) -> int:
 def number_columns(rows: Sequence[Row], width: int) -> list[int]:
     """Goes by the rows that hold a number, since titles, headers and footnotes say nothing of a column's type."""
     data = [row.cells for row in rows if len(row.cells) == width and any(map(is_number, row.cells))]
-    return [index for index, cells in enumerate(zip(*data, strict=True)) if _type(cells) == "number"]
+    return [index for index, cells in enumerate(zip(*data, strict=True)) if cell_type(cells) == "number"]
 
 
 def find_layout(file: str, rows: Sequence[Row], options: TableOptions) -> Layout:
@@ -71,27 +81,48 @@ def find_layout(file: str, rows: Sequence[Row], options: TableOptions) -> Layout
     at = _find_header(rows, first, width, numeric, options.header)
     above = [(row, "a title or comment") for row in rows[: at or 0]]
     start = 0 if at is None else at + 1
-    while start < first and _is_remark(rows[start], width, numeric):
+    while start < first and _is_remark(rows[start], width, numeric, at is not None):
         above.append((rows[start], "a title or comment" if at is None else "a row of units"))
         start += 1
     if start >= len(rows):
         raise BadInputError(f"{file} has no rows of numbers")
     sample = [row for row in rows[start:] if len(row.cells) >= width and not row.is_comment]
+    return _with_columns(width, None if at is None else rows[at], above, sample, options)
+
+
+def exact_layout(file: str, header: Row, rows: Sequence[Row]) -> Layout:
+    if not rows:
+        raise BadInputError(f"{file} has no rows")
+    sample = [row for row in rows if len(row.cells) == len(header.cells)]
+    return _with_columns(len(header.cells), header, [], sample, TableOptions(decimal="point"), exact=True)
+
+
+def _with_columns(
+    width: int,
+    header: Row | None,
+    above: list[tuple[Row, str]],
+    sample: list[Row],
+    options: TableOptions,
+    exact: bool = False,
+) -> Layout:
     by_column = [[row.cells[index] for row in sample] for index in range(width)]
-    names = _names(None if at is None else rows[at], width, by_column)
+    names = header.cells if header and exact else _names(header, width, by_column)
+    types = list(map(cell_type, by_column))
     columns = [
-        Column(index, name or str(index + 1), "counter" if _counts_rows(name, cells) else _type(cells))
-        for index, (name, cells) in enumerate(zip(names, by_column, strict=True))
+        Column(index, names[index] or str(index + 1), "counter" if _counts_rows(names[index], cells) else types[index])
+        for index, cells in enumerate(by_column)
     ]
     # A separator at the end of each line makes a column with no name and no cells.
     while len(columns) > 1 and not names[len(columns) - 1] and not "".join(by_column[len(columns) - 1]).strip():
         columns.pop()
-    marks = _marks([cells if _type(cells) == "number" else [] for cells in by_column], options)
-    return Layout(width, columns, marks, None if at is None else rows[at], above, sample)
+    marks = _marks([cells if kind == "number" else [] for cells, kind in zip(by_column, types, strict=True)], options)
+    return Layout(width, columns, marks, header, above, sample, exact)
 
 
-def _type(cells: Sequence[str]) -> ColumnType:
-    numbers, texts = sum(map(is_number, cells)), sum(map(is_text, cells))
+def cell_type(cells: Sequence[str] | Mapping[str, int]) -> ColumnType:
+    """Of a column's cells, or of their counts."""
+    counts = Counter(cells)
+    numbers, texts = (sum(count for cell, count in counts.items() if test(cell)) for test in (is_number, is_text))
     return "empty" if not numbers and not texts else "number" if numbers >= texts else "text"
 
 
@@ -105,9 +136,18 @@ def _is_data(row: Row, width: int, numeric: Sequence[int]) -> bool:
     return whole and 2 * sum(map(is_number, cells)) > len(numeric)
 
 
-def _is_remark(row: Row, width: int, numeric: Sequence[int]) -> bool:
+def _is_remark(row: Row, width: int, numeric: Sequence[int], headed: bool) -> bool:
     cells = _at(row, numeric)
-    has_words = any(map(is_text, cells)) or (row.filled == 1 and is_text(row.cells[0]))
+    # ann,unknown,unknown is a row with odd cells, and not one of units.
+    named = [
+        cell
+        for index, cell in enumerate(row.cells)
+        if index not in numeric and is_text(cell) and not _NO_UNIT.fullmatch(cell.strip())
+    ]
+    is_title = (row.filled == 1 and is_text(row.cells[0]) and (len(row.cells) < width or not headed)) or len(
+        row.cells
+    ) < width - 1
+    has_words = is_title or (any(map(is_text, cells)) and not (named and headed))
     ruled = bool(re.fullmatch(r"[\s:=-]+", "".join(row.cells)))
     return row.is_comment or ruled or (has_words and (not any(map(is_number, cells)) or len(row.cells) < width - 1))
 
@@ -167,17 +207,20 @@ def _names(header: Row | None, width: int, by_column: Sequence[Sequence[str]]) -
         names = names[1:] if names[0] == "#" and len(names) > width else names
     if len(names) < width:
         names = ["", *names] if "".join(by_column[-1]).strip() else [*names, ""]
-    return names[:width]
+    return (names + [""] * width)[:width]
 
 
 def _counts_rows(name: str, cells: Sequence[str]) -> bool:
     """Whether a column goes 1, 2, 3, or is named as an identifier and has a different whole number in each row."""
+    is_identifier = _IDENTIFIER.search(name)
+    if len(cells) < 3 or not (is_identifier or (readings(cells[0]).point or 0) + 1 == readings(cells[1]).point):
+        return False
     # The last row may be one of totals.
     cells = [re.sub(r"[.,]0$", "", cell.strip()) for cell in cells[:-1]]
-    if len(cells) < 2 or not all(cell.isdecimal() and len(cell) < 40 for cell in cells):
+    if not all(cell.isdecimal() and len(cell) < 40 for cell in cells):
         return False
     numbers = [int(cell) for cell in cells]
-    if _IDENTIFIER.search(name):
+    if is_identifier:
         return len(set(numbers)) == len(numbers)
     return len(numbers) >= 9 and numbers[0] <= 1 and all(b - a == 1 for a, b in pairwise(numbers))
 

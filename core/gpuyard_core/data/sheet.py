@@ -53,7 +53,11 @@ class Sheet:
         width, header = self.layout.width, self.layout.header
         data, left_out = [], []
         for row in rows:
-            if header and row.cells == header.cells:
+            if self.layout.exact and len(row.cells) == width:
+                data.append(row)
+            elif not row.filled:
+                left_out.append((row, "blank"))
+            elif header and row.cells == header.cells:
                 left_out.append((row, "the header again"))
             elif row.is_comment and (len(row.cells) != width or not any(map(is_number, self._used(row)))):
                 left_out.append((row, "a comment"))
@@ -78,19 +82,27 @@ class Sheet:
 
     def finish(self, last_rows: Sequence[Row]) -> Matrix:
         """Adds the table's last rows, less any totals and footnotes, and returns the whole."""
-        rows, footer = list(last_rows), []
-        while len(rows) + self._rows > 1 and rows and (what := self._footer(rows[-1])):
-            footer.append((rows.pop(), what))
-        self.add(self.parse(rows[:-1]))
-        last = self.parse(rows[-1:])
-        if len(last.numbers) and self._sums_the_rest(last.numbers[0]):
-            footer.append((rows[-1], "a row of totals"))
-        else:
-            self.add(last)
+        rows, footer = list(last_rows), list[Row]()
+        while not self.layout.exact and rows and len(rows) + self._rows > 1:
+            if not rows[-1].filled:
+                rows.pop()
+                continue
+            footer.insert(0, rows.pop())
+            if not self._is_footnote(footer[0]) and not self._label(footer[0]):
+                break
+        self.add(self.parse(rows))
+        for row in footer:
+            if what := self._footer(row):
+                self._left_out.append((row, what))
+            else:
+                self.add(self.parse([row]))
         if not self._rows:
             raise BadInputError(f"{self.file} has no rows of numbers")
-        left_out = self._left_out + footer[::-1]
-        notes = [f"Line {row.line} left out, as {what}: {row.quote()}" for row, what in left_out[:_MOST_ROW_NOTES]]
+        left_out = self._left_out
+        notes = [
+            f"Line {row.line} left out, as {what}" + f": {row.quote()}" * bool(row.filled)
+            for row, what in left_out[:_MOST_ROW_NOTES]
+        ]
         if len(left_out) > _MOST_ROW_NOTES:
             notes.append(f"{counted(len(left_out) - _MOST_ROW_NOTES, 'more such line')} left out")
         kept = [(column.name, self.texts(column)) for column in self.selection.kept]
@@ -115,28 +127,51 @@ class Sheet:
                 problem += ", as the others are" if mark else "; set decimal to point or comma"
         elif math.isinf(value):
             problem = "is infinite"
-        elif not mark and self.usual_mark == "." and "," in cell and found.comma is not None:
-            problem = f"could be {value:g} or {found.comma:g}; set decimal to point or comma"
+        elif not mark and None not in found and ("," if self.usual_mark == "." else ".") in cell:
+            problem = f"could be {found.point:g} or {found.comma:g}; set decimal to point or comma"
         else:
             return value
         raise BadInputError(f"{self.file}, line {row.line}, column '{column.name}': {cell.strip()[:50]!r} {problem}")
 
     def _footer(self, row: Row) -> str | None:
-        label_at = next((index for index, cell in enumerate(row.cells) if not is_missing(cell)), 0)
-        label = row.cells[label_at].strip()
-        earlier = (other.cells for other in self.layout.sample if other.line < row.line)
-        if _SUMMARY.fullmatch(label) and not any(label in cells[label_at : label_at + 1] for cells in earlier):
-            return "a row of totals"
-        lone = row.filled == 1 and is_text(row.cells[0]) and self.layout.width > 1
-        short = len(row.cells) < len(self.layout.columns) and is_text(label) and not any(map(is_number, row.cells))
-        return "a footnote" if lone or short else None
+        return "a footnote" if self._is_footnote(row) else "a row of totals" if self._summarises(row) else None
 
-    def _sums_the_rest(self, last: NDArray[np.float64]) -> bool:
-        given = np.flatnonzero(~np.isnan(last))
-        # A total stands far outside its column, which one pass over a few rows can rule out.
-        if self._rows < 4 or not (np.abs(last) > 2 * np.fmax.reduce(np.abs(self._numbers[:1000]))).any():
+    def _is_footnote(self, row: Row) -> bool:
+        first = row.cells[0].strip()
+        is_sentence = row.filled == 1 and self.layout.width > 1 and re.search(r"[:*©]|\s.*\s", first)
+        is_short = len(row.cells) < len(self.layout.columns) and not any(map(is_number, row.cells))
+        return is_text(first) and bool(is_sentence or is_short)
+
+    def _label(self, row: Row) -> str | None:
+        """Such as "Total", unless rows above have that as a value."""
+        at = next((index for index, cell in enumerate(row.cells) if not is_missing(cell)), 0)
+        label = row.cells[at].strip()
+        above = (other.cells[at : at + 1] for other in self.layout.sample if other.line < row.line)
+        return label if _SUMMARY.fullmatch(label) and [label] not in above else None
+
+    def _summarises(self, row: Row) -> bool:
+        """A label alone does not make a total: it may be a company's name. The numbers must bear it out."""
+        label, marks = self._label(row), self.layout.marks
+        cells = [
+            (
+                readings(row.cells[c.index]).under(marks[c.index] or self.usual_mark)
+                if c.index < len(row.cells)
+                else None
+            )
+            for c in self.selection.used
+        ]
+        last = np.array(cells, float)
+        if not self._rows or not (given := np.isfinite(last)).any():
+            return bool(label)
+        # A total stands far outside its column, which a few rows can rule out.
+        stands_out = (np.abs(last) > 2 * np.fmax.reduce(np.abs(self._numbers[:1000]))).any()
+        if not label and (self._rows < 4 or not stands_out):
             return False
-        sums = np.zeros(len(last))
+        sums, counts = np.zeros(len(last)), np.zeros(len(last))
         for start in range(0, self._rows, 1 << 14):
             sums += np.nansum(self._numbers[start : start + (1 << 14)], axis=0)
-        return bool(np.allclose(last[given], sums[given], rtol=1e-4))
+            counts += (~np.isnan(self._numbers[start : start + (1 << 14)])).sum(axis=0)
+        if not label:
+            return bool(np.allclose(last[given], sums[given], rtol=1e-4))
+        agrees = np.isclose(last, sums, rtol=5e-3) | np.isclose(last, sums / np.maximum(counts, 1), rtol=5e-3)
+        return bool(agrees[given].any() or stands_out or "median" in label.lower())

@@ -1,6 +1,6 @@
 """The `kmeans` kind's schema and memory estimate."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from pydantic import Field
@@ -13,6 +13,8 @@ from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming
 from gpuyard_core.units import MIB
 from gpuyard_core.validation import Request
 from gpuyard_core.wording import counted
+
+_PROCESS, _CUDA_CONTEXT = 256 * MIB, 512 * MIB
 
 
 class _Fit(Request):
@@ -34,7 +36,8 @@ class KmeansParams(TableOptions, Seeded, _Fit):
     """Parameters of the kmeans kind."""
 
 
-def _examine(params: KmeansParams, sources: Mapping[str, Source]) -> Estimate:
+def _examine(params: KmeansParams, given: Mapping[str, Sequence[Source]]) -> Estimate:
+    sources = {name: source for name, (source,) in given.items()}
     with blaming("data"):
         data = describe(sources["data"], params)
     if data.exact and params.clusters > data.rows:
@@ -46,12 +49,17 @@ def _examine(params: KmeansParams, sources: Mapping[str, Source]) -> Estimate:
         if start.exact and start.rows != params.clusters:
             reason = f"{sources['centroids'].name} has {counted(start.rows, 'row')}, but clusters is {params.clusters}"
             raise InvalidError({"inputs.centroids": reason})
-    cells = data.rows * data.columns
-    centroids = 64 * params.clusters * data.columns
-    return Estimate(
-        memory=1.5 * cells * data.itemsize + 32 * data.rows + centroids + 300 * MIB,
-        gpu_memory=cells * data.itemsize + 32 * data.rows + centroids + 64 * MIB,
-    )
+    return _estimate(data.rows, data.columns, data.itemsize, params.clusters)
+
+
+def _estimate(rows: int, columns: int, itemsize: int, clusters: int) -> Estimate:
+    """Follows the allocations that docs/kernels.md lists."""
+    depth, data = 8 * -(-columns // 8), rows * columns * itemsize
+    sample = min(rows, max(16 * clusters, 8192, 2**18 // depth))
+    bounds = min(4 * rows * -(-clusters // 16), max(64 * MIB, rows * columns // 2, 4 * rows))
+    on_host = data + 10 * rows + bounds + 4 * sample * columns + 100 * clusters * (columns + 16)
+    on_card = data + (4 * depth + 25) * (rows + 128) + sample * (4 * depth + 56) + 96 * (clusters + 128) * depth
+    return Estimate(memory=on_host + _PROCESS, gpu_memory=on_card + _CUDA_CONTEXT)
 
 
 KMEANS = Kind(

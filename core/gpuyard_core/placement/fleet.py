@@ -1,9 +1,15 @@
 """Workers and their cards, as they advertise themselves, and what jobs have booked on them."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
+
+from gpuyard_core.placement.needs import Feature
+
+CardState = Literal["ok", "quarantined", "lost", "unusable"]
 
 
 class Card(BaseModel):
@@ -12,9 +18,13 @@ class Card(BaseModel):
     capability: str
     memory: int
     used_by_others: int = 0
-    state: Literal["ok", "unusable"] = "ok"
-    problem: str | None = None
+    utilization: int | None = Field(None, description="Percent.")
+    mig: bool = False
+    sees_processes: bool = Field(False, description="Whether the worker can tell how much of it each job uses.")
+    state: CardState = "ok"
+    problem: str | None = Field(None, description="Why its state is not `ok`.")
     kinds: list[str] = []
+    cannot: dict[str, str] = Field({}, description="For each kind that it cannot run, why.")
 
 
 class Worker(BaseModel):
@@ -26,8 +36,12 @@ class Worker(BaseModel):
     memory: int
     disk: int
     labels: dict[str, str] = {}
+    mounts: list[str] = []
     kinds: list[str]
+    lacks: dict[Feature, str] = Field({}, description="For each feature that it lacks, why.")
     driver: str | None = None
+    cuda: str | None = Field(None, description="The newest CUDA that its driver supports.")
+    driver_problem: str | None = None
     simulated: bool = False
     gpus: list[Card] = []
 
@@ -38,12 +52,27 @@ class Booking(BaseModel):
     job: str
     owner: str
     worker: str
+    # On the store's clock, in seconds.
+    since: float = 0
     gpus: list[str] = []
+    # Its share of each card, or None if it has them to itself.
+    gpu_share: int | None = None
     cpus: int
+    # A GPU job may use more cores than were free to book.
+    threads: int = 1
     memory: int = 0
     disk: int = 0
+    # Held for a job that still waits. These exist only within one pass over the queue.
+    reserved: bool = False
 
     @property
     def weight(self) -> float:
         """What a second of this booking adds to its owner's usage: a card counts as 1, and so do 32 cores."""
         return len(self.gpus) or self.cpus / 32
+
+
+@dataclass(frozen=True)
+class Fleet:
+    workers: Sequence[Worker]
+    bookings: Sequence[Booking] = ()
+    now: float = 0

@@ -1,106 +1,99 @@
-"""Whether one worker can run one job: now, later or never."""
+"""Whether one worker can run one job: now, later or never. Dispatch, `why`, dry runs and refusals all ask this."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from gpuyard_core.placement.fleet import Booking, Card, Worker
 from gpuyard_core.placement.needs import Needs
-from gpuyard_core.units import MIB, version
+from gpuyard_core.placement.rules import CARD_MARGIN, Misfit, able_cards
 from gpuyard_core.wording import counted, format_bytes
-
-# What a CUDA context takes on a card before the job allocates anything.
-CARD_MARGIN = 256 * MIB
 
 
 @dataclass(frozen=True)
 class Fit:
     worker: Worker
     cards: tuple[Card, ...]
+    shares: bool
     cpus: int
+    threads: int
+    # Of several fits, the smallest is the best.
+    cost: tuple[float, ...]
 
 
-@dataclass(frozen=True)
-class Misfit:
-    verdict: Literal["busy", "never"]
-    code: str
-    message: str
-
-
-def match(needs: Needs, worker: Worker, booked: Sequence[Booking]) -> Fit | Misfit:
-    """`needs.device` must be settled: see `settle_device`."""
+def match(needs: Needs, worker: Worker, booked: Sequence[Booking], shun: Collection[str] = ()) -> Fit | Misfit:
+    """`needs.device` must be settled: see `settle_device`. Cards in `shun` are taken only for want of others."""
     able = able_cards(needs, worker)
     if isinstance(able, Misfit):
         return able
     if worker.state != "online":
         return Misfit("busy", worker.state, f"could run it, but is {worker.state}.")
-    held = {uuid for booking in booked for uuid in booking.gpus}
-    free = [c for c in able if c.uuid not in held and c.memory - c.used_by_others - CARD_MARGIN >= needs.gpu_memory]
-    if len(free) < len(able[: needs.gpus]):
-        return Misfit("busy", "gpus_busy", f"needs {counted(needs.gpus, 'card')}; {len(free)} of {len(able)} are free.")
-    cards = tuple(sorted(free, key=lambda card: card.memory)[: needs.gpus])
-    free_cpus = worker.cpus - sum(booking.cpus for booking in booked)
+    shares = bool(able) and _shares(needs, able)
+    room = {card.uuid: _room(card, booked, shares) for card in able}
+    # A job that declares nothing is not sent to a card that another program has mostly taken.
+    free = [card for card in able if room[card.uuid] >= (needs.gpu_memory or card.memory / 2)]
+    if able and len(free) < needs.gpus:
+        return _cards_busy(needs, able, free, booked)
+    # Known memory takes the tightest card, and unknown memory the largest.
+    sign = 1 if needs.gpu_memory else -1
+    cards = tuple(sorted(free, key=lambda card: (card.uuid in shun, sign * room[card.uuid]))[: needs.gpus])
+    here = [booking for booking in booked if booking.worker == worker.name]
+    free_cpus = max(0, worker.cpus - sum(booking.cpus for booking in here))
     # A card never idles for want of cores, unless the job asks for a number of them.
-    if (wanted := needs.cpus or (0 if cards else 1)) and wanted > free_cpus:
-        return Misfit("busy", "cpus_busy", f"needs {counted(wanted, 'core')}; {max(free_cpus, 0)} are free.")
-    free_memory = worker.memory - sum(booking.memory for booking in booked)
-    if needs.memory > free_memory:
-        message = f"needs {format_bytes(needs.memory)} of memory; {format_bytes(free_memory)} is not booked."
-        return Misfit("busy", "memory_busy", message)
-    share = max(1, worker.cpus * len(cards) // len(worker.gpus)) if cards else free_cpus
-    return Fit(worker, cards, needs.cpus or share)
+    if (wanted := needs.cpus or (0 if cards else 1)) > free_cpus:
+        message = f"needs {counted(wanted, 'core')}; it has {free_cpus} of {worker.cpus} free."
+        return Misfit("busy", "cpus_busy", message, tuple(booking for booking in here if booking.cpus))
+    for name in ("memory", "disk"):
+        wanted, left = getattr(needs, name), getattr(worker, name) - sum(getattr(booking, name) for booking in here)
+        if wanted > max(0, left):
+            message = f"needs {format_bytes(wanted)} of {name}; it has {format_bytes(max(0, left))} free."
+            return Misfit("busy", f"{name}_busy", message, tuple(booking for booking in here if getattr(booking, name)))
+    threads = needs.cpus or _default_cores(needs, worker, cards, shares, free_cpus)
+    fit_by = sign * sum(room[card.uuid] for card in cards) if cards else bool(worker.gpus)
+    return Fit(
+        worker, cards, shares, min(threads, free_cpus), threads, (worker.name in needs.avoid, fit_by, -free_cpus)
+    )
 
 
-def able_cards(needs: Needs, worker: Worker) -> list[Card] | Misfit:
-    """The cards that could serve the job on an idle worker (none for a CPU job), or why it can never run there."""
-    if misfit := _check_host(needs, worker):
-        return misfit
-    if needs.device == "cpu":
-        return []
-    if not worker.gpus:
-        return Misfit("never", "no_gpu", "has no GPU.")
-    misfits = [_check_card(needs, card) for card in worker.gpus]
-    able = [card for card, misfit in zip(worker.gpus, misfits, strict=True) if not misfit]
-    if not able:
-        return next(misfit for misfit in misfits if misfit)
-    if len(able) < needs.gpus:
-        return Misfit("never", "gpus", f"needs {needs.gpus} cards; it has {len(able)} that would do.")
-    return able
-
-
-def settle_device(needs: Needs, workers: Iterable[Worker]) -> Needs:
-    """Turns `auto` into `gpu` if an online worker could run the job on one, and else into `cpu`."""
+def settle_device(needs: Needs, workers: Iterable[Worker]) -> tuple[Needs, str | None]:
+    """Turns `auto` into `gpu` if an online worker could run the job on one, and else into `cpu`, with the reason."""
     if needs.device != "auto":
-        return needs
-    on_gpu = needs.model_copy(update={"device": "gpu"})
-    if any(worker.state == "online" and isinstance(able_cards(on_gpu, worker), list) for worker in workers):
-        return on_gpu
-    return needs.model_copy(update={"device": "cpu", "gpus": 0})
+        return needs, None
+    on_gpu, reason = needs.model_copy(update={"device": "gpu"}), "no online worker has a GPU."
+    for worker in workers:
+        if worker.gpus or worker.driver_problem:
+            outcome = match(on_gpu, worker, ())
+            if isinstance(outcome, Fit) or (outcome.verdict == "busy" and worker.state == "online"):
+                return on_gpu, None
+            reason = f"no online worker could run it on a GPU. {worker.name}: {outcome.message}"
+    return needs.model_copy(update={"device": "cpu", "gpus": 0}), f"Runs on the CPU: {reason}"
 
 
-def _check_host(needs: Needs, worker: Worker) -> Misfit | None:
-    if needs.kind not in worker.kinds:
-        return Misfit("never", "kind", f"does not run {needs.kind} jobs.")
-    for key, value in needs.labels.items():
-        if worker.labels.get(key) != value:
-            return Misfit("never", "label", f"lacks the label {key}={value}.")
-    if needs.cpus and needs.cpus > worker.cpus:
-        return Misfit("never", "cpus", f"needs {needs.cpus} cores; it has {worker.cpus}.")
-    for code, wanted, there in (("memory", needs.memory, worker.memory), ("disk", needs.disk, worker.disk)):
-        if wanted > there:
-            return Misfit("never", code, f"needs {format_bytes(wanted)} of {code}; it has {format_bytes(there)}.")
-    return None
+def _shares(needs: Needs, cards: Sequence[Card]) -> bool:
+    """A built-in kind caps its own allocator. A script is held to its share only where the worker can measure it."""
+    return needs.share and needs.gpu_memory > 0 and (needs.built_in or all(card.sees_processes for card in cards))
 
 
-def _check_card(needs: Needs, card: Card) -> Misfit | None:
-    if needs.kind not in card.kinds:
-        return Misfit("never", "build", card.problem or f"{card.name} does not run {needs.kind} jobs.")
-    if needs.min_capability and version(card.capability) < version(needs.min_capability):
-        message = f"needs capability {needs.min_capability}; {card.name} is {card.capability}."
-        return Misfit("never", "capability", message)
-    if needs.gpu_model and not any(model.lower() in card.name.lower() for model in needs.gpu_model):
-        return Misfit("never", "gpu_model", f"needs {' or '.join(needs.gpu_model)}; it has {card.name}.")
-    if needs.gpu_memory > card.memory - CARD_MARGIN:
-        message = f"needs {format_bytes(needs.gpu_memory)} of GPU memory; {card.name} has {format_bytes(card.memory)}."
-        return Misfit("never", "gpu_memory", message)
-    return None
+def _room(card: Card, booked: Sequence[Booking], sharing: bool) -> float:
+    shares = [booking.gpu_share for booking in booked if card.uuid in booking.gpus]
+    if shares and (None in shares or not sharing):
+        return -1
+    return card.memory - card.used_by_others - CARD_MARGIN - sum(filter(None, shares))
+
+
+def _cards_busy(needs: Needs, able: Sequence[Card], free: Sequence[Card], booked: Sequence[Booking]) -> Misfit:
+    taken = {card.uuid for card in able} - {card.uuid for card in free}
+    holders = tuple(booking for booking in booked if taken & set(booking.gpus))
+    message = f"needs {counted(needs.gpus, 'GPU')}; it has {len(free)} of {len(able)} free."
+    for card in able:
+        if _room(card, (), False) < (needs.gpu_memory or card.memory / 2):
+            held = f"{format_bytes(card.used_by_others)} of {card.name}'s {format_bytes(card.memory)}"
+            wanted = f", and the job needs {format_bytes(needs.gpu_memory)}" if needs.gpu_memory else ""
+            return Misfit("busy", "used_by_others", f"other programs hold {held} of GPU memory{wanted}.", holders)
+    return Misfit("busy", "gpus_busy", message, holders)
+
+
+def _default_cores(needs: Needs, worker: Worker, cards: Sequence[Card], shares: bool, free_cpus: int) -> int:
+    if not cards:
+        return free_cpus if needs.built_in else 1
+    held = sum(needs.gpu_memory / card.memory if shares else 1 for card in cards)
+    return max(1, int(worker.cpus * held / len(worker.gpus)))

@@ -1,19 +1,20 @@
 """Which queued jobs start now, and where."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+import heapq
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpuyard_core.job import CardUsed, Placement
-from gpuyard_core.placement.fleet import Booking, Worker
+from gpuyard_core.placement.fleet import Booking, Fleet, Worker
 from gpuyard_core.placement.match import Fit, match, settle_device
 from gpuyard_core.placement.needs import Needs
+from gpuyard_core.placement.rules import Misfit
 
-
-@dataclass(frozen=True)
-class Fleet:
-    workers: Sequence[Worker]
-    bookings: Sequence[Booking]
+# A job that has waited this long keeps what it needs from those behind it, or small jobs would starve it.
+RESERVE_AFTER_SECONDS = 10
+# What an owner holds counts as this many seconds of use, so that owners alternate before any time has passed.
+_HOLDING_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,9 @@ class Queued:
     job: str
     owner: str
     needs: Needs
-    # Smaller starts first: priority, then age.
+    # Among an owner's jobs, smaller starts first: priority, then age.
     order: float
+    since: float = 0
 
 
 @dataclass(frozen=True)
@@ -33,39 +35,123 @@ class Assignment:
     ranks: list[tuple[str, Booking]]
 
 
+@dataclass(frozen=True)
+class Decision:
+    """What `match` said of each worker when a job's turn came, and what followed."""
+
+    waiting: Queued
+    outcomes: list[Fit | Misfit]
+    note: str | None
+    assignment: Assignment | None
+
+
 def plan(fleet: Fleet, queue: Sequence[Queued], usage: Mapping[str, float]) -> list[Assignment]:
-    """Goes through the queue, the owner with the least `usage` first. A job that cannot start blocks no other."""
-    booked: defaultdict[str, list[Booking]] = defaultdict(list)
+    return [decision.assignment for decision in decide(fleet, queue, usage) if decision.assignment]
+
+
+def decide(fleet: Fleet, queue: Sequence[Queued], usage: Mapping[str, float]) -> Iterator[Decision]:
+    """Goes through the queue by fair share, then priority, then age. A job that cannot start blocks no other."""
+    board, standing = _Board(fleet), standings(fleet, usage)
+    lines: defaultdict[str, deque[Queued]] = defaultdict(deque)
+    for waiting in sorted(queue, key=lambda waiting: waiting.order):
+        lines[waiting.owner].append(waiting)
+    # Between owners who stand equal the older job goes first: priority orders only an owner's own.
+    turns = [(standing[owner], line[0].since, owner) for owner, line in lines.items()]
+    heapq.heapify(turns)
+    while turns:
+        _, _, owner = heapq.heappop(turns)
+        decision = board.decide(lines[owner].popleft())
+        yield decision
+        if decision.assignment:
+            standing[owner] += _HOLDING_SECONDS * sum(booking.weight for _, booking in decision.assignment.ranks)
+        if lines[owner]:
+            heapq.heappush(turns, (standing[owner], lines[owner][0].since, owner))
+
+
+def standings(fleet: Fleet, usage: Mapping[str, float]) -> defaultdict[str, float]:
+    """The owner with the lowest goes first."""
+    standing = defaultdict(float, usage)
     for booking in fleet.bookings:
-        booked[booking.worker].append(booking)
-    assignments = []
-    for waiting in sorted(queue, key=lambda waiting: (usage.get(waiting.owner, 0), waiting.order)):
-        needs = settle_device(waiting.needs, fleet.workers)
-        fits = [fit for w in fleet.workers if isinstance(fit := match(needs, w, booked[w.name]), Fit)]
-        if fits:
-            fit = min(fits, key=lambda fit: (sum(card.memory for card in fit.cards), -fit.cpus))
-            assignments.append(_assign(waiting, fit))
-            booked[fit.worker.name].append(assignments[-1].ranks[0][1])
-    return assignments
+        standing[booking.owner] += _HOLDING_SECONDS * booking.weight
+    return standing
 
 
-def _assign(waiting: Queued, fit: Fit) -> Assignment:
-    fell_back = waiting.needs.device == "auto" and not fit.cards
-    placement = Placement(
+class _Board:
+    """The fleet as it fills up during one pass."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._booked: defaultdict[str, list[Booking]] = defaultdict(list)
+        # Workers in separate containers may see the same card. A booking of it counts for them all.
+        self._seen_by: defaultdict[str, set[str]] = defaultdict(set)
+        for worker in fleet.workers:
+            for card in worker.gpus:
+                self._seen_by[card.uuid].add(worker.name)
+        # What was said of needs that could not start, by their id, for as long as nothing more is booked.
+        self._stuck: dict[int, tuple[Needs, list[Fit | Misfit], str | None]] = {}
+        for booking in fleet.bookings:
+            self._book(booking)
+
+    def decide(self, waiting: Queued) -> Decision:
+        if id(waiting.needs) in self._stuck:
+            needs, outcomes, note = self._stuck[id(waiting.needs)]
+            return Decision(waiting, outcomes, note, None)
+        needs, note = settle_device(waiting.needs, self._fleet.workers)
+        outcomes = [match(needs, worker, self._booked[worker.name]) for worker in self._fleet.workers]
+        if fits := [outcome for outcome in outcomes if isinstance(outcome, Fit)]:
+            fit = min(fits, key=lambda fit: fit.cost)
+            booking = self._booking(waiting, fit)
+            self._book(booking)
+            assignment = Assignment(waiting.job, _placement(fit, note), [(fit.worker.boot, booking)])
+            return Decision(waiting, outcomes, note, assignment)
+        if self._fleet.now - waiting.since >= RESERVE_AFTER_SECONDS:
+            blocked = zip(self._fleet.workers, outcomes, strict=True)
+            self._reserve(waiting, needs, [w for w, found in blocked if isinstance(found, Misfit) and found.holders])
+        self._stuck[id(waiting.needs)] = (needs, outcomes, note)
+        return Decision(waiting, outcomes, note, None)
+
+    def _reserve(self, waiting: Queued, needs: Needs, workers: Sequence[Worker]) -> None:
+        """Books what the job would take on the worker that is nearest to having it free."""
+        choices = []
+        for worker in workers:
+            booked = self._booked[worker.name]
+            held = {uuid for booking in booked for uuid in booking.gpus}
+            fit = match(needs, worker, [booking for booking in booked if booking.reserved], shun=held)
+            if isinstance(fit, Fit):
+                choices.append((sum(card.uuid in held for card in fit.cards), len(booked), worker.name, fit))
+        if choices:
+            fit = min(choices)[-1]
+            cpus = needs.cpus or (0 if fit.cards else 1)
+            self._book(
+                self._booking(waiting, fit).model_copy(update={"reserved": True, "cpus": cpus, "since": waiting.since})
+            )
+
+    def _booking(self, waiting: Queued, fit: Fit) -> Booking:
+        return Booking(
+            job=waiting.job,
+            owner=waiting.owner,
+            worker=fit.worker.name,
+            since=self._fleet.now,
+            gpus=[card.uuid for card in fit.cards],
+            gpu_share=waiting.needs.gpu_memory if fit.shares else None,
+            cpus=fit.cpus,
+            threads=fit.threads,
+            memory=waiting.needs.memory,
+            disk=waiting.needs.disk,
+        )
+
+    def _book(self, booking: Booking) -> None:
+        self._stuck.clear()
+        for name in {booking.worker}.union(*(self._seen_by[uuid] for uuid in booking.gpus)):
+            self._booked[name].append(booking)
+
+
+def _placement(fit: Fit, note: str | None) -> Placement:
+    return Placement(
         workers=[fit.worker.name],
         device="gpu" if fit.cards else "cpu",
         simulated=fit.worker.simulated,
         gpus=[CardUsed(uuid=card.uuid, name=card.name, capability=card.capability) for card in fit.cards],
-        cpus=fit.cpus,
-        notes=["Runs on the CPU: no online worker has a GPU that could run it."] if fell_back else [],
+        cpus=fit.threads,
+        notes=[note] if note else [],
     )
-    booking = Booking(
-        job=waiting.job,
-        owner=waiting.owner,
-        worker=fit.worker.name,
-        gpus=[card.uuid for card in fit.cards],
-        cpus=fit.cpus,
-        memory=waiting.needs.memory,
-        disk=waiting.needs.disk,
-    )
-    return Assignment(waiting.job, placement, [(fit.worker.boot, booking)])

@@ -1,6 +1,7 @@
 """The connection to Redis, its scripts, and the checks that a server makes at start."""
 
 import json
+import secrets
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -18,6 +19,7 @@ from gpuyard_core.errors import GpuyardError
 FORMAT = 1
 # Workers may use every key under PREFIX. Tokens lie outside it. lua/prelude.lua has the same prefix.
 PREFIX = "gy:"
+WORKER_USER = "gpuyard-worker"
 _DURABLE = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
 
 
@@ -71,7 +73,7 @@ class Connection:
             except RedisError:
                 time.sleep(0.2)
 
-    def prepare(self, lease_seconds: float) -> list[str]:
+    def prepare(self, lease_seconds: float, storage_id: str) -> list[str]:
         """Refuses a Redis that could lose an accepted job, or that holds another format. Returns any warnings."""
         warnings = []
         try:
@@ -83,8 +85,28 @@ class Connection:
             raise UnfitStoreError(f"This Redis could lose accepted jobs. Configure it with {_as_config(wrong)}.")
         self.redis.set(f"{PREFIX}format", FORMAT, nx=True)
         self.check_format()
-        self.redis.set(f"{PREFIX}lease_ms", round(lease_seconds * 1000))
+        if (
+            self.redis.set(f"{PREFIX}storage", storage_id, nx=True, get=True) or storage_id.encode()
+        ) != storage_id.encode():
+            raise UnfitStoreError("This Redis's jobs have their files in another folder. Set GPUYARD_STORAGE to it.")
+        lease_ms = round(lease_seconds * 1000)
+        if (before := int(self.redis.set(f"{PREFIX}lease_ms", lease_ms, get=True) or lease_ms)) != lease_ms:
+            warnings.append(f"The lease was {before / 1000:g} s, and is now {lease_seconds:g} s for every worker.")
         return warnings
+
+    def worker_password(self) -> str | None:
+        """Makes sure of a Redis user who cannot touch tokens. None if this Redis lets none be made.
+
+        Redis forgets such a user when it restarts, so this is asked again whenever a worker checks in.
+        """
+        fresh = secrets.token_hex(24)
+        password = (self.redis.set("gy-auth:worker-password", fresh, nx=True, get=True) or fresh.encode()).decode()
+        try:
+            rules = ["on", f">{password}", f"~{PREFIX}*", f"&{PREFIX}*", "+@all", "-@admin", "-@dangerous"]
+            self.redis.execute_command("ACL SETUSER", WORKER_USER, *rules)
+        except ResponseError:
+            return None
+        return str(password)
 
     def check_format(self) -> None:
         found = int(self.redis.get(f"{PREFIX}format") or 0)

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from gpuyard_core.failures import failure
 from gpuyard_core.job import LeaseId, Report
-from gpuyard_core.placement.fleet import Booking
+from gpuyard_core.placement.fleet import Booking, Fleet
 from gpuyard_core.placement.needs import Needs
-from gpuyard_core.placement.plan import Assignment, Fleet, Queued
-from gpuyard_core.store.connection import Connection
+from gpuyard_core.placement.plan import Assignment, Queued
+from gpuyard_core.placement.why import Lane
+from gpuyard_core.store.connection import PREFIX, Connection
 from gpuyard_core.store.workers import Workers
 
 # How many jobs a snapshot takes from the head of each lane (jobs with the same owner and needs).
@@ -18,6 +19,7 @@ LANE_DEPTH = 8
 class Snapshot:
     fleet: Fleet
     queue: list[Queued]
+    lanes: list[Lane]
     usage: dict[str, float]
     # How many assignments had ever been made. One that is made on this snapshot holds only if that is still so.
     version: int
@@ -31,14 +33,22 @@ class Dispatch:
         """Takes or keeps the lead for `seconds`."""
         return bool(self._connection.call("lead", dispatcher=dispatcher, ms=round(seconds * 1000)))
 
-    def snapshot(self) -> Snapshot:
-        version, bookings, lanes, usage = self._connection.call("snapshot", depth=LANE_DEPTH)
-        queue = []
-        for owner, needs_json, heads in lanes:
-            needs = Needs.model_validate_json(needs_json)
-            queue += [Queued(job.decode(), owner.decode(), needs, float(order)) for job, order in heads]
-        fleet = Fleet(Workers(self._connection).known(), [Booking.model_validate_json(found) for found in bookings])
-        return Snapshot(fleet, queue, {owner.decode(): float(used) for owner, used in usage}, version)
+    def snapshot(self, about: Queued | None = None) -> Snapshot:
+        """With `about`, it has what `explain` needs to know of that job's place."""
+        asked = {"owner": about.owner, "before": f"{about.order:.0f}"} if about else {}
+        version, now, bookings, found, usage = self._connection.call("snapshot", depth=LANE_DEPTH, **asked)
+        queue, lanes = [], []
+        for owner, needs, heads, size, before in found:
+            lanes.append(lane := Lane(owner.decode(), Needs.model_validate_json(needs), size, before))
+            queue += [
+                Queued(job.decode(), lane.owner, lane.needs, float(order), int(at) / 1000) for job, order, at in heads
+            ]
+        fleet = Fleet(Workers(self._connection).known(), list(map(Booking.model_validate_json, bookings)), now / 1000)
+        return Snapshot(fleet, queue, lanes, {owner.decode(): float(used) for owner, used in usage}, version)
+
+    def unblocked(self) -> list[str]:
+        """Some of the jobs that no longer wait for another, and are yet to be admitted."""
+        return [job.decode() for job in self._connection.redis.srandmember(f"{PREFIX}unblocked", 16)]
 
     def assign(self, assignment: Assignment, version: int) -> list[LeaseId] | None:
         """Starts an attempt. None if the job, a worker or the bookings have changed since the snapshot."""

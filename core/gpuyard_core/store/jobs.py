@@ -2,20 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from pydantic import TypeAdapter
 
 from gpuyard_core.errors import ConflictError, InvalidError, NotFoundError
+from gpuyard_core.failures import Failure
 from gpuyard_core.job import Attempt, Content, Job, Placement, Progress, Report, Stored
 from gpuyard_core.placement.needs import Needs
+from gpuyard_core.placement.plan import Queued
 from gpuyard_core.spec import Spec
 from gpuyard_core.store.connection import PREFIX, Connection, moment
 from gpuyard_core.store.files import FileRecord
+from gpuyard_core.store.tokens import Role, Token
 
 Inputs = Mapping[str, Sequence[Stored]]
 _INPUTS = TypeAdapter(dict[str, list[Stored]])
 # A listing with several filters looks at no more jobs than this for one page.
 _MOST_SCANNED = 5000
+_PRIORITY_STEP = 2**40
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,16 @@ class JobRecord:
     outputs: dict[str, Stored]
     # Ranks whose processes may still be running.
     leases: int
+    # The role of the token that submitted it.
+    role: Role
+    # Whether it has yet to join a lane, because it waits for other jobs.
+    blocked: bool
+    queued: Queued
+
+
+def order_of_newest(priority: int) -> int:
+    """A job's order is its number among all jobs, less this step for each point of priority."""
+    return _PRIORITY_STEP - 1 - priority * _PRIORITY_STEP
 
 
 class Jobs:
@@ -43,34 +58,54 @@ class Jobs:
     def submit(
         self,
         job_id: str,
-        owner: str,
+        caller: Token,
         spec: Spec,
         needs: Needs,
-        inputs: Inputs,
+        inputs: Inputs | None,
         attached: Sequence[FileRecord] = (),
         idempotency: Idempotency | None = None,
     ) -> str:
-        """Stores the job and the files that came with it. Returns its id, or that of the job it repeats."""
+        """Stores the job and the files that came with it. Returns its id, or that of the job it repeats.
+
+        With no `inputs` it is blocked, until the jobs that it waits for have ended and it is admitted.
+        """
         outcome, detail = self._connection.call(
             "submit",
             job=job_id,
-            owner=owner,
+            owner=caller.owner,
+            role=caller.role,
+            after=spec.awaited(),
+            blocked=inputs is None,
             spec=spec,
             needs=needs,
-            inputs=_INPUTS.dump_json({name: list(files) for name, files in inputs.items()}).decode(),
-            priority=spec.priority,
+            inputs=_dump(inputs or {}),
+            head_start=spec.priority * _PRIORITY_STEP,
             max_attempts=spec.max_attempts,
             indexes=["all", f"kind:{spec.kind}", *(f"tag:{tag}" for tag in spec.tags)],
-            files=[reference for references in spec.references().values() for reference in references],
+            files=[
+                reference
+                for references in spec.references().values()
+                for reference in references
+                if "/" not in reference
+            ],
             attached={file.id: file for file in attached},
             key=idempotency and idempotency.key,
             fingerprint=idempotency and idempotency.fingerprint,
         )
         if outcome == b"no_file":
             raise InvalidError({"inputs": f"file {detail.decode()} has been deleted"})
+        if outcome == b"no_job":
+            raise InvalidError({"after": f"job {detail.decode()} has been deleted"})
         if outcome == b"key_reused":
             raise _key_reused(detail.decode())
         return str(detail.decode())
+
+    def admit(self, job_id: str, inputs: Inputs, needs: Needs) -> None:
+        self._connection.call("admit", job=job_id, inputs=_dump(inputs), needs=needs)
+
+    def turn_away(self, job_id: str, failure: Failure) -> None:
+        """Fails a blocked job."""
+        self._connection.call("admit", job=job_id, failure=failure)
 
     def repeated(self, owner: str, idempotency: Idempotency) -> str | None:
         """The job that this very request has already made."""
@@ -108,7 +143,13 @@ class Jobs:
         outcome, *freed = self._connection.call("delete_job", job=job_id)
         if outcome == b"unfinished":
             raise ConflictError(f"Job {job_id} has not ended. Cancel it first.", "job_unfinished")
+        if outcome == b"awaited":
+            raise ConflictError(f"A job that has not ended waits for job {job_id}, or reads its outputs.", "in_use")
         return [FileRecord.model_validate_json(file) for file in freed]
+
+
+def _dump(inputs: Inputs) -> str:
+    return _INPUTS.dump_json({name: list(files) for name, files in inputs.items()}).decode()
 
 
 def _key_reused(job_id: str) -> InvalidError:
@@ -121,15 +162,18 @@ def _record(job_id: str, raw: dict[bytes, bytes]) -> JobRecord:
     attempts, report = [], Report()
     for number in range(1, int(fields["attempt"]) + 1):
         report = Report.model_validate_json(fields.get(f"report:{number}", "{}"))
+        placement = Placement.model_validate_json(fields[f"placement:{number}"])
+        placement.gpus = [card.model_copy(update=dict(report.use.get(card.uuid, ()))) for card in placement.gpus]
         attempts.append(
             Attempt(
-                **dict(Placement.model_validate_json(fields[f"placement:{number}"])),
+                **dict(placement),
                 number=number,
                 started_at=moment(fields[f"started_at:{number}"]),
                 ended_at=moment(ended) if (ended := fields.get(f"ended_at:{number}")) else None,
                 failure=report.failure,
             )
         )
+    failure = Failure.model_validate_json(fields["failure"]) if "failure" in fields else report.failure
     committed = f"output:{fields.get('committed')}:"
     stored = [Stored.model_validate_json(fields[name]) for name in sorted(fields) if name.startswith(committed)]
     job = Job(
@@ -142,12 +186,20 @@ def _record(job_id: str, raw: dict[bytes, bytes]) -> JobRecord:
         needs=Needs.model_validate_json(fields["needs"]),
         progress=Progress.model_validate_json(fields["progress"]) if "progress" in fields else None,
         attempts=attempts,
-        failure=report.failure if fields["state"] == "failed" else None,
+        failure=failure if fields["state"] == "failed" else None,
         notes=[*(attempts[-1].notes if attempts else []), *report.notes],
-        result=report.result,
+        result=report.result if "committed" in fields else None,
         outputs=[Content(name=file.name, size=file.size, sha256=file.sha256) for file in stored],
         created_at=moment(fields["created_at"]),
         started_at=attempts[0].started_at if attempts else None,
         ended_at=moment(fields["ended_at"]) if "ended_at" in fields else None,
     )
-    return JobRecord(job, _INPUTS.validate_json(fields["inputs"]), {f.name: f for f in stored}, int(fields["leases"]))
+    return JobRecord(
+        job,
+        inputs=_INPUTS.validate_json(fields["inputs"]),
+        outputs={file.name: file for file in stored},
+        leases=int(fields["leases"]),
+        role=cast(Role, fields["role"]),
+        blocked="blocked" in fields,
+        queued=Queued(job_id, job.owner, job.needs, float(fields["order"]), int(fields.get("queued_at", 0)) / 1000),
+    )

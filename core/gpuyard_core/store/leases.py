@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from gpuyard_core.errors import ConflictError
 from gpuyard_core.job import LeaseId, Progress, Report, Stored
 from gpuyard_core.placement.fleet import Booking
+from gpuyard_core.placement.retries import Sequel
 from gpuyard_core.store.connection import PREFIX, Connection
 
 
@@ -20,6 +21,7 @@ class Renewal:
     seconds: float
     # False once the attempt is over. The lease then only keeps the cards booked while the processes stop.
     current: bool
+    has_dispatcher: bool
 
 
 class Leases:
@@ -40,18 +42,27 @@ class Leases:
     def renew(self, lease: LeaseId, progress: Progress | None = None) -> Renewal | None:
         """None if the lease is gone."""
         found = self._connection.call("renew", lease=str(lease), progress=progress)
-        return Renewal(found[0] / 1000, bool(found[1])) if found else None
+        return Renewal(found[0] / 1000, bool(found[1]), bool(found[2])) if found else None
 
     def add_output(self, lease: LeaseId, output: Stored) -> None:
         if not self._connection.call("add_output", lease=str(lease), name=output.name, output=output):
             raise StaleLeaseError(lease)
 
     def finish(
-        self, lease: LeaseId, report: Report, progress: Progress | None = None, retry: bool = False, counts: bool = True
+        self, lease: LeaseId, report: Report, sequel: Sequel | None = None, progress: Progress | None = None
     ) -> bool:
         """Confirms that the rank's processes are gone, and reports how it went. False if that came too late to matter.
 
-        After a failure the job is queued again if `retry`, unless the attempt `counts` and was the last allowed.
+        With a `sequel` it has failed. A retry is made unless the attempt counts and was the last allowed.
         """
-        outcome = {"report": report, "failed": report.failure is not None, "retry": retry, "counts": counts}
+        outcome: dict[str, object] = {"report": report}
+        if sequel:
+            failed = report.model_copy(update={"failure": sequel.failure})
+            outcome = {
+                "failed": True,
+                "report": failed,
+                "retry": sequel.retry,
+                "counts": sequel.counts,
+                "needs": sequel.needs,
+            }
         return bool(self._connection.call("finish", lease=str(lease), progress=progress, **outcome))

@@ -1,7 +1,9 @@
 """The workers that have been seen within a day."""
 
+from gpuyard_core.errors import NotFoundError
 from gpuyard_core.placement.fleet import Worker
 from gpuyard_core.store.connection import Connection, moment
+from gpuyard_core.wording import suggest
 
 
 class Workers:
@@ -18,6 +20,10 @@ class Workers:
 
     def leave(self, boot: str) -> None:
         self._connection.call("leave", boot=boot)
+
+    def drain(self, name: str, drained: bool) -> None:
+        if not self._connection.call("drain", name=name, drained=drained):
+            raise NotFoundError(f"There is no worker {name}; {suggest(name, [known.name for known in self.known()])}")
 
     def known(self) -> list[Worker]:
         workers = []

@@ -38,11 +38,18 @@ def build(architectures: Sequence[int], folder: Path) -> list[Path]:
     ]
 
 
-def can_run(capability: Capability) -> bool:
-    """Whether CuPy is installed, and a card of this capability has cubins or a compiler for them."""
+def available_architectures(cuda: int) -> list[int]:
+    """Those with cubins or a compiler, under a driver for this major version of CUDA. None at all without CuPy."""
     if importlib.util.find_spec("cupy") is None:
-        return False
-    return all(_prebuilt(source, capability, None) for source in sources()) or bool(_targets(capability, None))
+        return []
+    driver, folder = 1000 * cuda, os.environ.get("GPUYARD_KERNELS")
+    found = {int(path.suffixes[-2][4:]) for path in Path(folder).glob("*.sm_[0-9]*.cubin")} if folder else set()
+    whole = {each for each in found if all(_prebuilt(source, divmod(each, 10), driver) for source in sources())}
+    return sorted(whole.union(*(each.architectures for each in nvrtc.installed() if _loads(each.version[0], driver))))
+
+
+def kernel_names(source: Path) -> list[str]:
+    return re.findall(r'extern "C" __global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(', source.read_text("utf-8"))
 
 
 def cubin_for(source: Path, capability: Capability, driver: int | None = None) -> Path:

@@ -62,6 +62,17 @@ def _function(device: int, source: Path, name: str) -> Any:
     return cupy.RawModule(path=str(cubin)).get_function(name)
 
 
+def load_all() -> None:
+    """Loads every kernel on the current card, also those that only some shapes use."""
+    device = _import_cupy().cuda.Device()
+    for source in build.sources():
+        for name in build.kernel_names(source):
+            try:
+                _function(device.id, source, name)
+            except RuntimeError as error:
+                raise CudaError(f"the kernel {name} cannot be loaded: {error}") from error
+
+
 def _import_cupy() -> Any:
     try:
         import cupy

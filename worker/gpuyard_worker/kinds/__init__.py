@@ -1,9 +1,9 @@
-"""Each kind's `run()`, in a module of the kind's name. These are loaded in the fork server, not in the worker."""
+"""Each built-in kind's `run()`, in a module of the kind's name. Only the fork server loads these."""
 
 from importlib import import_module
 from typing import Any, Protocol, cast
 
-from gpuyard_core.kinds import KINDS
+from gpuyard_core.kinds import BUILT_IN
 from gpuyard_worker.kinds.context import Context
 
 
@@ -15,7 +15,7 @@ class Runner(Protocol):
         """Writes the outputs, and returns the job's result."""
 
 
-RUNNERS = {name: cast(Runner, import_module(f"{__name__}.{name}")) for name in KINDS}
+RUNNERS = {name: cast(Runner, import_module(f"{__name__}.{name}")) for name in BUILT_IN}
 
 
 def warm() -> None:

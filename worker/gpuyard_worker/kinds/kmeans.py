@@ -8,13 +8,12 @@ from numpy.typing import NDArray
 from safetensors.numpy import save
 
 from gpuyard_core.data import read_matrix, warm_readers
-from gpuyard_core.data.columns import fold
 from gpuyard_core.data.matrix import Matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.writing import write_csv
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.kinds.kmeans import KmeansParams
-from gpuyard_core.wording import counted, listed
+from gpuyard_core.wording import counted
 from gpuyard_kernels import errors, kmeans
 from gpuyard_worker.kinds import kmeans_report
 from gpuyard_worker.kinds.context import Context
@@ -46,7 +45,7 @@ def run(context: Context) -> dict[str, Any]:
             **params.model_dump(exclude=set(TableOptions.model_fields)),
             centroids=_read_start(context, data, params) if "centroids" in context.task.inputs else None,
             device=context.device,
-            threads=context.task.cpus,
+            threads=context.cpus,
             on_iteration=on_iteration,
         )
     except errors.BadInputError as error:
@@ -71,11 +70,9 @@ def _read_start(context: Context, data: Matrix, params: KmeansParams) -> NDArray
     """The starting centroids, their columns matched to the data's by name where both have names."""
     source = context.source("centroids")
     start = read_matrix(source, TableOptions(decimal=params.decimal))
-    values, known = start.values, {fold(name): index for index, name in enumerate(start.names)}
     if start.named and data.named:
-        if absent := [name for name in data.names if fold(name) not in known]:
-            raise BadInputError(f"{source.name} lacks columns that the data has: {listed(absent)}")
-        values = values[:, [known[fold(name)] for name in data.names]]
+        start = read_matrix(source, TableOptions(decimal=params.decimal, columns=data.names))
+    values = start.values
     wanted = (params.clusters, len(data.names))
     if values.shape != wanted:
         shapes = "{} x {}, and should be {} x {}".format(*values.shape, *wanted)

@@ -3,59 +3,96 @@
 import errno
 import faulthandler
 import os
+import shutil
 import signal
 import sys
 import traceback
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 import pyarrow as pa
 
 from gpuyard_core.errors import BadInputError
-from gpuyard_core.failures import Failure, failure
+from gpuyard_core.failures import Failure, failure, recognise
 from gpuyard_core.job import Report
 from gpuyard_worker.kinds import RUNNERS
 from gpuyard_worker.kinds.context import Context
-from gpuyard_worker.process import family
-from gpuyard_worker.process.messages import Event, Task
+from gpuyard_worker.process import family, sandbox
+from gpuyard_worker.process.messages import BuiltIn, Command, Event, Task
+from gpuyard_worker.process.selftest import run_self_test
 
 
-def run_child(path: Path, output: int, events: int) -> None:
-    task = Task.model_validate_json(path.read_bytes())
+def run_child(task: Task, output: int, events: int) -> None:
     # A job that signals its own process group must not reach its keeper.
     os.setpgid(0, 0)
     family.die_with_parent()
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     for stream in (1, 2):
         os.dup2(output, stream)
     os.close(output)
     sys.stdout = sys.stderr = os.fdopen(1, "w", buffering=1, encoding="utf-8", errors="replace")
-    faulthandler.enable()
     # When the host runs out of memory, Linux should kill a job and not the worker or Redis.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
+    if isinstance(task.work, Command):
+        os.close(events)
+        _execute(task.work, task.gpus)
+    faulthandler.enable()
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(task.gpus)
-    pa.set_cpu_count(task.cpus)
     with os.fdopen(events, "w", buffering=1, encoding="utf-8") as pipe:
-        context = Context(task, lambda event: print(event.model_dump_json(), file=pipe))
+
+        def emit(event: Event) -> None:
+            print(event.model_dump_json(), file=pipe)
+
+        report = Report()
         try:
-            report = Report(result=RUNNERS[task.kind].run(context), notes=context.notes)
+            if isinstance(task.work, BuiltIn):
+                pa.set_cpu_count(task.cpus)
+                if task.work.gpu_share:
+                    os.environ["CUPY_GPU_MEMORY_LIMIT"] = str(task.work.gpu_share)
+                context = Context(task.work, "gpu" if task.gpus else "cpu", task.cpus, emit, report.notes)
+                report.result = RUNNERS[task.work.kind].run(context)
+            else:
+                run_self_test(task.work, emit)
         except Exception as error:
-            report = Report(failure=_diagnose(error), notes=context.notes)
-        context.emit(Event(report=report))
+            report.failure = _diagnose(error, on_gpu=bool(task.gpus), testing=not isinstance(task.work, BuiltIn))
+        emit(Event(report=report))
 
 
-def _diagnose(error: Exception) -> Failure:
-    match error:
-        case BadInputError():
-            print(error)
-            return failure("bad_input", str(error))
-        case MemoryError() if type(error).__module__.startswith("cupy"):
-            return failure("gpu_out_of_memory", f"The card ran out of memory: {error}")
-        case MemoryError():
-            return failure("out_of_memory", f"The worker ran out of memory: {error}")
-        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
-            return failure("disk_full", "The worker ran out of disk space.")
-    traceback.print_exc()
-    return failure("internal", f"{type(error).__name__}: {error}"[:500])
+def _execute(command: Command, gpus: list[str]) -> NoReturn:
+    # Python ignores these, and an ignored signal stays so across exec.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        if command.sandbox:
+            sandbox.enter(command.sandbox)
+            # A change of user clears it.
+            family.die_with_parent()
+        os.chdir(command.folder)
+    except OSError as error:
+        print(f"The job's user and folder could not be set up: {error}")
+        os._exit(126)
+    try:
+        os.execvpe(command.argv[0], command.argv, {**command.env, "CUDA_VISIBLE_DEVICES": ",".join(gpus)})
+    except (OSError, ValueError) as error:
+        missing = isinstance(error, FileNotFoundError) or not shutil.which(
+            command.argv[0], os.F_OK, command.env["PATH"]
+        )
+        print(f"{command.argv[0]}: " + ("command not found" if missing else f"cannot be run: {error}"))
+        os._exit(127 if missing else 126)
+
+
+def _diagnose(error: Exception, on_gpu: bool, testing: bool) -> Failure:
+    if isinstance(error, BadInputError):
+        print(error)
+        return failure("bad_input", str(error))
+    trace = traceback.format_exc()
+    print(trace)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return failure("disk_full", "The worker ran out of disk space.")
+    said = " ".join(str(error).split())[:300]
+    found = None if testing else recognise(trace, on_gpu)
+    return failure(*found) if found else failure("internal", said if testing else f"{type(error).__name__}: {said}")

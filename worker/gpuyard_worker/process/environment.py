@@ -1,20 +1,27 @@
-"""The variables that a job inherits from its worker. It is an allow-list, so no secret passes by oversight."""
+"""The variables that a job inherits from its worker. They are allow-lists, so no secret passes by oversight."""
 
 import os
+import re
 
-_NAMES = {
-    "GPUYARD_KERNELS",
-    "HOME",
-    "LANG",
-    "LD_LIBRARY_PATH",
-    "PATH",
-    "PYTHONPATH",
-    "TMPDIR",
-    "TZ",
-    "XDG_CACHE_HOME",
-}
-_PREFIXES = ("CUDA_", "CUPY_", "LC_", "NCCL_", "NUMBA_", "NVIDIA_", "OPENBLAS_")
+_OF_JOBS = r"GPUYARD_KERNELS|HOME|LANG|LD_LIBRARY_PATH|PATH|PYTHONPATH|TMPDIR|TZ|USER|XDG_CACHE_HOME"
+_OF_LIBRARIES = r"(CUDA|CUPY|LC|NCCL|NUMBA|NVIDIA|OPENBLAS)_\w+|SSL_CERT_(FILE|DIR)|(CURL|REQUESTS)_CA_BUNDLE"
+_OF_INSTALLERS = r"PIP_\w+|CONDA_SSL_VERIFY|MAMBA_SSL_VERIFY|CONDARC|(?i:(https?|no)_proxy)"
+# Such as NVIDIA_API_KEY.
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL")
+_PASSWORD_IN_URL = re.compile(r"://[^/\s]*@")
 
 
 def inherited() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name in _NAMES or name.startswith(_PREFIXES)}
+    return _matching(f"{_OF_JOBS}|{_OF_LIBRARIES}")
+
+
+def for_installers(isolated: bool) -> dict[str, str]:
+    """Where packages come from. Installing runs their code, so an isolated build is shown no password."""
+    found = _matching(_OF_INSTALLERS)
+    return {name: value for name, value in found.items() if not (isolated and _PASSWORD_IN_URL.search(value))}
+
+
+def _matching(names: str) -> dict[str, str]:
+    return {
+        name: value for name, value in os.environ.items() if re.fullmatch(names, name) and not _SECRET_NAME.search(name)
+    }

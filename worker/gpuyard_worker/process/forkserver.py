@@ -45,7 +45,7 @@ def _kill_strays(keepers: set[int]) -> None:
 
 def main() -> None:
     # A service manager signals every process at once. Only the worker should act on that, by handing its jobs back.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: None)
     # Compiling takes a while, and should not go on for a worker that has died.
     family.die_with_parent()
     warm()

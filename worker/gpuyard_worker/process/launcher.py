@@ -24,13 +24,15 @@ log = logging.getLogger("gpuyard.worker")
 class Process:
     """A running job. Closing it, as the worker's death does, makes its keeper kill it."""
 
-    def __init__(self, keeper: socket.socket, output: int, events: int) -> None:
-        self._keeper, self._output, self._events = keeper, output, events
+    def __init__(self, control: socket.socket, output: int, events: int) -> None:
+        self._control, self._output, self._events = control, output, events
         self._sending = threading.Lock()
+        # Its id, which is also that of the job's session.
+        self.keeper = 0
 
     def steer(self, deadline: float, grace: float | None = None) -> None:
         with self._sending, suppress(OSError):
-            self._keeper.send(Orders(deadline=deadline, grace=grace).model_dump_json().encode(), socket.MSG_DONTWAIT)
+            self._control.send(Orders(deadline=deadline, grace=grace).model_dump_json().encode(), socket.MSG_DONTWAIT)
 
     def wait(self, on_output: Callable[[bytes], None], on_event: Callable[[Event], None]) -> Exit:
         """Returns once every process of the job is gone."""
@@ -42,9 +44,9 @@ class Process:
             for line in lines:
                 on_event(Event.model_validate_json(line))
 
-        session = self._receive()
+        self.keeper = int(self._receive() or 0)
         with selectors.PollSelector() as selector:
-            selector.register(self._keeper, selectors.EVENT_READ)
+            selector.register(self._control, selectors.EVENT_READ)
             selector.register(self._output, selectors.EVENT_READ, on_output)
             selector.register(self._events, selectors.EVENT_READ, on_events)
             exit_ = None
@@ -55,29 +57,29 @@ class Process:
                         key.data(data)
                         continue
                     selector.unregister(key.fileobj)
-                    if key.fileobj is self._keeper:
-                        exit_ = self._read_exit(session)
+                    if key.fileobj is self._control:
+                        exit_ = self._read_exit()
         assert exit_ is not None
         return exit_
 
-    def _read_exit(self, session: bytes) -> Exit:
+    def _read_exit(self) -> Exit:
         if report := self._receive():
             return Exit.model_validate_json(report)
         # The keeper itself was killed.
-        if session:
-            kill_session(int(session))
-        return Exit(status=-signal.SIGKILL)
+        if self.keeper:
+            kill_session(self.keeper)
+        return Exit(status=-signal.SIGKILL, killed=True)
 
     def _receive(self) -> bytes:
         try:
-            return self._keeper.recv(LONGEST_MESSAGE)
+            return self._control.recv(LONGEST_MESSAGE)
         except ConnectionResetError:
             # Orders that the keeper never read show as a reset, once, before what it sent.
-            return self._keeper.recv(LONGEST_MESSAGE)
+            return self._control.recv(LONGEST_MESSAGE)
 
     def close(self) -> None:
         with self._sending:
-            self._keeper.close()
+            self._control.close()
         os.close(self._output)
         os.close(self._events)
 
@@ -95,7 +97,8 @@ class Launcher:
             raise GpuyardError("The process that runs jobs did not start. Its message is above.")
 
     def launch(self, task: Task, path: Path, deadline: float) -> Process:
-        path.write_text(task.model_dump_json())
+        path.touch(0o600)
+        path.write_text(task.model_dump_json(), encoding="utf-8")
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         (output, output_end), (events, events_end) = os.pipe(), os.pipe()
         process = Process(ours, output, events)

@@ -2,10 +2,12 @@
 
 import time
 from pathlib import Path
+from signal import Signals
 from typing import Any
 
 from pydantic import BaseModel
 
+from gpuyard_core.data.source import Source
 from gpuyard_core.job import Progress, Report
 
 LONGEST_MESSAGE = 1 << 16
@@ -16,22 +18,42 @@ def now() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
-class InputFile(BaseModel):
-    name: str
-    path: Path
+class BuiltIn(BaseModel):
+    job: str
+    name: str | None
+    kind: str
+    params: dict[str, Any]
+    inputs: dict[str, list[Source]]
+    outputs: Path
+    gpu_share: int | None
+
+
+class Sandbox(BaseModel):
+    uid: int
+    groups: list[int]
+    # Folders to make reachable through a mount namespace, if the worker can make one.
+    exposed: list[Path]
+
+
+class Command(BaseModel):
+    argv: list[str]
+    env: dict[str, str]
+    folder: Path
+    sandbox: Sandbox | None
+
+
+class SelfTest(BaseModel):
+    uuid: str
+    with_kernels: bool
 
 
 class Task(BaseModel):
     """Worker to job."""
 
-    job: str
-    name: str | None
-    kind: str
-    params: dict[str, Any]
-    inputs: dict[str, InputFile]
-    outputs: Path
+    work: BuiltIn | Command | SelfTest
     gpus: list[str]
     cpus: int
+    memory_limit: int | None = None
 
 
 class Event(BaseModel):
@@ -52,5 +74,20 @@ class Exit(BaseModel):
     """Keeper to worker, after the id of its session, once every process is gone. A negative status is a signal."""
 
     status: int
+    # It was sent SIGTERM; some of its processes had to be killed.
+    stopped: bool = False
+    killed: bool = False
+    # Why the keeper ended it, if it did: the lease ran out; it used more memory than it may.
     overdue: bool = False
+    over_limit: bool = False
     out_of_memory: bool = False
+
+    @property
+    def signal(self) -> Signals | None:
+        """A shell reports its command's signal as 128 more."""
+        number = -self.status if self.status < 0 else self.status - 128
+        fatal = (Signals.SIGSEGV, Signals.SIGBUS, Signals.SIGILL, Signals.SIGFPE, Signals.SIGABRT, Signals.SIGKILL)
+        return Signals(number) if number in (list(Signals) if self.status < 0 else fatal) else None
+
+    def describe(self) -> str:
+        return f"was ended by {self.signal.name}" if self.signal else f"exited with status {self.status}"

@@ -1,9 +1,9 @@
 -- queued -> running. Holds only if nothing was booked since the dispatcher's snapshot and every worker is alive.
 local id, job = args.job, load('job', args.job)
-if not job or job.state ~= 'queued' then return false end
+if not job or job.state ~= 'queued' or job.blocked then return false end
 if tonumber(call('GET', key('assignments')) or 0) ~= args.version then return false end
 for _, rank in ipairs(args.ranks) do
-  if not is_alive(rank.boot) then return false end
+  if not is_alive(rank.boot) or call('HEXISTS', key('worker', rank.worker), 'drained') == 1 then return false end
 end
 
 call('INCR', key('assignments'))
@@ -14,7 +14,7 @@ call('HSET', key('job', id), 'ranks', #args.ranks, 'unfinished', #args.ranks,
 for i, rank in ipairs(args.ranks) do
   local lease_id = table.concat({id, attempt, i - 1}, '.')
   call('HSET', key('lease', lease_id), 'job', id, 'attempt', attempt, 'rank', i - 1, 'owner', job.owner,
-    'boot', rank.boot, 'worker', rank.worker, 'weight', rank.weight, 'since', now, 'logged', 0)
+    'boot', rank.boot, 'worker', rank.worker, 'weight', rank.weight, 'charged_at', now, 'logged', 0)
   call('ZADD', key('leases'), now + lease_ms(), lease_id)
   call('ZADD', key('unclaimed'), now, lease_id)
   call('HSET', key('bookings'), lease_id, rank.booking)

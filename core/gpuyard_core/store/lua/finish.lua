@@ -7,7 +7,9 @@ if not is_current(lease) then return false end
 local job = key('job', lease.job)
 if args.progress and lease.rank == '0' then call('HSET', job, 'progress', args.progress) end
 if args.failed then
-  fail_attempt(lease, args.report, args.retry, args.counts)
+  if args.needs then call('HSET', job, 'needs', args.needs) end
+  -- The last attempt's outputs are shown, also of a job that has failed.
+  if not fail_attempt(lease, args.report, args.retry, args.counts) then call('HSET', job, 'committed', lease.attempt) end
   return 1
 end
 if lease.rank == '0' then call('HSET', job, 'pending_report', args.report) end

@@ -4,6 +4,7 @@ local call = redis.call
 local clock = call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local USAGE_HALF_LIFE = 3600 * 1000
+local EVENTS_KEPT = 100000
 
 local function key(...)
   return 'gy:' .. table.concat({...}, ':')
@@ -43,7 +44,26 @@ local function lane_of(job)
   return job.owner .. ' ' .. redis.sha1hex(job.needs)
 end
 
--- The only writer of a job's state. It keeps the lanes and the indexes in step.
+local function enqueue(id)
+  local job = load('job', id)
+  call('HSET', key('job', id), 'queued_at', now)
+  call('HSET', key('lanes'), lane_of(job), job.needs)
+  call('ZADD', key('lane', lane_of(job)), job.order, id)
+  wake_dispatcher()
+end
+
+-- Hands a blocked job to the dispatcher once the jobs that it waits for have all succeeded, or one has not.
+local function review(id)
+  local blocked, after = unpack(call('HMGET', key('job', id), 'blocked', 'after'))
+  if not blocked then return end
+  local waiting, doomed = false, false
+  for _, other in ipairs(cjson.decode(after)) do
+    if not has_ended(other) then waiting = true else doomed = doomed or call('HGET', key('job', other), 'state') ~= 'succeeded' end
+  end
+  if doomed or not waiting then call('SADD', key('unblocked'), id) end
+end
+
+-- The only writer of a job's state. It keeps the lanes, the indexes and the events in step.
 local function move(id, state)
   local job = load('job', id)
   local lane = lane_of(job)
@@ -56,12 +76,16 @@ local function move(id, state)
   index(id, 'state:' .. state, true)
   if state == 'queued' then
     call('HDEL', key('job', id), 'progress')
-    call('HSET', key('lanes'), lane, job.needs)
-    call('ZADD', key('lane', lane), job.order, id)
+    if not job.blocked then enqueue(id) end
   elseif state ~= 'running' then
     call('HSET', key('job', id), 'ended_at', now)
+    for _, dependant in ipairs(call('SMEMBERS', key('dependants', id))) do review(dependant) end
+    wake_dispatcher()
   end
-  if state ~= 'running' then wake_dispatcher() end
+  for _, scope in ipairs({job.owner, '*'}) do
+    call('XADD', key('events', scope), 'MAXLEN', '~', EVENTS_KEPT, '0-*', 'job', id, 'state', state, 'at', now)
+    announce('events:' .. scope)
+  end
   announce(id)
 end
 
@@ -76,10 +100,16 @@ local function usage_of(owner)
   return used * 0.5 ^ (math.max(0, now - at) / USAGE_HALF_LIFE)
 end
 
+-- Adds the time since the last charge to the owner's usage.
+local function charge(lease_id, lease)
+  local used = usage_of(lease.owner) + lease.weight * math.max(0, now - lease.charged_at) / 1000
+  call('HSET', key('usage'), lease.owner, used .. ' ' .. now)
+  call('HSET', key('lease', lease_id), 'charged_at', now)
+end
+
 -- Frees what a rank has booked.
 local function release(lease_id, lease)
-  local used = usage_of(lease.owner) + lease.weight * math.max(0, now - lease.since) / 1000
-  call('HSET', key('usage'), lease.owner, used .. ' ' .. now)
+  charge(lease_id, lease)
   call('DEL', key('lease', lease_id))
   call('ZREM', key('leases'), lease_id)
   call('ZREM', key('unclaimed'), lease_id)
@@ -112,6 +142,7 @@ local function fail_attempt(lease, report, retry, counts)
   local again = retry and spent < tonumber(call('HGET', job, 'max_attempts'))
   call('HSET', job, 'report:' .. lease.attempt, report)
   end_attempt(lease.job, again and 'queued' or 'failed')
+  return again
 end
 
 -- Takes a boot offline and deletes its Celery queue. The leases that no process can be using expire at the next sweep.

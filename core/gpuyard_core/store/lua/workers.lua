@@ -3,6 +3,7 @@ local names, reply = call('ZRANGE', key('seen'), 0, -1), {}
 table.sort(names)
 for i, name in ipairs(names) do
   local worker = load('worker', name)
-  reply[i] = {worker.advert, is_alive(worker.boot) and 'online' or 'offline', call('ZSCORE', key('seen'), name)}
+  local state = not is_alive(worker.boot) and 'offline' or worker.drained and 'draining' or 'online'
+  reply[i] = {worker.advert, state, call('ZSCORE', key('seen'), name)}
 end
 return reply

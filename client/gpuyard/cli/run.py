@@ -1,0 +1,76 @@
+"""`gpuyard run`."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gpuyard.cli import flags
+from gpuyard.cli.display import Json
+from gpuyard.cli.following import follow_log
+from gpuyard.cli.submit import Detach, DryRun, Out, send
+from gpuyard.client import Client
+from gpuyard.errors import UsageError
+from gpuyard.words import pairs
+
+app = typer.Typer()
+_INCLUDE = re.compile(r"\s*(?:-r|--requirement)[\s=]*(\S+)\s*(?:#.*)?")
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(help="The program and its arguments, after --.")],
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--input", metavar="NAME=FILE", help="A file, a folder, a glob or JOB/OUTPUT, found in $GPUYARD_INPUTS."
+        ),
+    ] = None,
+    env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An environment variable.")] = None,
+    requirements: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="A pip requirements file.")
+    ] = None,
+    conda: Annotated[
+        str | None, typer.Option(help="A conda environment file, or an environment's path on the worker.")
+    ] = None,
+    code: Annotated[bool, typer.Option(help="Upload the current folder, as the command's working folder.")] = True,
+    out: Out = None,
+    detach: Detach = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+    **values: Any,
+) -> None:
+    """Run your own command, in a copy of the current folder.
+
+    For example: gpuyard run --gpus 2 --input data=set.tar -- python train.py --lr 0.1
+    """
+    params: dict[str, Any] = {"command": command, "env": pairs(env or [])}
+    if requirements:
+        params["requirements"] = _requirement_lines(requirements, ())
+    if conda:
+        params["conda"] = conda if conda.startswith("/") and not Path(conda).is_file() else _read(Path(conda))
+    spec = {"kind": "script", "params": params, "inputs": ({"code": Path.cwd()} if code else {}) | pairs(inputs or [])}
+    flags.fill(spec, flags.COMMON, values)
+    send(Client(), spec, follow_log, out, detach, dry_run, as_json)
+
+
+def _read(path: Path) -> str:
+    data = path.read_bytes()
+    # PowerShell's `pip freeze >` writes UTF-16.
+    return data.decode(json.detect_encoding(data), "replace")
+
+
+def _requirement_lines(path: Path, within: tuple[Path, ...]) -> list[str]:
+    """With the files that it includes, since the environment is built away from the code."""
+    if path.resolve() in within:
+        raise UsageError(f"{path} includes itself.")
+    lines = []
+    for line in _read(path).splitlines():
+        included = _INCLUDE.fullmatch(line)
+        local = included and "://" not in included[1] and path.parent / included[1]
+        lines += _requirement_lines(local, (*within, path.resolve())) if local else [line]
+    return lines
+
+
+app.command(context_settings={"allow_interspersed_args": False})(flags.attach(run, flags.COMMON))

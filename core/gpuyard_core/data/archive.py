@@ -1,0 +1,72 @@
+"""Tar archives of code. Only plain files and folders are taken, and only inside the target."""
+
+import gzip
+import lzma
+import shutil
+import tarfile
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+
+from gpuyard_core.data.source import Source
+from gpuyard_core.errors import BadInputError
+from gpuyard_core.units import GIB
+from gpuyard_core.wording import format_bytes
+
+MOST_BYTES = 4 * GIB
+MOST_ENTRIES = 100_000
+_MOST_DEPTH = 100
+_GLANCE_SECONDS = 0.5
+
+
+def unpacked_size(source: Source) -> int:
+    """Of as much as can be looked through in a moment. `unpack` checks all of it."""
+    size, deadline = 0, time.monotonic() + _GLANCE_SECONDS
+    with _opened(source) as archive:
+        for member in _checked(source, archive):
+            size += member.size
+            if time.monotonic() > deadline or size > GIB // 4:
+                break
+    return size
+
+
+def unpack(source: Source, folder: Path) -> None:
+    with _opened(source) as archive:
+        for member in _checked(source, archive):
+            target = folder / member.name
+            try:
+                (target if member.isdir() else target.parent).mkdir(parents=True, exist_ok=True)
+                if content := archive.extractfile(member):
+                    with target.open("wb") as file:
+                        shutil.copyfileobj(content, file)
+                    target.chmod(0o755 if member.mode & 0o100 else 0o644)
+            except (FileExistsError, IsADirectoryError, NotADirectoryError):
+                raise BadInputError(f"{source.name} has {member.name!r} both as a file and as a folder") from None
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[tarfile.TarFile]:
+    try:
+        with tarfile.open(source.path) as archive:
+            yield archive
+    except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile):
+        raise BadInputError(f"{source.name} is not a whole tar archive (plain, .gz, .bz2 or .xz)") from None
+
+
+def _checked(source: Source, archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    size = 0
+    for count, member in enumerate(archive, 1):
+        path, size = PurePosixPath(member.name), size + member.size
+        if path.is_absolute() or ".." in path.parts:
+            raise BadInputError(f"{source.name} has {member.name[:200]!r}, which lies outside its own folder")
+        if not (member.isfile() or member.isdir()):
+            raise BadInputError(f"{source.name} has {member.name[:200]!r}, which is a link or a device, not a file")
+        if len(path.parts) > _MOST_DEPTH or len(member.name) > 1000:
+            raise BadInputError(f"{source.name} has a path of more than {_MOST_DEPTH} folders or 1,000 characters")
+        if size > MOST_BYTES or count > MOST_ENTRIES:
+            raise BadInputError(
+                f"{source.name} unpacks to more than {format_bytes(MOST_BYTES)} or {MOST_ENTRIES:,} files"
+            )
+        yield member

@@ -1,0 +1,68 @@
+"""What follows a failed attempt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpuyard_core.failures import RULES, Code, Failure
+from gpuyard_core.placement.fleet import Booking, Worker
+from gpuyard_core.placement.needs import Needs
+from gpuyard_core.placement.why import refusal
+
+
+@dataclass(frozen=True)
+class Sequel:
+    failure: Failure
+    retry: bool = False
+    # Whether the attempt uses up one of max_attempts.
+    counts: bool = True
+    # The job's needs from now on, if they change.
+    needs: Needs | None = None
+
+
+def sequel(
+    failure: Failure,
+    needs: Needs,
+    worker: Worker,
+    booking: Booking,
+    earlier: Sequence[Code],
+    fleet: Sequence[Worker],
+) -> Sequel:
+    """`worker` and `booking` are where it ran, and `earlier` the codes of the job's earlier attempts."""
+    then, gpus = RULES[failure.code].then, booking.gpus
+    if then == "fail" or (then == "retry_once" and failure.code in earlier):
+        return Sequel(failure)
+    # A job that has had a card never goes on without one.
+    needs = needs.model_copy(update={"device": "gpu"} if gpus else {}, deep=True)
+    if then != "move":
+        needs.avoid = [worker.name]
+        return Sequel(failure, retry=True, needs=needs)
+    if failure.code == "gpu_out_of_memory" and booking.gpu_share is not None:
+        # A neighbour may have taken the memory, so the first move is to a card of its own.
+        needs.share = False
+        return Sequel(failure, retry=True, counts=False, needs=needs)
+    wanted = _rule_out(failure.code, needs, worker, gpus)
+    if refusal(needs, fleet):
+        message = f"{failure.message.rstrip('.')}. No worker that could run it has {wanted}."
+        return Sequel(failure.model_copy(update={"message": message}))
+    return Sequel(failure, retry=True, counts=False, needs=needs)
+
+
+def _rule_out(code: Code, needs: Needs, worker: Worker, gpus: Sequence[str]) -> str:
+    """Returns what the job now needs, in words."""
+    ruled_out, cards = needs.ruled_out, [card for card in worker.gpus if card.uuid in gpus]
+    match code:
+        case "gpu_out_of_memory":
+            ruled_out.gpu_memory_up_to = min(card.memory for card in cards)
+            return "a card with more memory"
+        case "wrong_arch":
+            ruled_out.capabilities = sorted({*ruled_out.capabilities, *(card.capability for card in cards)})
+            return "a card of another capability"
+        case "driver_too_old":
+            ruled_out.driver_up_to = worker.driver
+            return "a newer driver"
+        case "out_of_memory":
+            # Hosts of one size differ by what their firmware keeps.
+            ruled_out.memory_up_to = int(worker.memory * 1.02)
+            return "more memory"
+    ruled_out.workers = sorted({*ruled_out.workers, worker.name})
+    return "another disk"

@@ -1,0 +1,122 @@
+"""What keeps a job off a worker or a card however long it waits. Each rule's reason is its return value."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from gpuyard_core.placement.cuda import TOOLKITS, runs_on
+from gpuyard_core.placement.fleet import Booking, Card, Worker
+from gpuyard_core.placement.needs import Needs
+from gpuyard_core.units import MIB, version
+from gpuyard_core.wording import counted, format_bytes
+
+# Left free on each card, for the driver and for fragmentation.
+CARD_MARGIN = 256 * MIB
+
+
+@dataclass(frozen=True)
+class Misfit:
+    verdict: Literal["busy", "never"]
+    code: str
+    message: str
+    # For `busy`: the jobs that hold what this one needs.
+    holders: tuple[Booking, ...] = ()
+
+
+def able_cards(needs: Needs, worker: Worker) -> list[Card] | Misfit:
+    """The cards that could serve the job on an idle worker (none for a CPU job), or why it can never run there."""
+    if needs.device == "cpu":
+        return _check_host(needs, worker) or []
+    if not worker.gpus:
+        return _never("no_gpu", worker.driver_problem or "has no GPU.")
+    misfits = [_check_card(needs, card) for card in worker.gpus]
+    able = [card for card, misfit in zip(worker.gpus, misfits, strict=True) if not misfit]
+    faults = [misfit for misfit in misfits if misfit]
+    reasons = " ".join(dict.fromkeys(misfit.message for misfit in faults))
+    if not able:
+        return _never(faults[0].code, reasons)
+    if len(able) < needs.gpus:
+        there = f"only {len(able)} of its {len(worker.gpus)} would do: {reasons}" if faults else f"it has {len(able)}."
+        return _never("gpus", f"needs {counted(needs.gpus, 'GPU')}; {there}")
+    return _check_driver(needs, worker) or _check_host(needs, worker) or able
+
+
+def _never(code: str, message: str) -> Misfit:
+    return Misfit("never", code, message)
+
+
+def _check_host(needs: Needs, worker: Worker) -> Misfit | None:
+    if needs.kind not in worker.kinds:
+        return _never("kind", f"does not run {needs.kind} jobs.")
+    for key, value in needs.labels.items():
+        if worker.labels.get(key) != value:
+            there = f"it has {key}={worker.labels[key]}" if key in worker.labels else f"it has no label {key}"
+            return _never("label", f"needs the label {key}={value}; {there}.")
+    for mount in needs.mounts:
+        if mount not in worker.mounts:
+            return _never("mount", f"needs the mount {mount}; it offers {', '.join(worker.mounts) or 'none'}.")
+    for feature in needs.features:
+        if feature in worker.lacks:
+            return _never(feature, worker.lacks[feature])
+    if needs.cpus and needs.cpus > worker.cpus:
+        return _never("cpus", f"needs {needs.cpus} cores; it has {worker.cpus}.")
+    for code, wanted, has in (("memory", needs.memory, worker.memory), ("disk", needs.disk, worker.disk)):
+        if wanted > has:
+            return _never(code, f"needs {format_bytes(wanted)} of {code}; it has {format_bytes(has)}.")
+    if worker.memory <= needs.ruled_out.memory_up_to:
+        ran_out = format_bytes(needs.ruled_out.memory_up_to)
+        return _never("memory", f"the job ran out of memory with {ran_out}; it has {format_bytes(worker.memory)}.")
+    if worker.name in needs.ruled_out.workers:
+        return _never("disk", "the job ran out of disk space here.")
+    return None
+
+
+def _check_driver(needs: Needs, worker: Worker) -> Misfit | None:
+    if needs.min_cuda and version(worker.cuda or "0") < version(needs.min_cuda):
+        supports = f"supports CUDA {worker.cuda}" if worker.cuda else "is older than CUDA 11"
+        return _never("driver", f"needs CUDA {needs.min_cuda}; its driver, {worker.driver}, {supports}.")
+    too_old = needs.ruled_out.driver_up_to
+    if too_old and version(worker.driver or "0")[:1] <= version(too_old)[:1]:
+        return _never("driver", f"driver {too_old} was too old for the job; it has {worker.driver}.")
+    return None
+
+
+def _check_card(needs: Needs, card: Card) -> Misfit | None:
+    if needs.gpu_model and not any(_is_model(card.name, model) for model in needs.gpu_model):
+        return _never("gpu_model", f"needs {' or '.join(needs.gpu_model)}; it has {card.name}.")
+    if card.state != "ok":
+        return _never(card.state, card.problem or f"{card.name} is {card.state}.")
+    if misfit := _check_code(needs, card):
+        return misfit
+    if card.mig and needs.gpus > 1:
+        return _never("mig", f"{card.name} is a MIG instance, which serves only jobs on one card.")
+    if needs.gpu_memory > card.memory - CARD_MARGIN:
+        margin = f", less {format_bytes(CARD_MARGIN)} for the driver" if needs.gpu_memory <= card.memory else ""
+        there = f"{card.name} has {format_bytes(card.memory)}{margin}"
+        return _never("gpu_memory", f"needs {format_bytes(needs.gpu_memory)} of GPU memory; {there}.")
+    if card.memory <= needs.ruled_out.gpu_memory_up_to:
+        ran_out = f"the job ran out of GPU memory with {format_bytes(needs.ruled_out.gpu_memory_up_to)}"
+        return _never("gpu_memory", f"{ran_out}; {card.name} has {format_bytes(card.memory)}.")
+    return None
+
+
+def _check_code(needs: Needs, card: Card) -> Misfit | None:
+    it_is = f"{card.name} is capability {card.capability}"
+    if needs.min_capability and version(card.capability) < version(needs.min_capability):
+        return _never("capability", f"needs capability {needs.min_capability}; {card.name} is {card.capability}.")
+    if needs.kind not in card.kinds:
+        return _never("build", card.cannot.get(needs.kind, f"{card.name} does not run {needs.kind} jobs."))
+    if needs.archs and not runs_on(needs.archs, card.capability):
+        return _never("archs", f"the job was compiled for {', '.join(needs.archs)}; {it_is}.")
+    if card.capability in needs.ruled_out.capabilities:
+        return _never("archs", f"the job has shown that it has no code for this card: {it_is}.")
+    toolkits = [toolkit for toolkit in TOOLKITS if toolkit.major <= version(needs.min_cuda or "0")[0]]
+    if toolkits and version(card.capability) < version(toolkits[-1].oldest):
+        return _never("cuda", f"CUDA {needs.min_cuda} runs on capability {toolkits[-1].oldest} and up; {it_is}.")
+    return None
+
+
+def _is_model(name: str, model: str) -> bool:
+    """By whole words, so that A10 is not an A100, nor T4 a T400."""
+    parts = re.findall(r"[a-z]+|[0-9]+", model.lower())
+    return bool(parts and re.search(rf"(?<![a-z0-9]){'[ _-]?'.join(parts)}(?![a-z0-9])", name.lower()))

@@ -1,0 +1,13 @@
+-- The jobs that this one waited for have ended. It joins its lane with its inputs and needs, or queued -> failed.
+local id, job = args.job, load('job', args.job)
+call('SREM', key('unblocked'), id)
+if not job or job.state ~= 'queued' or not job.blocked then return false end
+
+call('HDEL', key('job', id), 'blocked')
+if args.failure then
+  call('HSET', key('job', id), 'failure', args.failure)
+  move(id, 'failed')
+else
+  call('HSET', key('job', id), 'inputs', args.inputs, 'needs', args.needs)
+  enqueue(id)
+end

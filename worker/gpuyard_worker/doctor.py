@@ -1,0 +1,129 @@
+"""The worker's part of `gpuyard doctor`. Prints its findings as JSON."""
+
+import json
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from redis import RedisError
+
+import gpuyard
+from gpuyard.doctor import Finding
+from gpuyard_core.errors import GpuyardError
+from gpuyard_core.placement.cuda import capability_of
+from gpuyard_core.settings import WorkerSettings
+from gpuyard_core.store import Store
+from gpuyard_core.units import GIB
+from gpuyard_core.wording import format_bytes, listed
+from gpuyard_worker.folder import Folder
+from gpuyard_worker.inventory.monitor import Monitor, choose_hardware
+from gpuyard_worker.offer import parse_offer
+from gpuyard_worker.process.launcher import Launcher
+from gpuyard_worker.script.isolation import Isolation
+
+_LITTLE_DISK = 2 * GIB
+
+
+def examine(settings: WorkerSettings) -> Iterator[Finding]:
+    yield _redis(settings)
+    yield _disk(settings.home)
+    with tempfile.TemporaryDirectory() as home:
+        folder = Folder(Path(home), "doctor")
+        launcher = Launcher(folder.lock.fileno())
+        try:
+            launcher.await_warm()
+            yield from _cards(Monitor(choose_hardware(parse_offer(), launcher), 60, claiming=False))
+            problem = Isolation(launcher, folder).problem
+            yield Finding(
+                "isolation",
+                "note" if problem else "ok",
+                f"This host {problem}"
+                if problem
+                else "Scripts from the `user` role can run here, each as a user of its own.",
+            )
+        except GpuyardError as error:
+            yield Finding("worker", "fault", str(error), "Correct that, and run this again.")
+        finally:
+            launcher.close()
+
+
+def _cards(monitor: Monitor) -> Iterator[Finding]:
+    reading = monitor.reading
+    if reading.problem:
+        cause, _, remedy = reading.problem.partition(". ")
+        yield Finding("driver", "fault", f"This host {cause}.", remedy)
+    elif not reading.driver:
+        remedy = "If it has an NVIDIA card, install the driver; in a container, start it with --gpus."
+        yield Finding("driver", "note", "No NVIDIA driver is installed, so jobs here run on the CPU.", remedy)
+    else:
+        simulated = " (simulated)" * monitor.hardware.simulated
+        yield Finding("driver", "ok", f"{reading.driver}{simulated}, for CUDA up to {reading.cuda or '10'}.")
+    built_for = monitor.hardware.built_for(reading)
+    if built_for == []:
+        remedy = "For k-means on a card, install gpuyard's cuda11, cuda12 or cuda13 extra."
+        yield Finding("toolkit", "note", "No CuPy with kernels or NVRTC that this driver can use.", remedy)
+    else:
+        yield Finding(
+            "toolkit",
+            "ok",
+            f"Kernels for capability {listed(map(capability_of, built_for), 40) if built_for else 'any'}.",
+        )
+    if hidden := len(reading.cards) - len(monitor.cards):
+        yield Finding(
+            "cards",
+            "note",
+            f"CUDA_VISIBLE_DEVICES={os.environ['CUDA_VISIBLE_DEVICES']} hides {hidden} of {len(reading.cards)}.",
+        )
+    for card in monitor.cards:
+        if problem := card.problem or next(iter(card.cannot.values()), None):
+            cause, dot, remedy = problem.rpartition(". ")
+            remedies = {
+                "unusable": "Use it from another worker, or use a newer card.",
+                "quarantined": "Look for Xid lines in `dmesg`; reset the card, or reboot.",
+            }
+            yield Finding(
+                "card",
+                "fault",
+                *((f"{cause}.", remedy) if dot and card.state not in remedies else (problem, remedies.get(card.state))),
+            )
+        else:
+            memory = f"{format_bytes(card.memory - card.used_by_others)} of {format_bytes(card.memory)} free"
+            yield Finding(
+                "card",
+                "ok",
+                f"{card.name} ({card.capability}, {memory}) passed its self-test, and runs {listed(card.kinds)}.",
+            )
+
+
+def _redis(settings: WorkerSettings) -> Finding:
+    try:
+        url = settings.worker_redis_url.get_secret_value() if settings.worker_redis_url else None
+        url = url or gpuyard.Client().http.call("POST", "/v1/workers/join")["redis_url"]
+    except gpuyard.GpuyardError:
+        return Finding(
+            "redis", "note", "Not checked: only a server tells its address, and only to a worker or an admin."
+        )
+    try:
+        Store(url).connection.check_format()
+    except (RedisError, GpuyardError, ValueError) as error:
+        remedy = f"Set GPUYARD_WORKER_REDIS_URL to an address that {socket.gethostname()} can reach."
+        return Finding("redis", "fault", f"A worker here could not use Redis: {error}", remedy)
+    return Finding("redis", "ok", "Reachable from this host.")
+
+
+def _disk(home: Path) -> Finding:
+    nearest = next(folder for folder in (home, *home.parents) if folder.exists())
+    free, remedy = shutil.disk_usage(nearest).free, "Free some space, or set GPUYARD_HOME to another folder."
+    if not os.access(nearest, os.W_OK):
+        return Finding("disk", "fault", f"{nearest} cannot be written.", "Set GPUYARD_HOME to a folder that can.")
+    message = f"{format_bytes(free)} free for {home}."
+    return (
+        Finding("disk", "fault", f"Only {message}", remedy) if free < _LITTLE_DISK else Finding("disk", "ok", message)
+    )
+
+
+if __name__ == "__main__":
+    print(json.dumps(list(examine(WorkerSettings.load()))))

@@ -1,0 +1,91 @@
+"""What a worker knows of one card, and what it therefore advertises."""
+
+import hashlib
+import socket
+import time
+from contextlib import suppress
+
+from gpuyard_core.kinds import BUILT_IN, KINDS
+from gpuyard_core.placement.cuda import too_old
+from gpuyard_core.placement.fleet import Card, CardState
+from gpuyard_worker.inventory.readings import CardReading, TestResult
+
+_LONGEST_QUARANTINE = 3600
+
+
+class Health:
+    def __init__(self, reading: CardReading, quarantine_seconds: float) -> None:
+        self.reading, self.used_by_others = reading, reading.used
+        self.build_problem: str | None = None
+        self.taken = self.lost = False
+        # When its next self-test is due, if one is.
+        self.test_at: float | None = 0
+        self._pause = quarantine_seconds
+        self._quarantine: str | None = "has yet to pass its self-test"
+        self._has_failed = False
+        self._passed: TestResult | None = None
+        self._claim: socket.socket | None = None
+
+    def claim(self) -> None:
+        """Holds a name that no other process on this host can, and that the kernel frees however this one ends."""
+        if self._claim is None:
+            claim = socket.socket(socket.AF_UNIX)
+            with suppress(OSError):
+                claim.bind(f"\0gpuyard-card-{hashlib.sha256(self.reading.uuid.encode()).hexdigest()}")
+                self._claim = claim
+            if self._claim is None:
+                claim.close()
+        self.taken = self._claim is None
+
+    def lose(self) -> None:
+        self.lost, self.test_at = True, 0
+        self._quarantine = "is back after being lost, and has yet to pass its self-test"
+
+    def quarantine(self, reason: str) -> None:
+        """Each lasts twice as long as the last, so a card that passes its tests and fails its jobs fades out."""
+        self._quarantine, self._has_failed = f"is quarantined: {reason}", True
+        self.test_at = time.monotonic() + self._pause
+        self._pause = max(self._pause, min(2 * self._pause, _LONGEST_QUARANTINE))
+
+    def record(self, result: TestResult, may_release: bool = True) -> None:
+        # Kernels that once gave the right answer here, and no longer do, point to the card and not to the build.
+        worked = self._passed is not None and not self._passed.kernel_fault
+        if fault := result.card_fault or (result.kernel_fault if worked else None):
+            self.quarantine(f"it failed its self-test ({fault})")
+        elif not result.ran:
+            self.test_at = time.monotonic() + min(self._pause, 10)
+            self._quarantine = self._quarantine if self._has_failed else None
+        elif may_release:
+            self._passed, self._quarantine, self._has_failed, self.test_at = result, None, False, None
+
+    @property
+    def condition(self) -> tuple[CardState, str | None]:
+        name = self.reading.name
+        if problem := too_old(name, self.reading.capability):
+            return "unusable", problem
+        if self.taken:
+            return "unusable", f"{name} is taken by another worker on this host."
+        if self.lost:
+            return "lost", f"{name} is lost: it no longer answers. Restart the worker's container, or reboot its host."
+        return ("quarantined", f"{name} {self._quarantine}.") if self._quarantine else ("ok", None)
+
+    def advert(self) -> Card:
+        (state, problem), reading, passed = self.condition, self.reading, self._passed or TestResult()
+        failed = passed.kernel_fault and (
+            f"this worker's kernels failed their self-test on {reading.name} ({passed.kernel_fault}). Rebuild them."
+        )
+        cannot = dict.fromkeys(BUILT_IN, why) if (why := self.build_problem or failed) and state == "ok" else {}
+        return Card(
+            uuid=reading.uuid,
+            name=reading.name,
+            capability=reading.capability,
+            memory=reading.memory,
+            used_by_others=self.used_by_others,
+            utilization=reading.utilization,
+            mig=reading.parent is not None,
+            sees_processes=passed.sees_processes,
+            state=state,
+            problem=problem,
+            kinds=[kind for kind in KINDS if kind not in cannot and state == "ok"],
+            cannot=cannot,
+        )

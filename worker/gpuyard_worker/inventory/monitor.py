@@ -1,0 +1,162 @@
+"""Watches a worker's cards: quarantines and releases them, measures their jobs, and stops a job that must not go on."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from gpuyard_core.failures import failure
+from gpuyard_core.placement.cuda import build_problem
+from gpuyard_core.placement.fleet import Card
+from gpuyard_core.wording import format_bytes
+from gpuyard_worker.inventory.health import Health
+from gpuyard_worker.inventory.readings import Hardware, Reading, visible
+from gpuyard_worker.inventory.real import SELF_TEST_SECONDS, RealHardware
+from gpuyard_worker.inventory.simulated import SimulatedHardware
+from gpuyard_worker.inventory.tenant import Tenant
+from gpuyard_worker.lease import Ending
+from gpuyard_worker.offer import Offer
+from gpuyard_worker.process.launcher import Launcher
+
+log = logging.getLogger("gpuyard.worker")
+
+
+def choose_hardware(offer: Offer, launcher: Launcher) -> Hardware:
+    return SimulatedHardware(offer.simulate, offer.name) if offer.simulate else RealHardware(launcher)
+
+
+class Monitor:
+    def __init__(self, hardware: Hardware, quarantine_seconds: float, claiming: bool = True) -> None:
+        """Returns once each card has had its self-test."""
+        self.hardware, self._quarantine_seconds, self._claiming = hardware, quarantine_seconds, claiming
+        self._setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if hardware.simulated and not self._setting:
+            # An empty list is the usual way to keep a rehearsal off the real cards.
+            self._setting = None
+        self._lock = threading.RLock()
+        self._health: dict[str, Health] = {}
+        self._tenants: list[Tenant] = []
+        self._testing: set[str] = set()
+        # Replaced whole, so that a heartbeat need not wait for a driver that hangs.
+        self.reading = Reading()
+        self.cards: list[Card] = []
+        self.poll()
+        for test in self._start_due_tests():
+            test.join(SELF_TEST_SECONDS + 5)
+
+    def watch(self, seconds: float, on_change: Callable[[], None]) -> None:
+        told = self.cards
+        while True:
+            time.sleep(seconds)
+            try:
+                self.poll()
+                self._start_due_tests()
+            except Exception:
+                log.exception("The cards could not be read.")
+            changed = [card for card in self.cards if (card.uuid, card.state) not in {(c.uuid, c.state) for c in told}]
+            for card in changed:
+                log.warning("%s: %s", card.uuid, card.problem or f"{card.name} has passed its self-test.")
+            if changed:
+                on_change()
+            told = self.cards
+
+    @contextmanager
+    def hosting(self, tenant: Tenant) -> Iterator[None]:
+        """A card that has failed since the job was assigned ends it before it starts."""
+        if not tenant.booking.gpus:
+            yield
+            return
+        with self._lock:
+            self._tenants.append(tenant)
+        try:
+            self.poll()
+            yield
+        finally:
+            self.poll()
+            with self._lock:
+                self._tenants.remove(tenant)
+
+    def examine(self, uuids: Sequence[str]) -> str | None:
+        """Tests cards that a job's failure has put in doubt. Returns what is wrong with them."""
+        for uuid in uuids:
+            if self._health[uuid].condition[0] == "ok":
+                self._test(uuid, may_release=False)
+        return next(filter(None, (self._health[uuid].condition[1] for uuid in uuids)), None)
+
+    def poll(self) -> None:
+        with self._lock:
+            reading = self.hardware.read()
+            # A driver that has stopped answering is still the driver that these cards had.
+            self.reading = reading if reading.driver else replace(self.reading, problem=reading.problem)
+            present = {card.uuid: card for card in visible(reading.cards, self._setting)}
+            built_for = self.hardware.built_for(reading) if present else None
+            for uuid, card in present.items():
+                health = self._health.get(uuid) or self._health.setdefault(uuid, Health(card, self._quarantine_seconds))
+                health.reading, health.lost = card, False
+                health.build_problem = build_problem(card.name, card.capability, reading.driver or "0", built_for)
+                if self._claiming:
+                    health.claim()
+                if card.fault:
+                    health.quarantine(f"it reported {card.fault}")
+            for uuid, health in self._health.items():
+                if uuid not in present or present[uuid].lost:
+                    health.lose()
+                self._attend(health, [tenant for tenant in self._tenants if uuid in tenant.booking.gpus])
+            self._publish()
+
+    def _attend(self, health: Health, tenants: Sequence[Tenant]) -> None:
+        card, (_, problem) = health.reading, health.condition
+        if problem:
+            for tenant in tenants:
+                tenant.end(Ending(failure("gpu_fault", problem), blameless=True, grace=False))
+            return
+        pids = {tenant: tenant.pids() for tenant in tenants}
+        if card.processes is not None and (health.advert().sees_processes or not tenants):
+            used = {tenant: sum(card.processes.get(pid, 0) for pid in pids[tenant]) for tenant in tenants}
+            health.used_by_others = max(0, card.used - sum(used.values()))
+        elif all(tenant.booking.gpu_share for tenant in tenants):
+            # Whatever the shares do not explain is someone else's.
+            booked, used = sum(tenant.booking.gpu_share or 0 for tenant in tenants), {}
+            health.used_by_others = max(card.used - booked, min(card.used, health.used_by_others))
+        else:
+            used = {tenants[0]: max(0, card.used - health.used_by_others)}
+        for tenant in (tenant for tenant in tenants if pids[tenant]):
+            tenant.sample(card.uuid, card.utilization, used.get(tenant))
+            if (share := tenant.booking.gpu_share) and used.get(tenant, 0) > share:
+                message = (
+                    f"It used {format_bytes(used[tenant])} of {card.name}, past its share of {format_bytes(share)}."
+                )
+                tenant.end(Ending(failure("gpu_out_of_memory", message), final=True, grace=False))
+
+    def _start_due_tests(self) -> list[threading.Thread]:
+        with self._lock:
+            busy = {uuid for tenant in self._tenants for uuid in tenant.booking.gpus} | self._testing
+            due = [
+                uuid
+                for uuid, health in self._health.items()
+                if health.test_at is not None and health.test_at <= time.monotonic()
+                if health.condition[0] in ("ok", "quarantined") and uuid not in busy
+            ]
+            self._testing.update(due)
+        tests = [threading.Thread(target=self._test, args=[uuid], daemon=True) for uuid in due]
+        for test in tests:
+            test.start()
+        return tests
+
+    def _test(self, uuid: str, may_release: bool = True) -> None:
+        health = self._health[uuid]
+        due_at = health.test_at
+        try:
+            result = self.hardware.self_test(health.reading, with_kernels=not health.build_problem)
+            with self._lock:
+                # A fault that was reported during the test outweighs it.
+                health.record(result, may_release and health.test_at == due_at)
+                self._publish()
+        finally:
+            self._testing.discard(uuid)
+
+    def _publish(self) -> None:
+        self.cards = [health.advert() for health in self._health.values()]

@@ -1,0 +1,84 @@
+"""One look at a host's cards, whether through NVML or a simulation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class CardReading:
+    index: int
+    uuid: str
+    name: str
+    capability: str
+    memory: int
+    used: int = 0
+    utilization: int | None = None
+    # Bytes by process id, or None where they cannot be had. In a container the ids may be the host's.
+    processes: dict[int, int] | None = None
+    # For a MIG instance, the UUID of the card that it is part of.
+    parent: str | None = None
+    lost: bool = False
+    # A hardware error since the last reading.
+    fault: str | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    cards: list[CardReading] = field(default_factory=list)
+    driver: str | None = None
+    cuda: str | None = None
+    # Why cards cannot be read, on a host that has a driver.
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class TestResult:
+    card_fault: str | None = None
+    kernel_fault: str | None = None
+    sees_processes: bool = False
+    # False if other programs left no room to run it.
+    ran: bool = True
+
+
+class Hardware(Protocol):
+    simulated: bool
+
+    def read(self) -> Reading: ...
+
+    def built_for(self, reading: Reading) -> list[str] | None:
+        """The architectures that the built-in kernels can be had for. None stands for all."""
+
+    def self_test(self, card: CardReading, with_kernels: bool) -> TestResult: ...
+
+
+def visible(cards: Sequence[CardReading], setting: str | None) -> list[CardReading]:
+    """The cards that CUDA_VISIBLE_DEVICES names, by index or by the start of a UUID.
+
+    As in CUDA, the list ends at the first entry that names no card.
+    """
+    if setting is None:
+        return list(cards)
+    chosen: dict[str, CardReading] = {}
+    for entry in (entry.strip() for entry in setting.split(",")):
+        by_uuid = entry.startswith(("GPU-", "MIG-"))
+        named = [
+            card
+            for card in cards
+            if (
+                any((uuid or "").startswith(entry) for uuid in (card.uuid, card.parent))
+                if by_uuid
+                else entry == str(card.index)
+            )
+        ]
+        if len({card.index for card in named}) != 1:
+            break
+        chosen |= {card.uuid: card for card in named}
+    return list(chosen.values())
+
+
+def xid_fault(xid: int) -> str | None:
+    # These come from a program's own mistakes, or report an error that was corrected or contained.
+    harmless = {13, 31, 43, 45, 63, 68, 92, 94, 109}
+    meaning = {48: "a double-bit ECC error", 74: "an NVLink error", 79: "it fell off the bus", 95: "an ECC error"}
+    return None if xid in harmless else f"Xid {xid}" + (f" ({meaning[xid]})" if xid in meaning else "")

@@ -1,0 +1,55 @@
+"""The host's own cards."""
+
+import tempfile
+from contextlib import closing
+from functools import cache
+from pathlib import Path
+
+from gpuyard_core.failures import recognise
+from gpuyard_core.job import Report
+from gpuyard_core.units import version
+from gpuyard_kernels.cuda.build import available_architectures
+from gpuyard_worker.inventory.nvml import Nvml
+from gpuyard_worker.inventory.readings import CardReading, Reading, TestResult
+from gpuyard_worker.process.launcher import Launcher
+from gpuyard_worker.process.messages import Event, SelfTest, Task, now
+
+SELF_TEST_SECONDS = 120
+
+
+class RealHardware:
+    simulated = False
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher, self._nvml = launcher, Nvml()
+        self._architectures = cache(available_architectures)
+
+    def read(self) -> Reading:
+        return self._nvml.read()
+
+    def built_for(self, reading: Reading) -> list[str]:
+        return [f"sm_{number}" for number in self._architectures(version(reading.cuda or "99")[0])]
+
+    def self_test(self, card: CardReading, with_kernels: bool) -> TestResult:
+        """Runs in a process of its own, as a job would, since CUDA must stay out of the worker."""
+        task = Task(work=SelfTest(uuid=card.uuid, with_kernels=with_kernels), gpus=[card.uuid], cpus=1)
+        output, events = bytearray(), list[Event]()
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            closing(self._launcher.launch(task, Path(folder, "task"), now() + SELF_TEST_SECONDS)) as process,
+        ):
+            exit_ = process.wait(output.extend, events.append)
+        # The process reports once the card has answered, and again at its end.
+        reports = [event.report or Report() for event in events]
+        card_works = bool(reports and reports[0].result)
+        sees = card_works and bool((reports[0].result or {})["sees_processes"])
+        if exit_.status == 0 and reports and not reports[-1].failure:
+            return TestResult(sees_processes=sees)
+        cause = f"it {exit_.describe()}" if not exit_.overdue else f"it hung for {SELF_TEST_SECONDS} s"
+        cause = reports[-1].failure.message if reports and reports[-1].failure else cause
+        code = (recognise(output.decode(errors="replace"), on_gpu=True) or [None])[0]
+        if code == "gpu_out_of_memory":
+            return TestResult(sees_processes=sees, ran=False)
+        if card_works and code != "gpu_fault":
+            return TestResult(kernel_fault=cause, sees_processes=sees)
+        return TestResult(card_fault=cause)

@@ -1,0 +1,87 @@
+"""Cards from a file, to rehearse a fleet on a host that has none."""
+
+import hashlib
+import json
+import logging
+import socket
+from pathlib import Path
+from typing import Annotated
+from uuid import UUID
+
+from pydantic import Field
+
+from gpuyard_core.errors import GpuyardError
+from gpuyard_core.placement.cuda import cuda_of_driver
+from gpuyard_core.units import Amount, Arch, Size, Text, Version
+from gpuyard_core.validation import Request, validate
+from gpuyard_worker.inventory.readings import CardReading, Reading, TestResult, xid_fault
+
+log = logging.getLogger("gpuyard.worker")
+
+
+class _Card(Request):
+    name: Text
+    capability: Version
+    memory: Size
+    uuid: Text | None = None
+    used_by_others: Amount = 0
+    utilization: int | None = Field(None, ge=0, le=100)
+    processes: dict[Annotated[str, Field(pattern=r"^[0-9]+$")], Amount] = {}
+    lost: bool = False
+    xid: int | None = None
+    faulty: bool = False
+
+
+class _Host(Request):
+    driver: str = Field("580.65.06", pattern=r"^[0-9]+(\.[0-9]+)*$")
+    built_for: list[Arch] | None = None
+    gpus: list[_Card] = Field(max_length=1024)
+
+
+class SimulatedHardware:
+    simulated = True
+
+    def __init__(self, path: Path, worker: str) -> None:
+        self._path, self._worker = path, worker
+        self._host = self._load()
+        self._xids: dict[int, int | None] = {}
+        self._complaint = ""
+
+    def read(self) -> Reading:
+        try:
+            self._host, self._complaint = self._load(), ""
+        except GpuyardError as error:
+            if str(error) != self._complaint:
+                log.warning("%s Its last contents stay in force.", error)
+            self._complaint = str(error)
+        cards = [self._reading(index, card) for index, card in enumerate(self._host.gpus)]
+        return Reading(cards, self._host.driver, cuda_of_driver(self._host.driver))
+
+    def built_for(self, reading: Reading) -> list[str] | None:
+        return self._host.built_for
+
+    def self_test(self, card: CardReading, with_kernels: bool) -> TestResult:
+        faulty = any(described.faulty for described in self._host.gpus[card.index : card.index + 1])
+        return TestResult(card_fault=f"{self._path.name} marks it faulty" if faulty else None, sees_processes=True)
+
+    def _load(self) -> _Host:
+        try:
+            return validate(_Host, json.loads(self._path.read_bytes()))
+        except (OSError, ValueError, GpuyardError) as error:
+            raise GpuyardError(f"Cannot read {self._path}: {error}.") from None
+
+    def _reading(self, index: int, card: _Card) -> CardReading:
+        digest = hashlib.sha256(f"{socket.gethostname()} {self._path} {self._worker} {index}".encode()).hexdigest()
+        is_new, self._xids[index] = card.xid != self._xids.get(index), card.xid
+        return CardReading(
+            index=index,
+            uuid=card.uuid or f"GPU-{UUID(digest[:32])}",
+            name=card.name,
+            capability=card.capability,
+            memory=card.memory,
+            used=card.used_by_others + sum(card.processes.values()),
+            utilization=card.utilization,
+            processes={int(pid): used for pid, used in card.processes.items()},
+            lost=card.lost,
+            fault=xid_fault(card.xid) if card.xid and is_new else None,
+        )

@@ -1,0 +1,1 @@
+"""Users' own code: its folder, its user, its packages and its checkpoints."""

@@ -1,0 +1,156 @@
+"""Saves a script's checkpoints while it runs, so that they outlive its worker."""
+
+import ctypes
+import logging
+import os
+import stat
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from gpuyard import GpuyardError
+from gpuyard_core.job import Stored
+from gpuyard_core.wording import listed
+from gpuyard_worker.job_files import is_storable, plain_files
+from gpuyard_worker.lease import EndedError, HeldLease
+from gpuyard_worker.process.messages import Exit
+from gpuyard_worker.transfers import Transfers
+
+log = logging.getLogger("gpuyard.worker")
+MOST_CHECKPOINTS = 1000
+_SCAN_SECONDS = 0.5
+_libc = ctypes.CDLL(None)
+Version = tuple[int, int, int]
+
+
+class Checkpoints:
+    def __init__(
+        self, folder: Path, uid: int | None, lease: HeldLease, transfers: Transfers, pids: Callable[[], set[int]]
+    ) -> None:
+        self._folder, self._uid, self._lease, self._transfers, self._pids = folder, uid, lease, transfers, pids
+        self._saved: dict[str, Version] = {}
+        # What was being written at the last look, and at the last look before the job was asked to stop.
+        self._open: set[str] = set()
+        self._open_before_stop: set[str] = set()
+        self._done = threading.Event()
+        self._threads = [threading.Thread(target=loop, daemon=True) for loop in (self._keep_looking, self._keep_saving)]
+        self._unsaved: dict[str, None] = {}
+
+    def restore(self, files: Sequence[Stored]) -> None:
+        for file in files:
+            (self._folder / file.name).parent.mkdir(parents=True, exist_ok=True)
+            self._transfers.download(file, self._folder / file.name)
+        self._saved = {name: _version(file) for name, file in plain_files(self._folder, None, [])}
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        for thread in self._threads:
+            thread.start()
+        try:
+            yield
+        finally:
+            self._done.set()
+            for thread in self._threads:
+                thread.join()
+
+    def save_last(self, exit_: Exit) -> list[str]:
+        """A file that was open when the job died now looks whole, and may not be. Returns notes."""
+        if exit_.killed or (exit_.status and not exit_.stopped):
+            torn = self._open
+        else:
+            torn = self._open_before_stop if exit_.status else set()
+        with suppress(EndedError, GpuyardError):
+            self._save(lambda: torn)
+        return [f"Checkpoints that could not be saved: {listed(self._unsaved)}"] if self._unsaved else []
+
+    def _keep_looking(self) -> None:
+        while not self._done.wait(_SCAN_SECONDS / 5):
+            stopping, writing = self._lease.ending is not None, self._being_written()
+            # Once the processes are gone nothing is open, which says nothing of how they left it.
+            if self._pids():
+                self._open = writing
+                if not stopping:
+                    self._open_before_stop = writing
+
+    def _keep_saving(self) -> None:
+        while not self._done.wait(_SCAN_SECONDS):
+            try:
+                self._save(lambda: self._being_written() | self._open)
+            except EndedError:
+                return
+            except (GpuyardError, OSError) as error:
+                log.warning("Job %s: a checkpoint was not saved: %s", self._lease.id.job, error)
+                self._done.wait(10)
+
+    def _save(self, unfinished: Callable[[], set[str]]) -> None:
+        fresh: dict[str, Version] = {}
+        present, settled = set[str](), True
+        for name, file in plain_files(self._folder, self._uid, []):
+            version = _version(file)
+            if any(part.endswith(".tmp") for part in Path(name).parts):
+                continue
+            if not is_storable(name) or len(present) >= MOST_CHECKPOINTS:
+                self._unsaved[ascii(name)] = None
+            elif version == self._saved.get(name):
+                present.add(name)
+            elif self._stage(name, file, version, unfinished):
+                present.add(name)
+                fresh[name] = version
+            else:
+                settled = False
+        # A job may delete its old checkpoint before the new one is whole. The old one is then all there is.
+        removed = [name for name in self._saved if name not in present] if fresh and settled else []
+        clashing = [
+            old for old in self._saved for new in fresh if old.startswith(f"{new}/") or new.startswith(f"{old}/")
+        ]
+        if fresh:
+            self._transfers.save_checkpoints(list(fresh), removed + clashing)
+            self._saved = {name: v for name, v in self._saved.items() if name not in removed + clashing} | fresh
+
+    def _stage(self, name: str, file: IO[bytes], version: Version, unfinished: Callable[[], set[str]]) -> bool:
+        if name in unfinished():
+            return False
+        self._transfers.stage_checkpoint(name, file)
+        return _version(file) == version
+
+    def _being_written(self) -> set[str]:
+        if not any(self._folder.glob("*")):
+            return set()
+        paths, pids = set(), self._pids()
+        with _as_user(self._uid):
+            for pid in pids:
+                with suppress(OSError):
+                    paths |= _written_by(pid)
+        return {str(path.relative_to(self._folder)) for path in paths if path.is_relative_to(self._folder)}
+
+
+def _version(file: IO[bytes]) -> Version:
+    found = os.fstat(file.fileno())
+    return found.st_ino, found.st_size, found.st_mtime_ns
+
+
+def _written_by(pid: int) -> set[Path]:
+    paths = set()
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        # The link's own mode shows how the file was opened.
+        with suppress(FileNotFoundError):
+            if link.lstat().st_mode & stat.S_IWUSR:
+                paths.add(link.readlink())
+    return paths
+
+
+@contextmanager
+def _as_user(uid: int | None) -> Iterator[None]:
+    """In most containers even root may not list another user's open files. These calls affect only this thread."""
+    if uid is None:
+        yield
+        return
+    _libc.setfsgid(uid)
+    _libc.setfsuid(uid)
+    try:
+        yield
+    finally:
+        _libc.setfsuid(os.geteuid())
+        _libc.setfsgid(os.getegid())

@@ -1,0 +1,35 @@
+"""What a worker's attempts share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gpuyard.http import Http
+from gpuyard_core.placement.fleet import Worker
+from gpuyard_core.settings import WorkerSettings
+from gpuyard_core.store import Store
+from gpuyard_worker.cache import InputCache
+from gpuyard_worker.folder import Folder
+from gpuyard_worker.inventory.monitor import Monitor
+from gpuyard_worker.offer import Offer
+from gpuyard_worker.process.launcher import Launcher
+from gpuyard_worker.script.environments import Environments
+from gpuyard_worker.script.isolation import Isolation
+
+
+@dataclass(frozen=True)
+class Site:
+    offer: Offer
+    settings: WorkerSettings
+    folder: Folder
+    store: Store
+    http: Http
+    cache: InputCache
+    launcher: Launcher
+    monitor: Monitor
+    isolation: Isolation
+    environments: Environments
+    advert: Callable[[], Worker]
+    # Tells the store at once how the cards stand.
+    beat: Callable[[], None]
+    # Takes the worker offline until the server answers it again.
+    withdraw: Callable[[], None]

@@ -1,0 +1,98 @@
+"""Runs an attempt's processes one after another, each bound to its lease, and says what went wrong."""
+
+import re
+import signal
+import threading
+from contextlib import closing, suppress
+from pathlib import Path
+
+import psutil
+
+from gpuyard_core.failures import Failure, failure, recognise
+from gpuyard_core.job import Report
+from gpuyard_core.wording import format_bytes, format_seconds
+from gpuyard_worker.lease import CUT_OFF, Ending, HeldLease
+from gpuyard_worker.process.launcher import Launcher, Process
+from gpuyard_worker.process.messages import BuiltIn, Command, Event, Exit, Task
+from gpuyard_worker.shipper import LogShipper
+
+_QUOTED_LINES, _KEPT_LINES = 3, 40
+_FRAME = re.compile(
+    r'Fatal Python error.*?most recent call first\):\n\s*File "(?:[^"]*/)?([^"]+)", (line \d+ in \S+)', re.DOTALL
+)
+
+
+class Supervisor:
+    def __init__(self, launcher: Launcher, lease: HeldLease, shipper: LogShipper, folder: Path, grace: float) -> None:
+        self._launcher, self._lease, self._folder, self._grace = launcher, lease, folder, grace
+        self.shipper = shipper
+        self._process: Process | None = None
+        # What a built-in kind said at its end.
+        self.report: Report | None = None
+
+    def run(self, work: BuiltIn | Command, gpus: list[str], timeout: float | None, memory_limit: int | None) -> Exit:
+        """If the process was ended from outside, the lease's `ending` says why."""
+        lease, task = (
+            self._lease,
+            Task(work=work, gpus=gpus, cpus=self._lease.booking.threads, memory_limit=memory_limit),
+        )
+        lease.check()
+        self.shipper.tail = b""
+        too_long = failure("timeout", f"It was still running after its timeout of {format_seconds(timeout or 0)}.")
+        timer = threading.Timer(timeout or 0, lease.end, [Ending(too_long)])
+        with closing(self._launcher.launch(task, self._folder / "task.json", lease.deadline)) as process:
+            self._process = process
+            lease.on_change = lambda: process.steer(
+                lease.deadline, self._grace * lease.ending.grace if lease.ending else None
+            )
+            lease.on_change()
+            if timeout:
+                timer.start()
+            try:
+                exit_ = process.wait(self.shipper.write, self._hear)
+            finally:
+                timer.cancel()
+                self._process = None
+        if exit_.overdue:
+            lease.end(CUT_OFF)
+        if exit_.over_limit:
+            message = f"It used more than the {format_bytes(memory_limit or 0)} of memory that it asked for."
+            lease.end(Ending(failure("out_of_memory", message), final=True))
+        return exit_
+
+    def pids(self) -> set[int]:
+        with suppress(psutil.Error):
+            if (process := self._process) and process.keeper:
+                return {child.pid for child in psutil.Process(process.keeper).children(recursive=True)}
+        return set()
+
+    def last_words(self, lines: int = _QUOTED_LINES) -> str:
+        return " | ".join(line.strip() for line in self._last_lines()[-lines:])[-600:] or "nothing"
+
+    def output(self) -> str:
+        return "\n".join(self._last_lines()[-_KEPT_LINES:])[-4000:]
+
+    def diagnose(self, exit_: Exit) -> Failure:
+        """For a process that ended badly by itself."""
+        text, output = self.shipper.tail.decode(errors="replace"), self.output()
+        if exit_.out_of_memory:
+            return failure("out_of_memory", "The worker ran out of memory, and Linux killed the job.", output)
+        if found := recognise(text, on_gpu=bool(self._lease.booking.gpus)):
+            return failure(*found, output)
+        if exit_.signal and exit_.signal != signal.SIGPIPE:
+            frame = _FRAME.search(text)
+            return failure(
+                "crashed", f"It {exit_.describe()}" + (f", at {frame[1]} {frame[2]}." if frame else "."), output
+            )
+        return failure("exit_code", f"It {exit_.describe()}. It last wrote: {self.last_words()}", output)
+
+    def _last_lines(self) -> list[str]:
+        # A progress bar rewrites its line, and only the last version was ever to be read.
+        lines = [
+            line.rstrip("\r").rpartition("\r")[2] for line in self.shipper.tail.decode(errors="replace").split("\n")
+        ]
+        return [re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", line) for line in lines if line.strip()]
+
+    def _hear(self, event: Event) -> None:
+        self._lease.progress = event.progress or self._lease.progress
+        self.report = event.report or self.report

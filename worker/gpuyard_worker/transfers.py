@@ -1,0 +1,74 @@
+"""An attempt's files, to and from the API."""
+
+import os
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from gpuyard.http import Http
+from gpuyard_core.job import Content
+from gpuyard_core.units import MIB
+from gpuyard_core.wording import counted, listed
+from gpuyard_worker.job_files import is_storable, plain_files
+from gpuyard_worker.lease import HeldLease
+
+MOST_OUTPUTS = 1000
+# In leases. It is long, since giving up throws the work away.
+_UPLOAD_PATIENCE = 10
+_OVERFLOW = "more-outputs.tar"
+
+
+class Transfers:
+    def __init__(self, http: Http, lease: HeldLease) -> None:
+        self._http, self._lease, self._url = http, lease, f"/v1/leases/{lease.id}"
+
+    def download(self, file: Content, target: Path) -> None:
+        url = f"{self._url}/inputs/{file.sha256}"
+        self._lease.insist(lambda: self._http.download(url, target, file.sha256, self._lease.check), patience=1)
+
+    def upload_outputs(self, folder: Path, uid: int | None = None) -> list[str]:
+        """Returns notes on what could not be stored under its own name."""
+        skipped: list[str] = []
+        sent = packed = 0
+        with tempfile.TemporaryFile(dir=folder.parent) as overflow:
+            with tarfile.open(fileobj=overflow, mode="w") as archive:
+                for name, file in plain_files(folder, uid, skipped):
+                    if sent < MOST_OUTPUTS and is_storable(name) and name != _OVERFLOW:
+                        self._upload("outputs", name, file)
+                        sent += 1
+                    else:
+                        entry = tarfile.TarInfo(name)
+                        entry.size = os.fstat(file.fileno()).st_size
+                        archive.addfile(entry, file)
+                        packed += 1
+            if packed:
+                self._upload("outputs", _OVERFLOW, overflow)
+        notes = [
+            f"{counted(packed, 'output')} past the first {MOST_OUTPUTS:,}, or with odd names, packed in {_OVERFLOW}"
+        ]
+        return notes * bool(packed) + [f"Not kept, as links or special files: {listed(map(ascii, skipped))}"] * bool(
+            skipped
+        )
+
+    def stage_checkpoint(self, name: str, file: IO[bytes]) -> None:
+        self._upload("checkpoints/staged", name, file)
+
+    def save_checkpoints(self, fresh: list[str], removed: list[str]) -> None:
+        change = {"fresh": fresh, "removed": removed}
+        self._lease.insist(
+            lambda: self._http.call("POST", f"{self._url}/checkpoints", json=change), patience=_UPLOAD_PATIENCE
+        )
+
+    def _upload(self, place: str, name: str, file: IO[bytes]) -> None:
+        def pieces() -> Iterator[bytes]:
+            # No length is promised, since a checkpoint may change as it is read.
+            file.seek(0)
+            yield from iter(partial(file.read, MIB), b"")
+
+        self._lease.insist(
+            lambda: self._http.call("POST", f"{self._url}/{place}", params={"name": name}, content=pieces()),
+            patience=_UPLOAD_PATIENCE,
+        )
