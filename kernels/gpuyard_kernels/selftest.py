@@ -7,7 +7,7 @@ from gpuyard_kernels.cuda import card
 from gpuyard_kernels.errors import CudaError
 
 # Rows, columns and clusters that fit no tile, for each variant of the distance kernel.
-_SHAPES = ((301, 11, 7), (1003, 37, 131))
+_SHAPES = ((301, 11, 7), (1003, 37, 107))
 
 
 def check_card() -> None:

@@ -87,7 +87,7 @@ def test_available_architectures_follow_the_compilers_that_the_driver_can_use(cu
 
 
 def test_available_architectures_follow_the_prebuilt_cubins(image, cupy_that_must_not_be_imported):
-    assert build.available_architectures(12) == [37, 60]
+    assert build.available_architectures(12) == ARCHITECTURES
 
 
 def test_nothing_is_available_without_cupy(monkeypatch):

@@ -44,7 +44,7 @@ WORDINGS = {
         "torch.AcceleratorError: CUDA error: device-side assert triggered",
     ],
     "network": [
-        "[rank1]: torch.distributed.DistBackendError: NCCL error in: x.cpp:1970\n[rank1]: ncclRemoteError: A call failed",
+        "[rank1]: DistBackendError: NCCL error in: x.cpp:1970\n[rank1]: ncclRemoteError: A call failed",
         "RuntimeError: [/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:534] Connection closed by peer",
     ],
     "disk_full": ["OSError: [Errno 28] No space left on device"],
