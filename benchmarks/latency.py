@@ -36,7 +36,9 @@ def main() -> None:
         for path in (array, table):
             ours = timings(lambda p=path: client.submit("kmeans", data=p, clusters=10).wait().result["inertia"], 40)
             median = statistics.median(ours)
-            print(f"{path.name}: median {median:.3f} s, 90th percentile {ours[35]:.3f} s, {peer / median:.1f}x the peer")
+            print(
+                f"{path.name}: median {median:.3f} s, 90th percentile {ours[35]:.3f} s, {peer / median:.1f}x the peer"
+            )
 
 
 if __name__ == "__main__":

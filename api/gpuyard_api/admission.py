@@ -6,17 +6,16 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import PureWindowsPath
 
-from gpuyard_api.inputs import resolve
+from gpuyard_api.inputs import Resolved, resolve
 from gpuyard_api.server import Server
 from gpuyard_api.storage import Incoming
 from gpuyard_core.errors import GpuyardError, InvalidError, NoWorkerError
 from gpuyard_core.job import new_id
 from gpuyard_core.kinds import find_kind
-from gpuyard_core.placement.needs import Needs
 from gpuyard_core.placement.why import refusal
 from gpuyard_core.spec import Spec
 from gpuyard_core.store.files import FileRecord
-from gpuyard_core.store.jobs import Idempotency, Inputs
+from gpuyard_core.store.jobs import Idempotency
 from gpuyard_core.store.tokens import Token
 from gpuyard_core.units import NAME_PATTERN
 from gpuyard_core.validation import validate
@@ -43,14 +42,14 @@ class Submission:
         idempotency = Idempotency(key, self._fingerprint()) if key else None
         if idempotency and (earlier := jobs.repeated(owner, idempotency)):
             return earlier
-        spec, files, needs = self.check()
-        if not spec.wait_for_hardware and (why := refusal(needs, self._server.store.workers.known())):
+        spec, resolved = self.check()
+        if not spec.wait_for_hardware and (why := refusal(resolved.needs, self._server.store.workers.known())):
             raise NoWorkerError(why.summary, fields={"resources": why.summary}, workers=why.model_dump()["workers"])
         for file, incoming in self._attached.values():
             storage.keep(incoming, file.path, file.name)
         job_id, attached = new_id(), [file for file, _ in self._attached.values()]
         try:
-            stored = jobs.submit(job_id, self._caller, spec, needs, files, attached, idempotency)
+            stored = jobs.submit(job_id, self._caller, spec, resolved.needs, resolved.inputs, attached, idempotency)
         except GpuyardError:
             # After any other error Redis may hold the job all the same, and then its files must stay.
             self._discard()
@@ -59,8 +58,7 @@ class Submission:
             self._discard()
         return stored
 
-    def check(self) -> tuple[Spec, Inputs | None, Needs]:
-        """The inputs are None while the job must wait for others."""
+    def check(self) -> tuple[Spec, Resolved]:
         spec = validate(Spec, self._body)
         kind = find_kind(spec.kind)
         for name, uploads in self._parts.items():
@@ -75,7 +73,7 @@ class Submission:
             spec.inputs[name] = ids if len(ids) > 1 or name in spec.inputs else ids[0]
         spec = kind.complete(spec)
         arriving = {file.id: (file, incoming.path) for file, incoming in self._attached.values()}
-        return spec, *resolve(self._server, spec, self._caller.role, self._caller.sees, arriving)
+        return spec, resolve(self._server, spec, self._caller.role, self._caller.sees, arriving)
 
     def _fingerprint(self) -> str:
         contents = {name: [incoming.sha256 for _, incoming in uploads] for name, uploads in self._parts.items()}

@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from redis import RedisError
 
 from gpuyard_api.server import Server
 from gpuyard_api.storage import off_loop
+from gpuyard_core.data.description import Description
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import InvalidError, NotFoundError
 from gpuyard_core.failures import failure
@@ -22,10 +25,18 @@ from gpuyard_core.wording import suggest
 log = logging.getLogger("gpuyard.server")
 
 
+@dataclass(frozen=True)
+class Resolved:
+    # None until every awaited job has succeeded.
+    inputs: Inputs | None
+    needs: Needs
+    descriptions: Mapping[str, Description]
+
+
 def resolve(
     server: Server, spec: Spec, role: Role, sees: str | None, arriving: Mapping[str, tuple[Stored, Path]]
-) -> tuple[Inputs | None, Needs]:
-    """The inputs are None until every awaited job has succeeded. `arriving` are files that are not yet in storage."""
+) -> Resolved:
+    """`arriving` are files that are not yet in storage."""
     awaited = {job_id: _awaited(server, spec, job_id, sees) for job_id in spec.awaited()}
 
     def find(name: str, reference: str) -> tuple[Stored, Path] | None:
@@ -49,8 +60,12 @@ def resolve(
     found = {name: [pair for each in given if (pair := find(name, each))] for name, given in references.items()}
     ready = all(record.job.state == "succeeded" for record in awaited.values())
     sources = {name: [Source(file.name, path) for file, path in pairs] for name, pairs in found.items()}
-    needs = off_loop(lambda: KINDS[spec.kind].needs(spec, sources if ready else None, trusted=role != "user"))
-    return {name: [file for file, _ in pairs] for name, pairs in found.items()} if ready else None, needs
+    assess = partial(
+        KINDS[spec.kind].needs, spec, sources if ready else None, role != "user", server.store.workers.known()
+    )
+    return Resolved(
+        {name: [file for file, _ in pairs] for name, pairs in found.items()} if ready else None, *off_loop(assess)
+    )
 
 
 def admit(server: Server, job_id: str) -> None:
@@ -64,8 +79,8 @@ def admit(server: Server, job_id: str) -> None:
                 return jobs.turn_away(
                     job_id, failure("dependency_failed", f"It waited for job {other.id}, which {how}.")
                 )
-        inputs, needs = resolve(server, record.job.spec, record.role, None, {})
-        jobs.admit(job_id, inputs or {}, needs)
+        resolved = resolve(server, record.job.spec, record.role, None, {})
+        jobs.admit(job_id, resolved.inputs or {}, resolved.needs)
     except (InvalidError, NotFoundError) as error:
         jobs.turn_away(job_id, failure("bad_input", str(error)))
     except RedisError:

@@ -43,3 +43,7 @@ class BadInputError(GpuyardError):
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field
+
+
+class NoRowsError(BadInputError):
+    pass

@@ -19,7 +19,7 @@ def saved(array):
 
 def read(tmp_path, content, **options):
     (tmp_path / "a").write_bytes(content)
-    return read_matrix(Source("a.npy", tmp_path / "a"), TableOptions(**options)).values
+    return read_matrix([Source("a.npy", tmp_path / "a")], TableOptions(**options)).values
 
 
 @pytest.mark.parametrize(

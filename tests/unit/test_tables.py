@@ -3,6 +3,7 @@ import io
 from contextlib import suppress
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from gpuyard_core.data import delimited, describe, read_matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
-from gpuyard_core.data.writing import write_csv
+from gpuyard_core.data.writing import with_column, write_table
 from gpuyard_core.errors import BadInputError
 
 VALUES = [[1200.5 + 37 * i, -0.25 * (i % 7) - 0.125] for i in range(60)]
@@ -88,7 +89,7 @@ VARIANTS = {
 def read(tmp_path):
     def read(content, **options):
         (tmp_path / "t").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_matrix(Source("t.csv", tmp_path / "t"), TableOptions(**options))
+        return read_matrix([Source("t.csv", tmp_path / "t")], TableOptions(**options))
 
     return read
 
@@ -108,7 +109,7 @@ def test_variant_gives_the_clean_files_numbers(read, name):
 def test_names_and_kept_text_survive(read, name):
     matrix = read(VARIANTS[name])
     assert matrix.names == ["income", "score"]
-    assert [(name, cells.to_pylist()) for name, cells in matrix.kept] == [("city", ["Zürich"] * 60)]
+    assert matrix.kept.to_pydict() == {"city": ["Zürich"] * 60}
 
 
 def test_notes_say_what_was_left_out(read):
@@ -179,13 +180,13 @@ def test_column_that_is_empty_at_first_is_typed_by_the_rest(read):
 def test_columns_are_chosen_whatever_their_case_and_kept_as_written(read):
     matrix = read("zip, Size ,n\n007,1.50,3\n010,2.50,4\n", columns=["N", "size"], keep=["zip", "size"])
     assert matrix.values.tolist() == [[3, 1.5], [4, 2.5]]
-    assert [cells.to_pylist() for _, cells in matrix.kept] == [["007", "010"], ["1.50", "2.50"]]
+    assert [cells.to_pylist() for cells in matrix.kept.columns] == [["007", "010"], ["1.50", "2.50"]]
 
 
 def test_large_file_is_described_from_its_start(tmp_path):
     (tmp_path / "t").write_text("x,y\n" + "1.5,2.5\n" * 300_000 + "never,read\n")
-    described = describe(Source("t", tmp_path / "t"), TableOptions())
-    assert (described.rows, described.columns, described.exact) == (pytest.approx(300_000, rel=0.01), 2, False)
+    described = describe([Source("t", tmp_path / "t")], TableOptions())
+    assert (described.rows, described.width, described.rows_exact) == (pytest.approx(300_000, rel=0.01), 2, False)
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -197,12 +198,14 @@ def test_what_is_written_is_read_back_bit_for_bit(tmp_path_factory, width, rows,
     )
     values = np.random.default_rng(rows).normal(size=(rows, width)) * scale
     path = tmp_path_factory.mktemp("written") / "t.csv"
-    write_csv(path, [(f"c{i}", column) for i, column in enumerate(values.T)])
-    assert np.array_equal(read_matrix(Source("t", path), TableOptions()).values, values)
+    write_table(path, pa.table({f"c{i}": column for i, column in enumerate(values.T)}))
+    assert np.array_equal(read_matrix([Source("t", path)], TableOptions()).values, values)
 
 
 def test_cells_that_a_spreadsheet_would_run_stay_text(tmp_path):
-    write_csv(tmp_path / "t", [("=name", ["=1+1", "@sum", "+x", "-2.5", "-"]), ("=name", np.arange(5))])
+    write_table(
+        tmp_path / "t", with_column(pa.table({"=name": ["=1+1", "@sum", "+x", "-2.5", "-"]}), "=name", np.arange(5))
+    )
     assert (tmp_path / "t").read_text().split() == ["'=name,'=name_2", "'=1+1,0", "'@sum,1", "'+x,2", "-2.5,3", "-,4"]
 
 
@@ -250,5 +253,5 @@ def test_any_text_is_read_or_refused_with_a_reason(tmp_path_factory, pieces, hea
     path = tmp_path_factory.getbasetemp() / "jumble"
     path.write_text("".join(pieces))
     with suppress(BadInputError):
-        matrix = read_matrix(Source("t", path), TableOptions(header=header))
-        assert {len(cells) for _, cells in matrix.kept} <= {len(matrix.values)}
+        matrix = read_matrix([Source("t", path)], TableOptions(header=header))
+        assert {len(cells) for cells in matrix.kept.columns} <= {len(matrix.values)}

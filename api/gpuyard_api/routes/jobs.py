@@ -1,5 +1,7 @@
 """Jobs, their logs and their outputs."""
 
+from collections.abc import Mapping
+
 from flask import Response, request
 from pydantic import BaseModel, Field
 
@@ -11,6 +13,7 @@ from gpuyard_api.downloads import send
 from gpuyard_api.routing import BYTES, Routes
 from gpuyard_api.server import current
 from gpuyard_api.uploads import parse_json, read_body, receive_form
+from gpuyard_core.data.description import Description
 from gpuyard_core.errors import ConflictError, NotFoundError
 from gpuyard_core.job import Job, State
 from gpuyard_core.kinds import KINDS
@@ -43,6 +46,7 @@ class SubmitQuery(Query):
 class DryRun(BaseModel):
     needs: Needs
     why: Why
+    inputs: Mapping[str, Description]
 
 
 class SubmitHeaders(BaseModel):
@@ -77,8 +81,10 @@ def submit_job(query: SubmitQuery, headers: SubmitHeaders) -> Job | DryRun:
     spec, parts = receive_form() if request.mimetype == "multipart/form-data" else (parse_json(read_body()), {})
     submission = Submission(current(), caller(), spec, parts)
     if query.dry_run:
-        checked, _, needs = submission.check()
-        return DryRun(needs=needs, why=why.of_proposal(current(), checked, needs, caller()))
+        checked, found = submission.check()
+        return DryRun(
+            needs=found.needs, why=why.of_proposal(current(), checked, found.needs, caller()), inputs=found.descriptions
+        )
     return _find(submission.submit(headers.key)).job
 
 

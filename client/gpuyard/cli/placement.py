@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gpuyard.cli.display import amount, out, plain
+from gpuyard.cli.display import amount, out, plain, print_table
+
+_MOST_COLUMNS = 60
 
 
 def verdict_lines(workers: Sequence[dict[str, str]], with_verdict: bool = True) -> Iterator[str]:
@@ -18,6 +20,8 @@ def print_why(why: dict[str, Any]) -> None:
 
 
 def print_dry_run(found: dict[str, Any]) -> None:
+    for name, described in found["inputs"].items():
+        _print_input(name, described)
     needs = found["needs"]
     parts = ["no GPU" if needs["device"] == "cpu" else f"{needs['gpus']} GPU" + "s" * (needs["gpus"] > 1)]
     if needs["gpu_memory"]:
@@ -26,3 +30,28 @@ def print_dry_run(found: dict[str, Any]) -> None:
     parts += [f"{amount(needs[name])} of {name}" for name in ("memory", "disk") if needs[name]]
     print(f"It needs {', '.join(parts)}.")
     print_why(found["why"])
+
+
+def _print_input(name: str, described: dict[str, Any]) -> None:
+    about = "~" * described["estimated"]
+    rows = "about " * (not described["rows_exact"]) + f"{described['rows']:,} rows of {described['width']:,} numbers"
+    print(
+        f"{name}: {described['format']}, {rows}."
+        + " Types and ~counts are estimates, from its first rows." * described["estimated"]
+    )
+    columns = described["columns"]
+    print_table(
+        ("COLUMN", "TYPE", "MISSING", ""),
+        [
+            (
+                c["name"],
+                f"list of {c['width']}" if c["type"] == "vector" else c["type"],
+                f"{about}{c['missing']:,}",
+                "" if c["used"] else "left out",
+            )
+            for c in columns[:_MOST_COLUMNS]
+        ],
+    )
+    for note in ["... and more columns; --json has them."] * (len(columns) > _MOST_COLUMNS) + described["notes"]:
+        out.print(plain(note), soft_wrap=True)
+    print()

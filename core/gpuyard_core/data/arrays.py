@@ -1,59 +1,154 @@
-"""NumPy's .npy files. They are mapped, not loaded, and never unpickled."""
+"""Arrays: .npy, .npz, IDX and .fvecs. One that is not compressed is mapped, not loaded. Nothing is ever unpickled."""
 
 import math
+import zipfile
+from dataclasses import dataclass, replace
 from tokenize import TokenError
-from typing import Any
+from typing import IO, Any, Literal
 
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from gpuyard_core.data.columns import MOST_COLUMNS, Column, Selection, select
-from gpuyard_core.data.matrix import Description, Matrix
+from gpuyard_core.data.columns import MOST_COLUMNS, Column, select
+from gpuyard_core.data.matrix import Matrix
 from gpuyard_core.data.options import TableOptions
-from gpuyard_core.data.source import Source
-from gpuyard_core.errors import BadInputError
-from gpuyard_core.wording import format_bytes
+from gpuyard_core.data.source import Source, Start
+from gpuyard_core.errors import BadInputError, NoRowsError
+from gpuyard_core.units import MIB
+from gpuyard_core.wording import format_bytes, listed, suggest
+
+_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_GLANCE_BYTES = 8 * MIB
 
 
-def describe_npy(source: Source, options: TableOptions) -> Description:
-    array = _map(source)
-    used = _select(source, array, options).used
-    return Description(len(array), len(used), max(4, array.itemsize), exact=True)
+@dataclass(frozen=True)
+class _Header:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    order: Literal["C", "F"] = "C"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_npy(source: Source, options: TableOptions) -> Matrix:
-    array = _map(source)
-    used = _select(source, array, options).used
-    values, indexes = array.reshape(len(array), -1), [column.index for column in used]
-    if indexes != list(range(values.shape[1])):
-        values = values.take(indexes, axis=1)
-    return Matrix(values, [column.name for column in used])
+def read_npy(source: Source, start: Start, options: TableOptions, glance: bool) -> Matrix:
+    with source.open() as file:
+        return _read(".npy", source, file, _npy_header(source, file), not start.packed, options, glance)
 
 
-def _select(source: Source, array: NDArray[Any], options: TableOptions) -> Selection:
-    width = math.prod(array.shape[1:])
-    if width > MOST_COLUMNS:
-        raise BadInputError(f"{source.name} has {width:,} columns, and the limit is {MOST_COLUMNS:,}")
-    return select(source.name, [Column(index, str(index + 1), "number") for index in range(width)], options)
+def read_idx(source: Source, start: Start, options: TableOptions, glance: bool) -> Matrix:
+    with source.open() as file:
+        _, _, code, axes = file.read(4)
+        if len(sizes := file.read(4 * axes)) < 4 * axes:
+            raise source.damaged("its header ends early")
+        header = _Header(tuple(np.frombuffer(sizes, ">u4").tolist()), np.dtype(_IDX_TYPES[code]))
+        return _read("IDX", source, file, header, not start.packed, options, glance)
 
 
-def _map(source: Source) -> NDArray[Any]:
-    with source.path.open("rb") as file:
-        try:
-            read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-            shape, fortran_order, dtype = read_header(file)
-        except (ValueError, SyntaxError, TokenError):
-            raise BadInputError(f"{source.name} is cut short or damaged: its .npy header cannot be read") from None
-        offset = file.tell()
+def read_npz(source: Source, archive: zipfile.ZipFile, options: TableOptions, glance: bool) -> Matrix:
+    names = [name.removesuffix(".npy") for name in archive.namelist()]
+    if {"format", "data", "shape"} <= set(names):
+        raise source.foreign("is a sparse matrix")
+    if options.array is not None and options.array not in names:
+        raise BadInputError(
+            f"{source.name} has no array '{options.array}'; {suggest(options.array, names)}", "params.array"
+        )
+    candidates = [options.array] if options.array else names
+    if len(candidates) > 1:
+        candidates = [name for name in names[:1000] if _axes(source, archive, name) > 1]
+    if len(candidates) != 1:
+        raise BadInputError(f"{source.name} has the arrays {listed(names)}; name one in array", "params.array")
+    with archive.open(f"{candidates[0]}.npy") as file:
+        header = _npy_header(source, file)
+        _check_size(source, header, archive.getinfo(f"{candidates[0]}.npy").file_size - file.tell())
+        matrix = _read(".npz", source, file, header, False, options, glance)
+    others = [name for name in names if name not in (*candidates, options.array)] if not options.array else []
+    return replace(matrix, notes=[f"Read the array '{candidates[0]}', and not {listed(others)}"] if others else [])
+
+
+def is_fvecs(source: Source, start: Start) -> bool:
+    """It has no signature: each row is its length, then that many float32."""
+    if source.name.lower().endswith(".fvecs"):
+        return not start.packed
+    words = np.frombuffer(start.data, "<i4", len(start.data) // 4)
+    if start.packed or not len(words) or not 0 < words[0] <= MOST_COLUMNS or source.size % (4 * int(words[0]) + 4):
+        return False
+    # .ivecs has the same layout, and its small integers would read as floats near zero.
+    return bool((words[:: words[0] + 1] == words[0]).all() and (np.abs(words.astype(np.int64)) >= 2**23).mean() > 0.1)
+
+
+def read_fvecs(source: Source, start: Start, options: TableOptions, glance: bool) -> Matrix:
+    width = int.from_bytes(start.data[:4], "little")
+    if not 0 < width <= MOST_COLUMNS or source.size % (4 * width + 4):
+        raise source.damaged(f"it is not whole rows of {width} numbers")
+    rows = np.memmap(source.path, "<f4", "r").reshape(-1, width + 1)
+    lengths = rows[: 1000 if glance else None, 0].view("<i4")
+    if len(odd := np.flatnonzero(lengths != width)):
+        raise source.damaged(f"row {odd[0] + 1} does not have {width} numbers")
+    return _matrix(".fvecs", source, rows[:, 1:], options, glance)
+
+
+def _axes(source: Source, archive: zipfile.ZipFile, name: str) -> int:
+    with archive.open(f"{name}.npy") as file:
+        return len(_npy_header(source, file).shape)
+
+
+def _npy_header(source: Source, file: IO[bytes]) -> _Header:
+    try:
+        read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, fortran_order, dtype = read(file)
+    except (ValueError, SyntaxError, TokenError):
+        raise source.damaged("its .npy header cannot be read") from None
+    return _Header(shape, dtype, "F" if fortran_order else "C")
+
+
+def _check_size(source: Source, header: _Header, there: int) -> None:
+    if there != header.size and not header.dtype.hasobject:
+        fault = "is cut short" if there < header.size else "holds more than one array"
+        raise BadInputError(
+            f"{source.name} {fault}: {header.shape} takes {format_bytes(header.size)}, not {format_bytes(there)}"
+        )
+
+
+def _read(
+    format_: str, source: Source, file: IO[bytes], header: _Header, mapped: bool, options: TableOptions, glance: bool
+) -> Matrix:
+    """`file` stands at the first value."""
+    shape, dtype = header.shape, header.dtype
     if dtype.hasobject:
         raise BadInputError(f"{source.name} holds pickled Python objects; save an array of numbers")
     if dtype.kind not in "biuf":
         raise BadInputError(f"{source.name} holds {dtype.name} values, not real numbers")
     if not shape or min(shape) < 1:
-        raise BadInputError(f"{source.name} has no rows of numbers: its shape is {shape}")
-    wanted, there = math.prod(shape) * dtype.itemsize, source.size - offset
-    if there != wanted:
-        fault = "is cut short" if there < wanted else "holds more than one array"
-        raise BadInputError(f"{source.name} {fault}: {shape} takes {format_bytes(wanted)}, not {format_bytes(there)}")
-    return np.memmap(source.path, dtype, "r", offset, shape, "F" if fortran_order else "C")
+        raise NoRowsError(f"{source.name} has no rows of numbers: its shape is {shape}")
+    if (width := math.prod(shape[1:])) > MOST_COLUMNS:
+        raise BadInputError(f"{source.name} has {width:,} columns, and the limit is {MOST_COLUMNS:,}")
+    if mapped:
+        _check_size(source, header, source.size - file.tell())
+        return _matrix(
+            format_, source, np.memmap(source.path, dtype, "r", file.tell(), shape, header.order), options, glance
+        )
+    source.check_unpacked(header.size, source.size)
+    rows = min(shape[0], max(1, _GLANCE_BYTES // (width * dtype.itemsize))) if glance else shape[0]
+    values = np.empty(rows * width, dtype)
+    space, done = values.view(np.uint8).data, 0
+    while done < len(space) and (data := file.read(min(4 * MIB, len(space) - done))):
+        space[done : done + len(data)] = data
+        done += len(data)
+    if done < len(space) or rows == shape[0]:
+        _check_size(source, header, done + len(file.read(1)))
+    matrix = _matrix(format_, source, values.reshape((rows, *shape[1:]), order=header.order), options, glance)
+    return replace(matrix, total_rows=shape[0]) if rows < shape[0] else matrix
+
+
+def _matrix(format_: str, source: Source, array: NDArray[Any], options: TableOptions, glance: bool) -> Matrix:
+    rows, width = len(array), math.prod(array.shape[1:])
+    columns = [Column(index, str(index + 1), "number") for index in range(width)]
+    used = select(source.name, columns, options).used
+    shown = array[: max(1, _GLANCE_BYTES // (width * array.itemsize))] if glance else array
+    values = shown.reshape(len(shown), width)
+    if used != columns:
+        values = values.take([column.index for column in used], axis=1)
+    return Matrix(format_, values, columns, used, total_rows=rows if len(values) < rows else None)

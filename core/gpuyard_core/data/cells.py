@@ -1,7 +1,9 @@
 """What one cell of a table means."""
 
+import json
 import math
 import re
+from decimal import Decimal
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -73,3 +75,47 @@ def _value(pattern: re.Pattern[str], text: str, divisor: int) -> float | None:
         return None
     sign, whole, fraction, exponent = found.groups("")
     return float(f"{sign}{re.sub('[^0-9]', '', whole)}.{fraction}0{exponent}") / divisor
+
+
+class NotANumberError(ValueError):
+    pass
+
+
+def to_number(cell: str, mark: Mark | None, usual_mark: Mark) -> float:
+    """NaN for a missing cell. Raises ValueError with what is wrong. `mark` is None where no cell has shown it."""
+    found = readings(cell)
+    value = found.under(mark or usual_mark)
+    if value is None and is_missing(cell):
+        return math.nan
+    if found == (None, None):
+        raise NotANumberError("is not a number")
+    if value is None:
+        problem = f"is not a number with a decimal {'point' if (mark or usual_mark) == '.' else 'comma'}"
+        raise ValueError(problem + (", as the others are" if mark else "; set decimal to point or comma"))
+    if math.isinf(value):
+        raise ValueError("is infinite")
+    if not mark and None not in found and ("," if usual_mark == "." else ".") in cell:
+        raise ValueError(f"could be {found.point:g} or {found.comma:g}; set decimal to point or comma")
+    return value
+
+
+def vector(cell: str) -> list[float] | None:
+    """A list as JSON, Python or NumPy prints it."""
+    text = cell.strip()
+    if text[:1] != "[" or text[-1:] != "]":
+        return None
+    try:
+        return [math.nan if word in ("null", "None") else float(word) for word in text[1:-1].replace(",", " ").split()]
+    except ValueError:
+        return None
+
+
+def as_cell(value: object) -> str:
+    """A typed value as the text that reads back as it."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, list | dict | bool):
+        return json.dumps(value, default=str, ensure_ascii=False)
+    text = str(value)
+    # 1.234 could be taken for a thousand and more, and 1.2340 cannot.
+    return f"{text}0" if isinstance(value, float | Decimal) and re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", text) else text

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from gpuyard_core.data.cells import Mark
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.wording import counted, listed, suggest
 
-ColumnType = Literal["number", "text", "counter", "empty"]
+ColumnType = Literal["number", "vector", "text", "counter", "empty"]
 MOST_COLUMNS = 100_000
 
 
@@ -17,22 +18,34 @@ class Column:
     index: int
     name: str
     type: ColumnType
+    # For a column of lists, their length.
+    width: int = 1
+    # Its decimal mark, or None where no cell has shown it.
+    mark: Mark | None = None
+
+    @property
+    def parts(self) -> list[str]:
+        return [f"{self.name}[{at}]" for at in range(self.width)] if self.type == "vector" else [self.name]
 
 
 @dataclass(frozen=True)
 class Selection:
     used: list[Column]
     kept: list[Column]
+    # Left out for what the first rows showed, which the rest may belie.
+    doubtful: list[Column]
     notes: list[str]
 
 
 def select(file: str, columns: Sequence[Column], options: TableOptions) -> Selection:
     ignored = {column.index for column in _find(file, columns, options.ignore, "ignore")}
-    notes = []
+    notes, doubtful = [], []
     if options.columns is None:
         candidates = [column for column in columns if column.index not in ignored]
-        # A lone column of 1, 2, 3 is the data.
-        types = {"number"} if any(column.type == "number" for column in candidates) else {"counter"}
+        # For want of any other, a column of 1, 2, 3 is the data, and so is one whose first rows are empty.
+        there = {column.type for column in candidates}
+        types = next((choice for choice in ({"number", "vector"}, {"counter"}) if there & choice), {"empty"})
+        doubtful = [column for column in candidates if column.type in {"text", "empty"} - types]
         used = [column for column in candidates if column.type in types]
         for kind, noun in (("text", "text column"), ("empty", "empty column"), ("counter", "row-number column")):
             if kind not in types and (names := [column.name for column in candidates if column.type == kind]):
@@ -42,10 +55,12 @@ def select(file: str, columns: Sequence[Column], options: TableOptions) -> Selec
     if not used:
         chosen = options.columns is not None or options.ignore
         raise BadInputError(f"{file} has no column of numbers" + (" among those chosen" if chosen else ""))
+    if (width := sum(column.width for column in used)) > MOST_COLUMNS:
+        raise BadInputError(f"{file} has {width:,} columns, and the limit is {MOST_COLUMNS:,}")
     if options.keep is not None:
-        return Selection(used, _find(file, columns, options.keep, "keep"), notes)
+        return Selection(used, _find(file, columns, options.keep, "keep"), doubtful, notes)
     taken = {column.index for column in used}
-    return Selection(used, [column for column in columns if column.index not in taken], notes)
+    return Selection(used, [column for column in columns if column.index not in taken], doubtful, notes)
 
 
 def fold(name: str) -> str:

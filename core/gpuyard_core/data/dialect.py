@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpuyard_core.data.cells import Mark, is_number
-from gpuyard_core.data.layout import Row, number_columns, usual_width
+from gpuyard_core.data.layout import Row, holds_numbers, number_columns, usual_width
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError
 
@@ -83,6 +83,6 @@ def _score(dialect: Dialect, text: str) -> tuple[bool, int, bool]:
     rows = list(dialect.rows(text))
     width = usual_width(rows) if rows else 0
     alike = sum(len(row.cells) == width for row in rows)
-    with_numbers = sum(any(map(is_number, row.cells)) for row in rows if len(row.cells) == width)
+    with_numbers = sum(any(map(holds_numbers, row.cells)) for row in rows if len(row.cells) == width)
     numeric = number_columns(rows, width)
     return width > 1 and bool(numeric) and 4 * with_numbers >= alike, alike * (width > 1), len(numeric) == width

@@ -28,3 +28,7 @@ class TableOptions(Request):
     """Whether the table's first row names its columns. By default the file shows it."""
     decimal: Literal["auto", "point", "comma"] = "auto"
     """The decimal mark, for a file whose numbers could be read both ways."""
+    sheet: str | None = None
+    """For a workbook, the sheet to read. By default, the one with the most rows of numbers."""
+    array: str | None = None
+    """For .npz, the array to read, where it has more than one matrix."""

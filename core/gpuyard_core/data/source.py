@@ -1,25 +1,50 @@
-"""A file to read, and its format, which its content decides and not its name."""
+"""A file to read, unpacked on the way if it is compressed."""
 
+import bz2
+import errno
+import gzip
+import io
+import lzma
 import re
+import stat
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import IO, Any
+
+import pyarrow as pa
 
 from gpuyard_core.errors import BadInputError
+from gpuyard_core.units import MIB
 
-Format = Literal["npy", "text"]
-FORMATS = "CSV (with any common separator) and .npy"
+FORMATS = (
+    "CSV, TSV and other delimited text, JSON Lines, IDX (these also as .gz, .xz, .bz2 or .zst),"
+    " Parquet, xlsx, .npy, .npz and .fvecs"
+)
+# Real data packs to a tenth of its size, and very sparse data to a hundredth.
+_MOST_RATIO, _ALWAYS_ALLOWED = 200, 256 * MIB
+_UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+    rb"BZh[1-9](1AY|\x17rE)": bz2.open,
+    rb"\x28\xb5\x2f\xfd": partial(pa.CompressedInputStream, compression="zstd"),
+}
+DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 
-_FOREIGN = [
-    (rb"\x1f\x8b|\xfd7zXZ|BZh\d1AY|\x28\xb5\x2f\xfd", "is compressed"),
-    (rb"PK\x03\x04", "is a zip archive or a workbook"),
-    (rb"PAR1", "is Parquet"),
-    (rb"\x80[\x02-\x05]", "is a Python pickle"),
-    (rb"%PDF-", "is a PDF"),
-    (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "is an image"),
-    (rb"(?i)\s*<(\?xml|!doctype|html)", "is HTML or XML"),
-    (rb'\s*(\{\s*"|\[\s*[\[{])', "is JSON"),
-]
+
+@dataclass(frozen=True)
+class Start:
+    """A file's first bytes, unpacked."""
+
+    data: bytes
+    packed: bool
+    whole: bool
+    # The whole file's size once unpacked, which for a packed one is an estimate.
+    size: int
 
 
 @dataclass(frozen=True)
@@ -31,20 +56,68 @@ class Source:
     def size(self) -> int:
         return self.path.stat().st_size
 
-    def head(self, size: int) -> bytes:
+    @contextmanager
+    def open(self) -> Iterator[io.BufferedReader]:
         with self.path.open("rb") as file:
-            return file.read(size)
+            unpack = _unpacker(file)
+            yield io.BufferedReader(_Unpacked(self, file, unpack(file))) if unpack else file
 
-    def format(self) -> Format:
-        head = self.head(4096).removeprefix(b"\xef\xbb\xbf")
-        if not head:
-            raise BadInputError(f"{self.name} is empty")
-        if head.startswith(b"\x93NUMPY"):
-            return "npy"
-        for pattern, what in _FOREIGN:
-            if re.match(pattern, head):
-                raise self.foreign(what)
-        return "text"
+    def start(self, size: int = MIB) -> Start:
+        with self.open() as file:
+            data = file.read(size)
+            whole, unpacked = not file.read(1), file.raw if isinstance(file.raw, _Unpacked) else None
+            ratio = len(data) / unpacked.consumed() if unpacked and not whole else 1
+        return Start(data, unpacked is not None, whole, len(data) if whole else max(size + 1, round(self.size * ratio)))
+
+    @contextmanager
+    def as_zip(self) -> Iterator[zipfile.ZipFile]:
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                self.check_unpacked(sum(member.file_size for member in archive.infolist()), self.size)
+                for member in archive.infolist():
+                    if ".." in re.split(r"[/\\]", member.filename) or stat.S_ISLNK(member.external_attr >> 16):
+                        raise BadInputError(
+                            f"{self.name} has {member.filename[:200]!r}, which is a link or leads outside it"
+                        )
+                    if member.flag_bits & 1:
+                        raise BadInputError(f"{self.name} is protected by a password")
+                yield archive
+        except (*DAMAGE, NotImplementedError) as error:
+            raise self.damaged(error) from None
+
+    def check_unpacked(self, size: int, packed_size: int) -> None:
+        if size > _ALWAYS_ALLOWED + _MOST_RATIO * packed_size:
+            limit = f"{_MOST_RATIO} times its own size, plus {_ALWAYS_ALLOWED // MIB} MiB"
+            raise BadInputError(f"{self.name} unpacks past the limit of {limit}; if it is meant to, send it unpacked")
+
+    def damaged(self, cause: object) -> Exception:
+        # A fault of this host's own, such as a full disk, is not the file's.
+        if isinstance(cause, OSError) and cause.errno not in (None, errno.EINVAL):
+            return cause
+        return BadInputError(f"{self.name} is cut short or damaged: {str(cause).partition(chr(10))[0][:200]}")
 
     def foreign(self, what: str) -> BadInputError:
         return BadInputError(f"{self.name} {what}; gpuyard reads {FORMATS}")
+
+
+def _unpacker(file: io.BufferedReader) -> Callable[[IO[bytes]], Any] | None:
+    return next((unpack for magic, unpack in _UNPACKERS.items() if re.match(magic, file.peek(16))), None)
+
+
+class _Unpacked(io.RawIOBase):
+    def __init__(self, source: Source, packed: IO[bytes], stream: Any) -> None:
+        self._source, self._stream, self._size = source, stream, 0
+        self.consumed = packed.tell
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            data = self._stream.read(min(len(buffer), 4 * MIB))
+        except DAMAGE as error:
+            raise self._source.damaged(error) from None
+        self._size += len(data)
+        self._source.check_unpacked(self._size, self.consumed())
+        buffer[: len(data)] = data
+        return len(data)

@@ -2,34 +2,49 @@
 
 import csv
 from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet
 
-from gpuyard_core.data.cells import is_number
+from gpuyard_core.data.cells import as_cell, is_number
 
 _ROWS_AT_ONCE = 1 << 14
 
 
-def write_csv(path: Path, columns: Sequence[tuple[str, Any]]) -> None:
-    """Writes named columns, each a NumPy or Arrow array. The first keeps its name where two have the same."""
-    names: dict[str, None] = {}
-    for name, _ in columns:
-        unique, copy = name, 1
-        while unique in names:
-            copy += 1
-            unique = f"{name}_{copy}"
-        names[unique] = None
-    table = pa.table([values for _, values in columns], names=list(names))
+def with_column(table: Any, name: str, values: Any) -> Any:
+    """The table with one more column, under a name that none of the others has."""
+    return pa.table([*table.columns, values], _distinct([*table.column_names, name]))
+
+
+def write_table(path: Path, table: Any) -> None:
+    """As Parquet or CSV, by the path's ending."""
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(table, path)
+        return
+    names = table.column_names
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(map(_defuse, names))
         for batch in table.to_batches(_ROWS_AT_ONCE):
             cells = [
-                map(_defuse, c.to_pylist()) if pa.types.is_string(c.type) else c.to_pylist() for c in batch.columns
+                c.to_pylist() if _is_numeric(c.type) else map(_defuse, map(as_cell, c.to_pylist()))
+                for c in batch.columns
             ]
             writer.writerows(zip(*cells, strict=True))
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    taken: dict[str, None] = {}
+    for name in names:
+        taken[next(each for copy in count(1) if (each := f"{name}_{copy}" if copy > 1 else name) not in taken)] = None
+    return list(taken)
+
+
+def _is_numeric(kind: Any) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
 def _defuse(cell: str) -> str:

@@ -1,6 +1,7 @@
 """The `kmeans` kind's schema and memory estimate."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field
@@ -12,7 +13,7 @@ from gpuyard_core.errors import InvalidError
 from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming
 from gpuyard_core.units import MIB
 from gpuyard_core.validation import Request
-from gpuyard_core.wording import counted
+from gpuyard_core.wording import counted, listed
 
 _PROCESS, _CUDA_CONTEXT = 256 * MIB, 512 * MIB
 
@@ -36,20 +37,22 @@ class KmeansParams(TableOptions, Seeded, _Fit):
     """Parameters of the kmeans kind."""
 
 
-def _examine(params: KmeansParams, given: Mapping[str, Sequence[Source]]) -> Estimate:
-    sources = {name: source for name, (source,) in given.items()}
+def _examine(params: KmeansParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:
     with blaming("data"):
         data = describe(sources["data"], params)
-    if data.exact and params.clusters > data.rows:
-        reason = f"{params.clusters} is more than the {counted(data.rows, 'row')} of {sources['data'].name}"
-        raise InvalidError({"params.clusters": reason})
-    if "centroids" in sources:
+    if data.rows_exact and params.clusters > data.rows:
+        files = listed((source.name for source in sources["data"]), 3)
+        raise InvalidError(
+            {"params.clusters": f"{params.clusters} is more than the {counted(data.rows, 'row')} of {files}"}
+        )
+    inputs = {"data": data}
+    for source in sources.get("centroids", ()):
         with blaming("centroids"):
-            start = describe(sources["centroids"], TableOptions())
-        if start.exact and start.rows != params.clusters:
-            reason = f"{sources['centroids'].name} has {counted(start.rows, 'row')}, but clusters is {params.clusters}"
+            start = inputs["centroids"] = describe([source], TableOptions(decimal=params.decimal))
+        if start.rows_exact and start.rows != params.clusters:
+            reason = f"{source.name} has {counted(start.rows, 'row')}, but clusters is {params.clusters}"
             raise InvalidError({"inputs.centroids": reason})
-    return _estimate(data.rows, data.columns, data.itemsize, params.clusters)
+    return replace(_estimate(data.rows, data.width, data.itemsize, params.clusters), inputs=inputs)
 
 
 def _estimate(rows: int, columns: int, itemsize: int, clusters: int) -> Estimate:
@@ -66,7 +69,9 @@ KMEANS = Kind(
     name="kmeans",
     description="Groups the rows of a table or an array into clusters.",
     inputs={
-        "data": Input(description="The rows to cluster: CSV or .npy.", required=True),
+        "data": Input(
+            description="The rows to cluster: a file, or a folder or glob of shards.", required=True, shards=True
+        ),
         "centroids": Input(description="Centroids to start from, one row for each cluster."),
     },
     params=KmeansParams,
@@ -77,6 +82,7 @@ KMEANS = Kind(
         "report.html": "A self-contained summary.",
         "centroids.csv": "For a table: the centroids, under its column names.",
         "labels.csv": "For a table: each row's cluster, beside the `keep` columns.",
+        "labels.parquet": "In place of labels.csv, for Parquet.",
     },
     examine=_examine,
 )

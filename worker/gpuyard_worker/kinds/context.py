@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from gpuyard_core.data.source import Source
 from gpuyard_core.job import Progress
 from gpuyard_worker.process.messages import BuiltIn, Event
 
@@ -16,9 +15,6 @@ class Context:
     cpus: int
     emit: Callable[[Event], None]
     notes: list[str]
-
-    def source(self, name: str) -> Source:
-        return self.task.inputs[name][0]
 
     def progress(self, done: int, total: int | None, unit: str) -> None:
         self.emit(Event(progress=Progress(done=done, total=total, unit=unit)))

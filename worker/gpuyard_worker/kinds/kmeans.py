@@ -4,16 +4,17 @@ import json
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from safetensors.numpy import save
 
-from gpuyard_core.data import read_matrix, warm_readers
+from gpuyard_core.data import read_like, read_matrix, warm_readers
 from gpuyard_core.data.matrix import Matrix
 from gpuyard_core.data.options import TableOptions
-from gpuyard_core.data.writing import write_csv
+from gpuyard_core.data.writing import with_column, write_table
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.kinds.kmeans import KmeansParams
-from gpuyard_core.wording import counted
+from gpuyard_core.wording import counted, listed
 from gpuyard_kernels import errors, kmeans
 from gpuyard_worker.kinds import kmeans_report
 from gpuyard_worker.kinds.context import Context
@@ -27,11 +28,11 @@ def warm() -> None:
 
 
 def run(context: Context) -> dict[str, Any]:
-    params, source = KmeansParams.model_validate(context.task.params), context.source("data")
-    data = read_matrix(source, params)
+    params, sources = KmeansParams.model_validate(context.task.params), context.task.inputs["data"]
+    data, file = read_matrix(sources, params), listed((source.name for source in sources), 3)
     context.notes += data.notes
     rows, columns = data.values.shape
-    print(f"Read {counted(rows, 'row')} of {counted(columns, 'column')} from {source.name}.")
+    print(f"Read {counted(rows, 'row')} of {counted(columns, 'column')} from {file}.")
     moves: list[int] = []
 
     def on_iteration(iteration: int, moved_rows: int, shift: float) -> None:
@@ -49,10 +50,10 @@ def run(context: Context) -> dict[str, Any]:
             on_iteration=on_iteration,
         )
     except errors.BadInputError as error:
-        raise _in_users_terms(error, source.name, data) from None
+        raise _in_users_terms(error, file, data) from None
     print(f"{'Converged' if fit.converged else 'Stopped'} after {counted(fit.iterations, 'iteration')}.")
     sizes = np.bincount(fit.labels[fit.labels >= 0], minlength=params.clusters)
-    context.notes += _remarks(fit, sizes, params)
+    context.notes += _remarks(data, fit, sizes, params)
     result = {
         "inertia": fit.inertia,
         "mean_distance": fit.mean_distance,
@@ -68,15 +69,10 @@ def run(context: Context) -> dict[str, Any]:
 
 def _read_start(context: Context, data: Matrix, params: KmeansParams) -> NDArray[Any]:
     """The starting centroids, their columns matched to the data's by name where both have names."""
-    source = context.source("centroids")
-    start = read_matrix(source, TableOptions(decimal=params.decimal))
-    if start.named and data.named:
-        start = read_matrix(source, TableOptions(decimal=params.decimal, columns=data.names))
-    values = start.values
-    wanted = (params.clusters, len(data.names))
-    if values.shape != wanted:
-        shapes = "{} x {}, and should be {} x {}".format(*values.shape, *wanted)
-        raise BadInputError(f"{source.name} is {shapes}: a row for each cluster, with the data's columns")
+    (source,) = context.task.inputs["centroids"]
+    values = read_like(source, data, TableOptions(decimal=params.decimal)).values
+    if len(values) != params.clusters:
+        raise BadInputError(f"{source.name} has {counted(len(values), 'row')}, but clusters is {params.clusters}")
     if not np.isfinite(values).all():
         raise BadInputError(f"{source.name} has a missing or infinite value")
     return values
@@ -89,12 +85,15 @@ def _in_users_terms(error: errors.BadInputError, file: str, data: Matrix) -> Bad
     return BadInputError(f"{file}{row}, column '{data.names[error.column]}' {error.problem}")
 
 
-def _remarks(fit: Any, sizes: NDArray[Any], params: KmeansParams) -> list[str]:
+def _remarks(data: Matrix, fit: Any, sizes: NDArray[Any], params: KmeansParams) -> list[str]:
     remarks = []
     if skipped := len(fit.labels) - int(sizes.sum()):
         remarks.append(f"{counted(skipped, 'row')} with a missing value skipped, and labelled -1")
     if empty := int((sizes == 0).sum()):
         remarks.append(f"{counted(empty, 'cluster')} left empty: the data may have fewer distinct rows than clusters")
+    if not params.standardize and (dominant := data.dominant_column()):
+        share = f"Column '{dominant[0]}' has {int(100 * dominant[1])}% of the variance, so it decides the clusters"
+        remarks.append(f"{share}; `standardize` gives every column equal weight")
     if not fit.converged:
         remarks.append(f"Stopped at max_iter ({params.max_iter}) before converging")
     return remarks
@@ -111,5 +110,6 @@ def _write(context: Context, data: Matrix, fit: Any, params: KmeansParams) -> No
         save({k: np.ascontiguousarray(v) for k, v in tensors.items()}, metadata)
     )
     if data.kept is not None:
-        write_csv(outputs / "centroids.csv", list(zip(data.names, fit.centroids.T, strict=True)))
-        write_csv(outputs / "labels.csv", [*data.kept, ("cluster", fit.labels)])
+        write_table(outputs / "centroids.csv", pa.table(list(fit.centroids.T), data.names))
+        labels = outputs / ("labels.parquet" if data.format == "Parquet" else "labels.csv")
+        write_table(labels, with_column(data.kept, "cluster", fit.labels))

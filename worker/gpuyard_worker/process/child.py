@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -51,6 +52,7 @@ def run_child(task: Task, output: int, events: int) -> None:
         try:
             if isinstance(task.work, BuiltIn):
                 pa.set_cpu_count(task.cpus)
+                tempfile.tempdir = str(task.work.outputs.parent)
                 if task.work.gpu_share:
                     os.environ["CUPY_GPU_MEMORY_LIMIT"] = str(task.work.gpu_share)
                 context = Context(task.work, "gpu" if task.gpus else "cpu", task.cpus, emit, report.notes)

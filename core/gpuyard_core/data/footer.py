@@ -1,0 +1,52 @@
+"""Tells a table's last rows of data from its totals and footnotes."""
+
+import re
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuyard_core.data.cells import is_missing, is_number, is_text
+from gpuyard_core.data.layout import Layout, Row
+
+# How many of a table's last rows may be totals and footnotes.
+FOOTER_ROWS = 20
+_SUMMARY = re.compile(
+    r"((grand|overall|sub) ?)?(totals?|sums?|summe|gesamt(summe)?|totale?|totaal|somme|suma|合计|合計|итого"
+    r"|averages?|avg|means?|median)(\s*\(.*\)|\s+(all|général|general))?\s*:?",
+    re.IGNORECASE,
+)
+_ROWS_AT_ONCE = 1 << 14
+
+
+def is_footnote(row: Row, layout: Layout) -> bool:
+    first = next(cell.strip() for cell in row.cells if cell.strip())
+    is_sentence = row.filled == 1 and layout.width > 1 and re.search(r"[:*©]|\s.*\s", first)
+    is_short = len(row.cells) < len(layout.columns) and not any(map(is_number, row.cells))
+    return is_text(first) and bool(is_sentence or is_short)
+
+
+def summary_label(row: Row, layout: Layout) -> str | None:
+    """Such as "Total", unless rows above have that as a value."""
+    at = next((index for index, cell in enumerate(row.cells) if not is_missing(cell)), 0)
+    label = row.cells[at].strip()
+    above = (other.cells[at : at + 1] for other in layout.sample if other.line < row.line)
+    return label if _SUMMARY.fullmatch(label) and [label] not in above else None
+
+
+def summarises(last: NDArray[np.float64], label: str | None, above: NDArray[np.float64]) -> bool:
+    """A label alone does not make a total: it may be a company's name. The numbers must bear it out."""
+    given = np.isfinite(last)
+    if not len(above) or not given.any():
+        return bool(label)
+    # A total stands far outside its column, which a few rows can rule out.
+    stands_out = (np.abs(last) > 2 * np.fmax.reduce(np.abs(above[:1000]))).any()
+    if not label and (len(above) < 4 or not stands_out):
+        return False
+    sums, counts = np.zeros(len(last)), np.zeros(len(last))
+    for start in range(0, len(above), _ROWS_AT_ONCE):
+        sums += np.nansum(above[start : start + _ROWS_AT_ONCE], axis=0)
+        counts += (~np.isnan(above[start : start + _ROWS_AT_ONCE])).sum(axis=0)
+    if not label:
+        return bool(np.allclose(last[given], sums[given], rtol=1e-4))
+    agrees = np.isclose(last, sums, rtol=5e-3) | np.isclose(last, sums / np.maximum(counts, 1), rtol=5e-3)
+    return bool(agrees[given].any() or stands_out or "median" in label.lower())

@@ -1,0 +1,72 @@
+"""Tells a file's format by its content, and hands it to that format's reader."""
+
+import re
+from pathlib import PurePath
+
+from gpuyard_core.data import arrays
+from gpuyard_core.data.delimited import read_delimited
+from gpuyard_core.data.jsonl import read_jsonl
+from gpuyard_core.data.matrix import Matrix
+from gpuyard_core.data.options import TableOptions
+from gpuyard_core.data.parquet import read_parquet
+from gpuyard_core.data.source import Source
+from gpuyard_core.data.text import Text
+from gpuyard_core.data.xlsx import read_xlsx
+from gpuyard_core.errors import NoRowsError
+
+_FOREIGN_BYTES = {
+    rb"\x80[\x02-\x05]": "is a Python pickle",
+    rb"%PDF-": "is a PDF",
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "is an image",
+    rb"\x89HDF": "is HDF5",
+    rb"\xd0\xcf\x11\xe0": "is an old or password-protected Office file",
+    rb"(?s).{257}ustar": "is a tar archive",
+    rb"PAR1|PK\x03\x04": "is compressed twice",
+}
+_FOREIGN_TEXT = {
+    r"(?i)\s*<(\?xml|!doctype|html|table)": "is HTML or XML",
+    r"(?ims).{0,50000}?^@relation\s": "is ARFF",
+    r"(#.*\n)*[+-]?[\d.,]+([ \t]+(\d+|qid):[-+.\deE]+)+[ \t]*(#.*)?\n": "is in libsvm's format",
+    r"%%MatrixMarket": "is in Matrix Market's format",
+    r"\{\\rtf": "is RTF",
+}
+# Text that has no signature, and that could pass for words and numbers between spaces.
+_FOREIGN_ENDINGS = {".ini", ".libsvm", ".py", ".sql", ".svm", ".toml", ".xml", ".yaml", ".yml", ".bvecs", ".ivecs"}
+
+
+def read_file(source: Source, options: TableOptions, glance: bool) -> Matrix:
+    """With `glance`, a large file is read only at its start."""
+    start = source.start()
+    if not start.data:
+        raise NoRowsError(f"{source.name} is empty")
+    if start.data.startswith(b"\x93NUMPY"):
+        return arrays.read_npy(source, start, options, glance)
+    if re.match(rb"\x00\x00[\x08\x09\x0b-\x0e][\x01-\x08]", start.data) and not source.name.endswith(".fvecs"):
+        return arrays.read_idx(source, start, options, glance)
+    if start.data.startswith(b"PAR1\x15") and not start.packed:
+        return read_parquet(source, options, glance)
+    if start.data.startswith(b"PK\x03\x04") and not start.packed:
+        return _read_zip(source, options, glance)
+    if endings := _FOREIGN_ENDINGS.intersection(PurePath(source.name.lower()).suffixes[-1 - start.packed :]):
+        raise source.foreign(f"is a {endings.pop()} file")
+    if arrays.is_fvecs(source, start):
+        return arrays.read_fvecs(source, start, options, glance)
+    for signature, what in _FOREIGN_BYTES.items():
+        if re.match(signature, start.data):
+            raise source.foreign(what)
+    text = Text(source, start)
+    for words, what in _FOREIGN_TEXT.items():
+        if re.match(words, text.start) and not re.match(r"[\d.,]+[ \t]+\d\d?:\d\d\s*\n", text.start):
+            raise source.foreign(what)
+    is_json = re.match(r'(\s*(#|//).*\n)*\s*(\{\s*["\'}]|\[\s*([\[{"]|[-\d][-+.\deE]*\s*,))', text.start)
+    return (read_jsonl if is_json else read_delimited)(text, options, glance and not start.whole)
+
+
+def _read_zip(source: Source, options: TableOptions, glance: bool) -> Matrix:
+    with source.as_zip() as archive:
+        names = archive.namelist()
+        if names and all(name.endswith(".npy") for name in names):
+            return arrays.read_npz(source, archive, options, glance)
+    if "xl/workbook.xml" in names:
+        return read_xlsx(source, options, glance)
+    raise source.foreign("is a zip archive, but not xlsx or .npz")

@@ -1,0 +1,152 @@
+"""Gathers a table's rows, chunk by chunk, and reads it again if they belie the types that its start showed."""
+
+import mmap
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute
+from numpy.typing import NDArray
+
+from gpuyard_core.data.cells import Mark, NotANumberError, is_missing, to_number, vector
+from gpuyard_core.data.columns import Column, select
+from gpuyard_core.data.inference import typed_as
+from gpuyard_core.data.matrix import Matrix
+from gpuyard_core.data.options import TableOptions
+from gpuyard_core.errors import BadInputError, NoRowsError
+
+_SAMPLED_CELLS = 64
+_MOST_SUSPECTS = 3
+
+
+class OddCellError(BadInputError):
+    def __init__(self, message: str, column: Column) -> None:
+        super().__init__(message)
+        self.column = column
+
+
+class Growing:
+    """Rows of floats. Growing in place remaps pages and copies nothing, so they need not be counted first."""
+
+    def __init__(self, width: int) -> None:
+        self.array: NDArray[Any] = np.empty((0, width), np.float32)
+
+    def extend(self, rows: NDArray[Any]) -> None:
+        self.array = self.array.astype(np.result_type(self.array, rows.dtype), copy=False)
+        start = len(self.array)
+        self.array.resize((start + len(rows), self.array.shape[1]), refcheck=False)
+        self.array[start:] = rows
+
+
+class Gatherer:
+    """`numbers` may run on any thread. `add` takes the chunks in order."""
+
+    def __init__(self, file: str, columns: list[Column], options: TableOptions, lenient: bool) -> None:
+        """With `lenient` an odd cell counts as missing, since a glance cannot be sure of its column's type."""
+        self.file, self.columns, self._lenient = file, columns, lenient
+        self.selection = select(file, columns, options)
+        self.used = self.selection.used
+        self.values = Growing(sum(column.width for column in self.used))
+        self._seen = {column: Counter[str]() for column in self.selection.doubtful}
+        # What `add` needs besides the numbers.
+        self.others = list(dict.fromkeys([*self.selection.kept, *self._seen]))
+        # Kept text may outweigh the numbers, so it waits on disk.
+        self._spill: Any = None
+        self._writer: Any = None
+
+    def numbers(self, cell: str, column: Column, place: str, usual_mark: Mark = ".") -> Sequence[float]:
+        try:
+            if column.type != "vector":
+                return (to_number(cell, column.mark, usual_mark),)
+            if (found := vector(cell)) is None:
+                if not is_missing(cell):
+                    raise NotANumberError("is not a list of numbers")
+                return [np.nan] * column.width
+            if len(found) != column.width:
+                raise ValueError(f"has {len(found)} numbers where the others have {column.width}")
+            if np.isinf(found).any():
+                raise ValueError("has an infinite value")
+            return found
+        except ValueError as error:
+            message = f"{self.file}, {place}, column '{column.name}': {cell.strip()[:50]!r} {error}"
+            if not isinstance(error, NotANumberError):
+                raise BadInputError(message) from None
+            if self._lenient:
+                return [np.nan] * column.width
+            raise OddCellError(message, column) from None
+
+    def add(self, numbers: NDArray[Any], others: Sequence[Any]) -> None:
+        if not len(numbers):
+            return
+        self.values.extend(numbers)
+        cells = dict(zip(self.others, others, strict=True))
+        for column, seen in self._seen.items():
+            self._sample(cells[column], seen)
+        if self.selection.kept:
+            batch = pa.record_batch([cells[c] for c in self.selection.kept], [c.name for c in self.selection.kept])
+            if not self._writer:
+                self._spill = tempfile.TemporaryFile()  # noqa: SIM115
+                self._writer = pa.ipc.new_stream(self._spill, batch.schema)
+            self._writer.write_batch(batch)
+
+    def retyped(self) -> dict[int, Column]:
+        found = [(column, typed_as(column, seen)) for column, seen in self._seen.items()]
+        return {new.index: new for old, new in found if new.type not in (old.type, "empty")}
+
+    def matrix(self, format_: str, named: bool, notes: Sequence[str] = ()) -> Matrix:
+        if not len(self.values.array):
+            raise NoRowsError(f"{self.file} has no rows of numbers")
+        kept = pa.table({})
+        if self._writer:
+            self._writer.close()
+            self._spill.flush()
+            kept = pa.ipc.open_stream(
+                pa.py_buffer(mmap.mmap(self._spill.fileno(), 0, access=mmap.ACCESS_READ))
+            ).read_all()
+        return Matrix(format_, self.values.array, self.columns, self.used, named, kept, [*self.selection.notes, *notes])
+
+    def close(self) -> None:
+        if self._spill:
+            self._spill.close()
+
+    def _sample(self, cells: Any, seen: Counter[str]) -> None:
+        if pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
+            filled = cells.filter(pyarrow.compute.not_equal(cells, ""))
+            step = max(1, len(filled) // _SAMPLED_CELLS)
+            for cell in filled[::step].to_pylist():
+                # Only a cell's type matters, and long text would add up.
+                seen[cell if len(cell) < 100 or cell.lstrip().startswith("[") else "text"] += step
+
+
+def read_settled(
+    file: str, columns: list[Column], options: TableOptions, glance: bool, read: Callable[[Gatherer], Matrix]
+) -> Matrix:
+    """A column is of the type of most of its cells in the whole file."""
+    suspects: dict[int, OddCellError] = {}
+    learnt: set[int] = set()
+    while True:
+        with closing(Gatherer(file, columns, options, lenient=glance)) as gatherer:
+            try:
+                matrix = read(gatherer)
+                changes = {} if glance else gatherer.retyped()
+            except OddCellError as error:
+                certain = options.columns is not None or error.column.index in learnt or len(gatherer.used) == 1
+                if certain or len(suspects) == _MOST_SUSPECTS:
+                    raise next(iter(suspects.values()), error) from None
+                # It may be a column of text that starts with numbers.
+                suspects[error.column.index] = error
+                changes = {error.column.index: replace(error.column, type="text", width=1)}
+            else:
+                if not changes:
+                    return matrix
+                if guilty := [error for index, error in suspects.items() if index in changes]:
+                    raise guilty[0]
+                learnt |= changes.keys()
+                del matrix
+        columns = [changes.get(column.index, column) for column in columns]
+        del gatherer

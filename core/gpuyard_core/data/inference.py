@@ -1,0 +1,72 @@
+"""A column's type, from a sample of its cells as text. Every kind of table goes by these rules."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from gpuyard_core.data.cells import Mark, is_missing, is_number, readings, vector
+from gpuyard_core.data.columns import Column
+from gpuyard_core.data.options import TableOptions
+
+# The first cell of a header, where pandas and R leave it empty above their row numbers.
+UNNAMED = " "
+_IDENTIFIER = re.compile(
+    r"(?i:(^|[\s_.-])id$|^(idx|index|row|rowid|no\.?|nr\.?|#|unnamed: 0|__index_level_0__)$)|[a-z]I[Dd]$"
+)
+
+
+def infer_columns(names: Sequence[str], by_column: Sequence[Sequence[str]], options: TableOptions) -> list[Column]:
+    """A name may be empty, or UNNAMED."""
+    columns = []
+    for index, (name, cells) in enumerate(zip(names, by_column, strict=True)):
+        column = typed_as(Column(index, name.strip() or str(index + 1), "empty"), Counter(cells))
+        columns.append(
+            replace(column, type="counter") if column.type == "number" and _counts_rows(name, cells) else column
+        )
+    marks = _marks([cells if c.type == "number" else () for c, cells in zip(columns, by_column, strict=True)], options)
+    return [replace(column, mark=mark) for column, mark in zip(columns, marks, strict=True)]
+
+
+def typed_as(column: Column, counts: Mapping[str, int]) -> Column:
+    """The column with the type of most of these cells. Lists of numbers count only if most have one length."""
+    widths = Counter[int]()
+    numbers = texts = 0
+    for cell, count in counts.items():
+        if is_number(cell):
+            numbers += count
+        elif not is_missing(cell):
+            texts += count
+            widths[len(vector(cell) or ())] += count
+    if not texts or numbers >= texts:
+        return replace(column, type="number" if numbers else "empty", width=1)
+    ((width, count),) = widths.most_common(1)
+    return (
+        replace(column, type="vector", width=width)
+        if width and 2 * count > texts + numbers
+        else replace(column, type="text", width=1)
+    )
+
+
+def _counts_rows(name: str, cells: Sequence[str]) -> bool:
+    """Whether a column goes 1, 2, 3, or is named as an identifier and has a different whole number in each row."""
+    is_identifier = name == UNNAMED or _IDENTIFIER.search(name)
+    if len(cells) < 3 or not (is_identifier or (readings(cells[0]).point or 0) + 1 == readings(cells[1]).point):
+        return False
+    # The last row may be one of totals.
+    cells = [re.sub(r"[.,]0+$", "", cell.strip()) for cell in cells[:-1] if not is_missing(cell)]
+    if not all(cell.isdecimal() and len(cell) < 40 for cell in cells):
+        return False
+    numbers = [int(cell) for cell in cells]
+    if is_identifier:
+        return len(set(numbers)) == len(numbers)
+    return len(numbers) >= 9 and numbers[0] <= 1 and all(b - a == 1 for a, b in pairwise(numbers))
+
+
+def _marks(by_column: Sequence[Sequence[str]], options: TableOptions) -> list[Mark | None]:
+    """A column's mark is that of its cells that can be read only one way, or else that of the whole file's."""
+    if options.decimal != "auto":
+        return ["." if options.decimal == "point" else ","] * len(by_column)
+    leads = [sum((r.point is not None) - (r.comma is not None) for r in map(readings, cells)) for cells in by_column]
+    return [None if not (lead := own or sum(leads)) else "." if lead > 0 else "," for own in leads]

@@ -1,0 +1,131 @@
+"""JSON Lines: an object or a list on each line. A nested object's fields are columns named `object.field`."""
+
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+from pydantic_core import from_json
+
+from gpuyard_core.data.cells import as_cell
+from gpuyard_core.data.columns import MOST_COLUMNS, Column, fold
+from gpuyard_core.data.gathering import Gatherer, read_settled
+from gpuyard_core.data.inference import infer_columns
+from gpuyard_core.data.matrix import Matrix
+from gpuyard_core.data.options import TableOptions
+from gpuyard_core.data.text import Text
+from gpuyard_core.data.typed import to_numbers
+from gpuyard_core.errors import BadInputError
+from gpuyard_core.units import MIB
+
+Record = tuple[int, dict[str, Any]]
+_SAMPLE_ROWS = 1000
+_LONGEST_LINE = 64 * MIB
+
+
+class _NewFieldError(Exception):
+    pass
+
+
+def read_jsonl(text: Text, options: TableOptions, glance: bool) -> Matrix:
+    sample = list(islice(_records(text, io.StringIO(text.start), 1), _SAMPLE_ROWS))
+    try:
+        return _read(text, _names(text, sample), sample, options, glance)
+    except _NewFieldError:
+        return _read(
+            text, _names(text, (record for batch in _batches(text) for record in batch)), sample, options, glance
+        )
+
+
+def _read(text: Text, names: dict[str, int], sample: list[Record], options: TableOptions, glance: bool) -> Matrix:
+    """`names` has the column of each spelling of a field's name."""
+    headings = list({index: name.strip() for name, index in reversed(names.items())}.items())
+    by_column = [list(map(as_cell, values)) for values in _by_column(sample, names)]
+    columns = infer_columns([name for _, name in sorted(headings)], by_column, options)
+
+    def read(gatherer: Gatherer) -> Matrix:
+        for batch in [sample] if glance else _batches(text):
+            values = _by_column(batch, names)
+            used = [_array(values[column.index], column) for column in gatherer.used]
+            others = [pa.array(map(as_cell, values[column.index]), pa.string()) for column in gatherer.others]
+            gatherer.add(to_numbers(gatherer, used, "line", [line for line, _ in batch]), others)
+        matrix = gatherer.matrix("JSON Lines", named=list(names) != [str(at + 1) for at in range(len(names))])
+        rows = round(text.estimated_lines * len(sample) / sample[-1][0])
+        return replace(matrix, total_rows=rows, total_is_exact=False) if glance else matrix
+
+    return read_settled(text.name, columns, options, glance, read)
+
+
+def _names(text: Text, records: Iterable[Record]) -> dict[str, int]:
+    names, folded = dict[str, int](), dict[str, int]()
+    for _, record in records:
+        for name in (name for name in record if name not in names):
+            # X and x are one field, unless a record has both.
+            twin = (
+                any(names.get(other) == folded.get(fold(name), -1) for other in record)
+                if fold(name) in folded
+                else False
+            )
+            names[name] = folded.setdefault(f"\0{name}" if twin else fold(name), len(folded))
+        if len(names) > MOST_COLUMNS:
+            raise BadInputError(f"{text.name} has more than {MOST_COLUMNS:,} different fields")
+    return names
+
+
+def _by_column(records: Sequence[Record], names: dict[str, int]) -> list[list[Any]]:
+    columns: list[list[Any]] = [[None] * len(records) for _ in set(names.values())]
+    for at, (_, record) in enumerate(records):
+        if not record.keys() <= names.keys():
+            raise _NewFieldError
+        for name, value in record.items():
+            columns[names[name]][at] = value
+    return columns
+
+
+def _array(values: list[Any], column: Column) -> Any:
+    try:
+        if bool not in set(map(type, values)) or column.type == "text":
+            return pa.array(values)
+    except (pa.ArrowException, OverflowError):
+        pass
+    return pa.array(map(as_cell, values), pa.string())
+
+
+def _batches(text: Text) -> Iterator[list[Record]]:
+    with text.open() as file:
+        first = 1
+        while lines := (file.read(4 * MIB) + file.readline(_LONGEST_LINE)).removesuffix("\n"):
+            if batch := list(_records(text, lines.split("\n"), first)):
+                yield batch
+            first += lines.count("\n") + 1
+
+
+def _records(text: Text, lines: Iterable[str], first: int) -> Iterator[Record]:
+    seen = first > 1
+    for number, line in enumerate(lines, first):
+        line = line.strip("\ufeff\x1a \t\n")
+        if not line or line.startswith(("#", "//")):
+            continue
+        try:
+            value = from_json(line.removesuffix(","))
+        except ValueError as error:
+            if not seen and not line.endswith(("}", "]")):
+                raise text.source.foreign("is JSON, but not one record on each line") from None
+            raise BadInputError(
+                f"{text.name}, line {number}: not valid JSON ({str(error).partition(' at line')[0]})"
+            ) from None
+        if isinstance(value, list) and not any(isinstance(each, dict | list) for each in value[:1]):
+            value = {str(at): each for at, each in enumerate(value, 1)}
+        if not isinstance(value, dict):
+            if not seen:
+                raise text.source.foreign("is JSON, but not one record on each line")
+            raise BadInputError(f"{text.name}, line {number}: {line[:50]!r} is not a record")
+        seen = True
+        yield number, dict(_flatten(value, "")) if dict in map(type, value.values()) else value
+
+
+def _flatten(record: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in record.items():
+        yield from _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]

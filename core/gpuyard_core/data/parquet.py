@@ -1,0 +1,75 @@
+"""Parquet, a batch at a time. A group's fields are columns named `group.field`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet
+
+from gpuyard_core.data.cells import as_cell
+from gpuyard_core.data.gathering import Gatherer, read_settled
+from gpuyard_core.data.inference import infer_columns
+from gpuyard_core.data.matrix import Matrix
+from gpuyard_core.data.options import TableOptions
+from gpuyard_core.data.source import DAMAGE, Source
+from gpuyard_core.data.typed import to_numbers
+from gpuyard_core.errors import NoRowsError
+from gpuyard_core.units import MIB
+
+_SAMPLE_ROWS, _SAMPLE_VALUES, _BATCH_VALUES = 1000, 50_000, 2_000_000
+
+
+def read_parquet(source: Source, options: TableOptions, glance: bool) -> Matrix:
+    try:
+        with pyarrow.parquet.ParquetFile(source.path, pre_buffer=False, buffer_size=MIB) as file:
+            return _read(source, file, options, glance)
+    except DAMAGE as error:
+        raise source.damaged(error) from None
+
+
+def _read(source: Source, file: Any, options: TableOptions, glance: bool) -> Matrix:
+    rows = file.metadata.num_rows
+    if not rows:
+        raise NoRowsError(f"{source.name} has no rows")
+    group = next(g for g in map(file.metadata.row_group, range(file.num_row_groups)) if g.num_rows)
+    per_row = max(1, sum(group.column(index).num_values for index in range(group.num_columns)) // group.num_rows)
+    sample = next(_batches(file, max(20, min(_SAMPLE_ROWS, _SAMPLE_VALUES // per_row))))
+    by_column = [list(map(as_cell, cells.to_pylist())) for cells in sample.columns]
+    columns = infer_columns([name.strip() for name in sample.column_names], by_column, options)
+    # The schema knows what the first rows may not show.
+    numeric = [pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in sample.schema.types]
+    columns = [
+        replace(c, type="number") if c.type == "empty" and numeric[c.index] and _has_values(file, c.name) else c
+        for c in columns
+    ]
+    glance = glance and rows * per_row > _BATCH_VALUES // 10
+
+    def read(gatherer: Gatherer) -> Matrix:
+        done = 0
+        for table in [sample] if glance else _batches(file, max(1, min(1 << 16, _BATCH_VALUES // per_row))):
+            used, others = (
+                [table[c.index].combine_chunks() for c in chosen] for chosen in (gatherer.used, gatherer.others)
+            )
+            gatherer.add(to_numbers(gatherer, used, "row", range(done + 1, done + len(table) + 1)), others)
+            done += len(table)
+        return replace(gatherer.matrix("Parquet", named=True), total_rows=rows if glance else None)
+
+    return read_settled(source.name, columns, options, glance, read)
+
+
+def _has_values(file: Any, name: str) -> bool:
+    """By the file's statistics, where it has them."""
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    chunks = (group.column(index) for group in groups for index in range(group.num_columns))
+    return any(not c.is_stats_set or c.statistics.num_values for c in chunks if c.path_in_schema.strip() == name)
+
+
+def _batches(file: Any, rows: int) -> Iterator[Any]:
+    for batch in file.iter_batches(rows, use_threads=False):
+        table = pa.Table.from_batches([batch])
+        while any(map(pa.types.is_struct, table.schema.types)):
+            table = table.flatten()
+        # A dictionary may differ from batch to batch, and its values are what counts.
+        plain = [c.cast(c.type.value_type) if pa.types.is_dictionary(c.type) else c for c in table.columns]
+        yield pa.table(plain, table.column_names)

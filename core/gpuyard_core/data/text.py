@@ -1,0 +1,43 @@
+"""A file of text, in any script."""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import charset_normalizer
+
+from gpuyard_core.data.source import Source, Start
+from gpuyard_core.errors import BadInputError, NoRowsError
+
+_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be"]
+
+
+class Text:
+    def __init__(self, source: Source, start: Start) -> None:
+        # A character that the sample's end has cut in two would rule its encoding out.
+        sample = start.data
+        while not start.whole and sample[-1:] >= b"\x80":
+            sample = sample[:-2]
+        decoded = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1).best()
+        if decoded is None or re.search(r"[\x00-\x08\x0e-\x19]", str(decoded)):
+            raise source.foreign("is not text")
+        text = io.StringIO(str(decoded).lstrip("\ufeff"), newline=None).read()
+        self.source, self.name, self._encoding = source, source.name, decoded.encoding
+        # Its first whole lines.
+        self.start = text if start.whole else text[: text.rfind("\n") + 1]
+        if not self.start.strip():
+            raise NoRowsError(f"{self.name} is empty") if start.whole else source.foreign("has a line of over 1 MiB")
+        self.estimated_lines = self.start.count("\n") * start.size / len(sample) * len(text) / len(self.start)
+
+    @contextmanager
+    def open(self) -> Iterator[io.TextIOWrapper]:
+        """Every kind of line end reads as \\n."""
+        try:
+            with self.source.open() as file:
+                yield io.TextIOWrapper(file, self._encoding)
+        except UnicodeError:
+            encoding = self._encoding.replace("_", "-")
+            raise BadInputError(
+                f"{self.name} starts as {encoding} text, but is not further on; save it as UTF-8"
+            ) from None

@@ -1,0 +1,44 @@
+"""Tables whose cells have types of their own: Parquet and JSON Lines."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute
+from numpy.typing import NDArray
+
+from gpuyard_core.data.cells import as_cell
+from gpuyard_core.data.columns import Column
+from gpuyard_core.data.gathering import Gatherer
+
+
+def as_text(cells: Any) -> Any:
+    return cells if pa.types.is_string(cells.type) else pa.array(map(as_cell, cells.to_pylist()), pa.string())
+
+
+def to_numbers(gatherer: Gatherer, arrays: Sequence[Any], unit: str, places: Sequence[int]) -> NDArray[Any]:
+    """The used columns' `arrays` side by side. `places` numbers their rows, for messages."""
+    blocks = []
+    for column, cells in zip(gatherer.used, arrays, strict=True):
+        block = _plain(cells, column)
+        if block is None or np.isinf(block).any():
+            texts = zip(as_text(cells).to_pylist(), places, strict=True)
+            block = np.array([gatherer.numbers(cell or "", column, f"{unit} {place}") for cell, place in texts])
+        blocks.append(block.reshape(len(cells), column.width))
+    return np.hstack(blocks)
+
+
+def _plain(cells: Any, column: Column) -> NDArray[Any] | None:
+    """None unless every cell is a number, or a list of the right length."""
+    if column.type == "vector":
+        if not hasattr(cells, "value_lengths") or cells.null_count:
+            return None
+        if pyarrow.compute.any(pyarrow.compute.not_equal(cells.value_lengths(), column.width)).as_py():
+            return None
+        cells = cells.flatten()
+    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean, pa.types.is_null)
+    if not any(is_kind(cells.type) for is_kind in kinds):
+        return None
+    wanted = pa.float32() if cells.type in (pa.float16(), pa.float32()) else pa.float64()
+    return np.asarray(cells.cast(wanted, safe=False).to_numpy(zero_copy_only=False))
