@@ -221,7 +221,8 @@ class CardArrayCases:
         launched, launch = set(), card.CupyCard.launch
         monkeypatch.setattr(card.CupyCard, "launch", lambda *given: (launched.add(given[2]), launch(*given)))
         selftest.check_card()
-        assert launched == {name for source in build.sources() for name in build.kernel_names(source)}
+        every = {name for source in build.sources() for name in build.kernel_names(source)}
+        assert launched == every, f"not launched: {every - launched}"
 
     def test_self_test_fails_on_a_card_that_skips_a_kernel(self, cupy, monkeypatch):
         launch = card.CupyCard.launch
