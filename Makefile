@@ -27,6 +27,7 @@ lint: .venv/installed
 bench: install
 	$(BIN)/python -m benchmarks.kmeans
 	$(BIN)/python -m benchmarks.latency
+	$(BIN)/python -m benchmarks.reading
 
 # Pins the newest versions that pyproject.toml allows.
 constraints:

@@ -12,10 +12,10 @@ from gpuyard.inputs import is_reference
 
 
 class _Loader(yaml.SafeLoader):
-    """Without YAML 1.1's surprises: 1e-4 is a number, 010 is ten, and 2024-01-01 and 1:30 are text."""
+    """Without YAML 1.1's surprises: 1e-4 is a number, 010 is ten, and no, 2024-01-01 and 1:30 are text."""
 
     yaml_implicit_resolvers = {
-        first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith((":timestamp", ":int", ":float"))]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
@@ -24,6 +24,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+_Loader.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"(?i)(true|false)$"), None)
 _Loader.add_implicit_resolver("!whole", re.compile(r"[-+]?[0-9][0-9_]*$"), None)
 _Loader.add_implicit_resolver("!real", re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"), None)
 _Loader.add_constructor("!whole", lambda _, node: int(node.value))

@@ -3,7 +3,16 @@
 import re
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, StringConstraints, TypeAdapter, ValidationError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    Strict,
+    StringConstraints,
+    TypeAdapter,
+    ValidationError,
+)
 
 KIB, MIB, GIB = 1024, 1024**2, 1024**3
 
@@ -73,3 +82,5 @@ TEXT_PATTERN = r"^[^\x00-\x1f\x7f-\x9f]*$"
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN, max_length=100)]
 Text = Annotated[str, StringConstraints(pattern=TEXT_PATTERN, min_length=1, max_length=255)]
 OutputName = Annotated[Text, AfterValidator(_relative)]
+# Takes "yes" and "off" too, which a YAML file has as text.
+Switch = Annotated[bool, Strict(False)]

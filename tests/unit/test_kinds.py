@@ -25,3 +25,8 @@ def test_naming_a_gpu_requirement_means_gpu(asked, device):
 @pytest.mark.parametrize("size", ["8GiB", "8 gib", "8Gi", "8192MiB", 8 << 30])
 def test_size_is_read_as_people_write_it(size):
     assert Resources(memory=size).memory == 8 << 30
+
+
+def test_switch_may_be_written_as_yes_or_no():
+    params = KmeansParams.model_validate({"clusters": 2, "standardize": "yes", "header": "No"})
+    assert (params.standardize, params.header) == (True, False)

@@ -42,6 +42,7 @@ VARIANTS = {
     "pipes": table("|"),
     "aligned with spaces": CLEAN.replace(",", "   "),
     "space after comma": CLEAN.replace(",", ", "),
+    "space before quotes": table(header=None, quoting=csv.QUOTE_ALL).replace(",", ", "),
     "all quoted": table(quoting=csv.QUOTE_ALL),
     "single quotes": table(quotechar="'", city="a, b"),
     "separator in a cell": table(city="Zürich, CH; 8000"),
@@ -83,15 +84,18 @@ VARIANTS = {
     "pandas's numbers for names": "0,1\n" + "".join(f"{x},{y}\n" for x, y in VALUES),
     "savetxt": "# income score\n" + "".join(f"{x:.18e} {y:.18e}\n" for x, y in VALUES),
 }
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, **options):
-        (tmp_path / "t").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_matrix([Source("t.csv", tmp_path / "t")], TableOptions(**options))
-
-    return read
+TSV = table("\t", city="New York, NY")
+TSV_VARIANTS = {
+    "commas and spaces in cells": TSV,
+    "excel's unicode text": TSV.replace("\n", "\r\n").encode("utf-16"),
+    "decimal commas": table("\t", german),
+    "thousands": table("\t", "{:,}".format),
+    "empty first cells": table("\t", city=""),
+    "no header": table("\t", header=None),
+    "title, units and totals": "Survey\n" + with_line(TSV, 1, "\tEUR\tpoints") + f"Total,{SUMS}\n".replace(",", "\t"),
+    "trailing tab": TSV.replace("\n", "\t\n"),
+    "blank rows": with_line(TSV, 9, "\t\t") + "\t\t\n",
+}
 
 
 @pytest.fixture(params=[4 << 20, 97], ids=["one block", "many blocks"])
@@ -103,6 +107,11 @@ def _blocks(request, monkeypatch):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_variant_gives_the_clean_files_numbers(read, name):
     assert read(VARIANTS[name]).values.tolist() == VALUES
+
+
+@pytest.mark.parametrize("name", TSV_VARIANTS)
+def test_tsv_variant_gives_the_clean_files_numbers(read, name):
+    assert read(TSV_VARIANTS[name]).values.tolist() == VALUES
 
 
 @pytest.mark.parametrize("name", ["utf-8 with bom", "utf-16", "windows-1252", "space after comma", "footnotes"])

@@ -14,7 +14,6 @@ import pyarrow.compute
 import pyarrow.csv
 
 from gpuyard_core.data.cells import MISSING
-from gpuyard_core.data.columns import Column
 from gpuyard_core.data.dialect import Dialect, find_dialect
 from gpuyard_core.data.footer import FOOTER_ROWS
 from gpuyard_core.data.gathering import Gatherer, read_settled
@@ -82,8 +81,8 @@ def _blocks(text: Text, layout: Layout, quote: str) -> Iterator[tuple[int, str]]
         while more := file.read(BLOCK_CHARACTERS):
             pending = pending + more if pending else more.lstrip("\ufeff")
             if cut := _cut(pending, quote):
-                yield line, pending[:cut]
-                line, pending = line + pending.count("\n", 0, cut), pending[cut:]
+                yield line, (block := pending[:cut])
+                line, pending = line + _count(block, "\n"), pending[cut:]
             elif len(pending) > _LONGEST_ROWS:
                 raise BadInputError(f"{text.name} has rows of several MiB near line {line}")
     # DOS ends a file with Ctrl-Z.
@@ -98,11 +97,16 @@ def _cut(text: str, quote: str) -> int:
             cut -= 1
         cut = text.rfind("\n", 0, cut) + 1
     # With an odd number of quotes before it, the cut is inside a cell, unless one is a stray as in 5" nail.
-    earlier, odd = cut, quote in text and text.count(quote, 0, cut) % 2
+    earlier, odd = cut, quote in text and _count(text[:cut], quote) % 2
     while odd and earlier and cut - earlier < MIB // 16:
         previous = text.rfind("\n", 0, earlier - 1) + 1
         earlier, odd = previous, (odd + text.count(quote, previous, earlier)) % 2
     return cut if odd else earlier
+
+
+def _count(text: str, character: str) -> int:
+    """Several times as fast as `str.count`."""
+    return int(np.count_nonzero(np.frombuffer(text.encode(), np.uint8) == ord(character)))
 
 
 def _parse(sheet: Sheet, dialect: Dialect, text: str, line: int) -> Chunk:
@@ -113,41 +117,45 @@ def _parse_plain(sheet: Sheet, dialect: Dialect, text: str) -> Chunk | None:
     """What `Sheet.parse` would give, or None if the block has anything that needs its judgement."""
     layout, used = sheet.layout, sheet.gatherer.used
     marks = {column.mark or dialect.usual_mark for column in used}
-    if (
-        len(marks) > 1
-        or any(column.type == "vector" for column in used)
-        or f"{dialect.separator} {dialect.quote}" in text
-    ):
+    if len(marks) > 1 or any(column.type == "vector" for column in used):
         return None
-    data = pa.py_buffer(dialect.tidy(text).encode())
-    every = [str(index) for index in range(layout.width)]
-    trailing = [Column(index, "", "empty") for index in range(len(layout.columns), layout.width)]
+    data, quoted = dialect.tidy(text).encode(), dialect.quote in text
+    if quoted and _has_space_before_quote(data, dialect):
+        return None
 
-    def parse(columns: list[Column], as_type: Any) -> list[Any]:
-        names = [str(column.index) for column in columns]
-        if not names:
-            return []
-        table = pyarrow.csv.read_csv(
-            data,
-            pyarrow.csv.ReadOptions(use_threads=False, block_size=data.size + 1, column_names=every),
-            pyarrow.csv.ParseOptions(delimiter=dialect.separator, quote_char=dialect.quote),
+    def parse(types: dict[int, Any]) -> Any:
+        names = [str(index) for index in range(layout.width)]
+        return pyarrow.csv.read_csv(
+            pa.py_buffer(data),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+            pyarrow.csv.ParseOptions(delimiter=dialect.separator, quote_char=dialect.quote if quoted else False),
             pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(names, as_type),
-                include_columns=names,
+                column_types={str(index): kind for index, kind in types.items()},
+                include_columns=list(map(str, types)),
                 null_values=_NULLS,
                 decimal_point=min(marks),
             ),
         )
-        return [column.combine_chunks() for column in table.columns]
 
+    as_text = {column.index: pa.string() for column in sheet.gatherer.others}
+    as_numbers = {column.index: pa.float64() for column in used}
+    trailing = dict.fromkeys(range(len(layout.columns), layout.width), pa.null())
     try:
-        numbers = np.column_stack([column.to_numpy(zero_copy_only=False) for column in parse(used, pa.float64())])
-        texts = parse(sheet.gatherer.others, pa.string())
-        parse(trailing, pa.null())
+        table = parse(as_text | as_numbers | trailing)
+        # A column that is both computed on and kept is kept as it was written.
+        texts = parse(as_text) if as_text.keys() & as_numbers.keys() else table
     except pa.ArrowInvalid:
         return None
-    if dialect.quote in text and len(numbers) != text.count("\n"):
+    numbers = np.column_stack([table[str(index)].to_numpy() for index in as_numbers])
+    if quoted and len(numbers) != _count(text, "\n"):
         return None
     if not np.isfinite(numbers).all() and (np.isinf(numbers).any() or np.isnan(numbers).all(axis=1).any()):
         return None
-    return Chunk(numbers, [pyarrow.compute.ascii_ltrim(column, " ") for column in texts])
+    return Chunk(numbers, [pyarrow.compute.ascii_ltrim(texts[str(index)].combine_chunks(), " ") for index in as_text])
+
+
+def _has_space_before_quote(data: bytes, dialect: Dialect) -> bool:
+    """Arrow takes such a quote for part of the cell."""
+    codes = np.frombuffer(data, np.uint8)
+    before = np.flatnonzero(codes[2:] == ord(dialect.quote))
+    return bool(((codes[before] == ord(dialect.separator)) & (codes[before + 1] == ord(" "))).any())

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from gpuyard_core.units import as_list
+from gpuyard_core.units import Switch, as_list
 from gpuyard_core.validation import Request
 
 
@@ -24,11 +24,11 @@ class TableOptions(Request):
     """Columns to leave out."""
     keep: Names | None = None
     """Columns to copy into the output table. By default, those left out."""
-    header: bool | None = None
+    header: Switch | None = None
     """Whether the table's first row names its columns. By default the file shows it."""
     decimal: Literal["auto", "point", "comma"] = "auto"
     """The decimal mark, for a file whose numbers could be read both ways."""
     sheet: str | None = None
-    """For a workbook, the sheet to read. By default, the one with the most rows of numbers."""
+    """For a workbook, the sheet to read. By default, the first of those that start with the most rows of numbers."""
     array: str | None = None
     """For .npz, the array to read, where it has more than one matrix."""

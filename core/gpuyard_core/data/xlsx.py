@@ -1,7 +1,7 @@
 """Excel workbooks. A sheet's rows become cells of text, and are then read as those of a CSV are."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -38,7 +38,8 @@ def read_xlsx(source: Source, options: TableOptions, glance: bool) -> Matrix:
 
         def read(gatherer: Gatherer) -> Matrix:
             sheet = Sheet(layout, gatherer, ".")
-            rows = (_padded(row, width) for row in (sample if glance else _rows(page)) if row.line >= layout.first_line)
+            body = (row for row in (sample if glance else _rows(page)) if row.line >= layout.first_line)
+            rows = (_padded(row, width) for row in _with_gaps(body))
             held = list(islice(rows, FOOTER_ROWS))
             while more := list(islice(rows, _CHUNK_ROWS)):
                 held += more
@@ -102,6 +103,15 @@ def _rows(page: Any) -> Iterator[Row]:
             cells.pop()
         if cells:
             yield Row(line, cells)
+
+
+def _with_gaps(rows: Iterable[Row]) -> Iterator[Row]:
+    """With the blank rows between them, for the notes."""
+    line = 0
+    for row in rows:
+        yield from (Row(blank, []) for blank in range((line or row.line) + 1, row.line))
+        yield row
+        line = row.line
 
 
 def _padded(row: Row, width: int) -> Row:

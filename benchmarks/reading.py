@@ -1,0 +1,81 @@
+"""Loads a large CSV, beside DuckDB, each in a process of its own. Exits with 1 if a target is missed."""
+
+import argparse
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import duckdb
+import numpy as np
+
+from gpuyard_core.data import describe, read_matrix
+from gpuyard_core.data.options import TableOptions
+from gpuyard_core.data.source import Source
+
+COLUMNS = 50
+
+
+def write(path: Path, size: float, labelled: bool) -> None:
+    """Numbers of seven digits. With `labelled`, each row starts with a quoted text, as an export's would."""
+    rows = np.random.default_rng(0).normal(0, 100, (20_000, COLUMNS))
+    label = '"Item {}, boxed",' * labelled
+    block = "".join(label.format(at) + ",".join(f"{x:.7g}" for x in row) + "\n" for at, row in enumerate(rows))
+    with path.open("w") as file:
+        print("name," * labelled + ",".join(f"x{at}" for at in range(COLUMNS)), file=file)
+        for _ in range(round(size / len(block))):
+            file.write(block)
+
+
+def with_gpuyard(path: Path) -> int:
+    return read_matrix([Source(path.name, path)], TableOptions()).values.nbytes
+
+
+def with_duckdb(path: Path) -> int:
+    connection = duckdb.connect(config={"threads": len(os.sched_getaffinity(0))})
+    connection.execute("SET enable_progress_bar = false")
+    return connection.read_csv(str(path)).to_arrow_table().nbytes
+
+
+def glance(path: Path) -> int:
+    return describe([Source(path.name, path)], TableOptions()).rows
+
+
+def measure(read: Callable[[Path], int], path: Path) -> tuple[float, int, int]:
+    start = time.perf_counter()
+    found = read(path)
+    return time.perf_counter() - start, found, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def best_of_three(read: Callable[[Path], int], path: Path) -> tuple[float, int, int]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        return min(pool.submit(measure, read, path).result() for _ in range(3))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gigabytes", type=float, default=2)
+    size, missed = parser.parse_args().gigabytes * 1e9, False
+    for labelled in (False, True):
+        with tempfile.TemporaryDirectory() as folder:
+            write(path := Path(folder, "table.csv"), size, labelled)
+            (ours, array, peak), (theirs, *_), (described, *_) = (
+                best_of_three(read, path) for read in (with_gpuyard, with_duckdb, glance)
+            )
+        limit = 1.5 * array + 500e6
+        print(
+            f"{size / 1e9:g} GB, {COLUMNS} numbers{' and a quoted text' * labelled} a row: {ours:.1f} s, "
+            f"{ours / theirs:.2f}x DuckDB's {theirs:.1f} s; peak {peak / 1e6:,.0f} MB for an array of "
+            f"{array / 1e6:,.0f} MB (limit {limit / 1e6:,.0f}); described in {described:.2f} s"
+        )
+        missed |= ours > 1.5 * theirs or peak > limit or described > 1
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()

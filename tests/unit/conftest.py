@@ -1,0 +1,22 @@
+import pytest
+
+from gpuyard_core.data import read_matrix
+from gpuyard_core.data.options import TableOptions
+from gpuyard_core.data.source import Source
+
+
+@pytest.fixture
+def source(tmp_path):
+    """Stores content as a worker's cache does, under a path that says nothing of its format."""
+
+    def source(content, name="t.csv"):
+        path = tmp_path / str(len(list(tmp_path.iterdir())))
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return Source(name, path)
+
+    return source
+
+
+@pytest.fixture
+def read(source):
+    return lambda content, **options: read_matrix([source(content)], TableOptions(**options))

@@ -1,0 +1,57 @@
+import pytest
+
+from gpuyard_core.data import describe, read_like, read_matrix
+from gpuyard_core.data.options import TableOptions
+from gpuyard_core.errors import BadInputError
+
+FIRST = "name,x,y\nann,1.5,10\nbob,2.5,30\n"
+
+
+@pytest.fixture
+def shards(source):
+    return lambda *contents: [source(content, f"part-{at}") for at, content in enumerate(contents)]
+
+
+def test_shards_are_joined_in_order_with_their_columns_matched_by_name(shards):
+    parts = shards("", FIRST, "name,x,y\n", " Y ;X;Name\n50;3,5;cy\n", '{"y": 70, "x": 4.5, "name": "dee"}\n')
+    matrix = read_matrix(parts, TableOptions())
+    assert matrix.values.tolist() == [[1.5, 10], [2.5, 30], [3.5, 50], [4.5, 70]]
+    assert matrix.kept.to_pydict() == {"name": ["ann", "bob", "cy", "dee"]}
+    assert "part-2 left out: it has no rows" in matrix.notes
+    assert describe(parts, TableOptions()).rows == 4
+
+
+def test_only_the_first_shard_needs_the_header(shards):
+    assert read_matrix(shards(FIRST, "cy,3.5,50\n"), TableOptions()).values[2].tolist() == [3.5, 50]
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [
+        ("name,x,z\ncy,3.5,50\n", "part-1 lacks 1 column that it should have: y"),
+        ("name,x,y,z\ncy,3.5,50,7\n", "part-1 has columns that part-0 lacks: z"),
+        ("3.5,50,7,9\n", "part-1 has 4 columns, and should have 3"),
+        ("name,x,y\ncy,3.5,50\ndee,oops,1\ned,2,2\n", "part-1, line 3, column 'x'"),
+    ],
+)
+def test_shard_that_does_not_match_is_named(shards, second, cause):
+    with pytest.raises(BadInputError, match=cause):
+        read_matrix(shards(FIRST, second), TableOptions())
+
+
+def test_second_input_is_matched_by_name_and_may_have_other_columns(read, source):
+    other = source("extra,Y,x\n9,50,3.5\n8,70,4.5\n")
+    assert read_like(other, read(FIRST), TableOptions()).values.tolist() == [[3.5, 50], [4.5, 70]]
+
+
+def test_description_gives_each_columns_type_and_missing_count(source):
+    described = describe(
+        [source("id,name,x,v\n1,ann,NA,[1 2]\n2,,2.5,[3 4]\n3,cy,,[5 6]\n4,d,1,[7 8]\n")], TableOptions()
+    )
+    assert (described.rows, described.width, described.estimated) == (4, 3, False)
+    assert [(c.name, c.type, c.used, c.missing) for c in described.columns] == [
+        ("id", "counter", False, 0),
+        ("name", "text", False, 1),
+        ("x", "number", True, 2),
+        ("v", "vector", True, 0),
+    ]
