@@ -1,28 +1,21 @@
-"""The checks at the door: those that need no pass over the data."""
+"""The checks of k-means' own parameters."""
 
 import math
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from gpuyard_kernels.arrays import Doubles
+from gpuyard_kernels.checks import MAX_MAGNITUDE, check_real
+from gpuyard_kernels.checks import float_type_for as float_type_for
 from gpuyard_kernels.errors import BadInputError
-from gpuyard_kernels.kmeans.rounding import MAX_COLUMNS
+from gpuyard_kernels.kmeans.device import LEAST_WEIGHT
+from gpuyard_kernels.memory import Budget
+from gpuyard_kernels.settings import to_host_array
 
-# Beyond this a sum of squares could overflow float64.
-MAX_MAGNITUDE = 1e140
-
-
-def check_whole(name: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise BadInputError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return int(value)
-
-
-def check_choice(name: str, value: object, *choices: str | None) -> None:
-    if not isinstance(value, str | None) or value not in choices:
-        raise BadInputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+# Rows of per-row state that the host works on at a time. It is fixed, so that the order of a sum is too.
+CHUNK_ROWS = 2**16
 
 
 def check_tolerance(value: object) -> float:
@@ -31,47 +24,36 @@ def check_tolerance(value: object) -> float:
     return float(value)
 
 
-def as_host_array(name: str, values: Any) -> Any:
-    try:
-        if np.ma.is_masked(values):
-            return values.astype(np.result_type(values.dtype, np.float32)).filled(np.nan)
-        return np.asarray(values)
-    except (TypeError, ValueError) as error:
-        raise BadInputError(f"{name} must be an array of numbers with rows of equal length") from error
-
-
-def check_points(points: Any, clusters: int) -> None:
-    if points.dtype.kind not in "biuf":
-        raise BadInputError(f"the data must be real numbers, not {points.dtype}")
-    if points.ndim != 2:
-        raise BadInputError(f"the data must have 2 dimensions, rows and columns, but its shape is {points.shape}")
-    rows, columns = points.shape
-    if rows == 0:
-        raise BadInputError("the data has no rows")
-    if columns == 0:
-        raise BadInputError("the data has no columns")
-    if columns > MAX_COLUMNS:
-        raise BadInputError(f"the data has {columns:,} columns, and the limit is {MAX_COLUMNS:,}")
-    if clusters > rows:
-        raise BadInputError(f"{clusters:,} clusters is more than the {rows:,} rows of the data")
-
-
-def check_centroids(values: Any, clusters: int, columns: int) -> Doubles:
-    given = as_host_array("the starting centroids", values)
-    if given.dtype.kind not in "biuf":
-        raise BadInputError(f"the starting centroids must be real numbers, not {given.dtype}")
-    if given.shape != (clusters, columns):
-        raise BadInputError(
-            f"the starting centroids have shape {given.shape}, "
-            f"but {clusters} clusters of {columns} columns need {(clusters, columns)}"
-        )
-    centroids = np.array(given, np.float64, order="C")
-    bad = centroids[~(np.abs(centroids) <= MAX_MAGNITUDE)]
+def check_finite(name: str, values: Any, shape: tuple[int, ...]) -> Doubles:
+    """A float64 copy on the host."""
+    given = to_host_array(name, values)
+    check_real(name, given)
+    if given.shape != shape:
+        raise BadInputError(f"{name} have shape {given.shape}, but these data and clusters need {shape}")
+    copy = np.array(given, np.float64, order="C")
+    bad = copy[~(np.abs(copy) <= MAX_MAGNITUDE)]
     if bad.size:
-        raise BadInputError(f"the starting centroids must be finite and within {MAX_MAGNITUDE:g}, but one has {bad[0]}")
-    return centroids
+        raise BadInputError(f"{name} must be finite and within {MAX_MAGNITUDE:g}, but one has {bad[0]}")
+    return copy
 
 
-def float_type_for(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """float32 if that holds every value of `dtype` exactly, else float64."""
-    return np.dtype(np.float32 if np.can_cast(dtype, np.float32) else np.float64)
+def check_weights(values: Any, rows: int, budget: Budget) -> tuple[Doubles, float]:
+    """The weights as a Frame holds them, and the power of two that they were divided by."""
+    given = to_host_array("the weights", values)
+    check_real("the weights", given)
+    if given.shape != (rows,):
+        raise BadInputError(f"the weights have shape {given.shape}, but {rows:,} rows need {(rows,)}")
+    largest = 0.0
+    for chunk in budget.windows(given, step=CHUNK_ROWS):
+        piece = given[chunk].astype(np.float64)
+        bad = np.flatnonzero(~((piece >= 0) & (piece <= MAX_MAGNITUDE)))
+        if bad.size:
+            row = chunk.start + int(bad[0])
+            raise BadInputError(f"weights must be from 0 to {MAX_MAGNITUDE:g}, but row {row} has {given[row]}", row)
+        largest = max(largest, float(piece.max()))
+    unit = math.ldexp(1.0, math.frexp(largest)[1])
+    weights = budget.zeros((rows,), np.float64)
+    for chunk in budget.windows(given, weights, step=CHUNK_ROWS):
+        piece = given[chunk].astype(np.float64)
+        weights[chunk] = np.where(piece > 0, np.maximum(piece / unit, LEAST_WEIGHT), 0)
+    return weights, unit

@@ -1,7 +1,7 @@
 """What the shared steps of a fit ask of a device. The CPU and the CUDA path each provide a Table and an Engine."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from gpuyard_kernels.arrays import Doubles, Flags, Floats, Ints, Longs
 
 HAS_NAN = 1
 HAS_INFINITY = 2
+LEAST_WEIGHT = 2.0**-64
+
+Algorithm = Literal["auto", "lloyd", "yinyang"]
 
 
 class Moments(NamedTuple):
@@ -32,8 +35,10 @@ class Moments(NamedTuple):
 class Frame:
     """How rows are measured.
 
+    An engine reads a row in float64, with `center` in place of NaN, and then times its `stretch`.
     Centroids stay in the user's units, and the true distance is the float64 length of `(row - centroid) * gain`.
     The fast space, in which distances are estimated, is `(row - origin) * gain` rounded to float32.
+    Arrays with an entry for each row are on the host, and may be mapped files: walk them with Budget.windows.
     """
 
     origin: Doubles
@@ -41,10 +46,13 @@ class Frame:
     zoom: float  # a power of two
     center: Doubles  # stands in for NaN
     scale: Doubles
-    magnitude: Doubles  # each column's largest absolute value
+    magnitude: Doubles  # at least each column's largest absolute value, as an engine reads it
     variance: float  # the mean over columns, times zoom^2
     skipped: Flags | None  # not 0 for a row that is left out
-    usable_rows: int
+    usable_rows: int  # those that are not skipped and have weight
+    weights: Doubles | None = None  # 0, or from LEAST_WEIGHT to 1; a row of weight 0 is labelled but pulls nothing
+    stretch: Doubles | None = None  # for cosine: what gives `row / scale` length 1; 0 for a skipped row
+    spherical: bool = False  # whether each mean is stretched likewise; one of length 0 leaves its centroid in place
 
 
 class Seeds(NamedTuple):
@@ -55,16 +63,21 @@ class Seeds(NamedTuple):
 class Step(NamedTuple):
     moved_rows: int
     shift: float  # the sum of the centroids' squared moves
-    empty_clusters: int
+    empty_clusters: int  # those with no row that has weight
 
 
 class Totals(NamedTuple):
+    """Sums over the rows, each term times its weight."""
+
     squared_distance: float
     distance: float
 
 
 class Engine(Protocol):
-    """The state of one fit on one device. All distances are true distances, as Frame defines them."""
+    """The state of one fit on one device. All distances are true distances, as Frame defines them.
+
+    With fp16, `advance` may read rows whose fast-space values are rounded to 11 bits. All else reads the originals.
+    """
 
     def choose_seeds(self, rows: Longs, weights: Floats, draws: Doubles) -> Seeds:
         """Greedy k-means++ on the weighted `rows`: one seed for each line of `draws`.
@@ -80,13 +93,16 @@ class Engine(Protocol):
         """Label each row with its nearest centroid; of equally near ones, the first."""
 
     def advance(self) -> Step:
-        """Assign, then move each centroid that has rows to their mean."""
+        """Assign, then move each centroid that has rows to their weighted mean."""
 
     def measure(self) -> Totals:
         """Compute each row's distance to the centroid that it is labelled with."""
 
     def distances(self) -> Floats:
-        """What `measure` has just found for each row; negative for a skipped one."""
+        """What `measure` has just found for each row, without its weight; negative for a skipped one."""
+
+    def centroids(self) -> Doubles:
+        """A copy, on the host."""
 
     def labels(self) -> Ints: ...
 
@@ -111,6 +127,10 @@ class Table(Protocol):
     def flags(self) -> Flags:
         """HAS_NAN and HAS_INFINITY for each row."""
 
-    def engine(self, frame: Frame, clusters: int) -> Engine: ...
+    def lengths(self, fill: Doubles, gain: Doubles) -> Doubles:
+        """For each row, the float64 length of `row * gain`, with `fill` in place of NaN. The caller may change it."""
+
+    def engine(self, frame: Frame, clusters: int) -> Engine:
+        """There may be more clusters than rows. A table can have several engines, one after another."""
 
     def close(self) -> None: ...

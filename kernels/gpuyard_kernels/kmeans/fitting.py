@@ -9,13 +9,15 @@ from typing import Any, Literal
 import numpy as np
 
 from gpuyard_kernels.arrays import Doubles
-from gpuyard_kernels.cpu.team import granted_cores
-from gpuyard_kernels.cuda import card as cards
+from gpuyard_kernels.checks import check_choice, check_whole
+from gpuyard_kernels.cuda import card
+from gpuyard_kernels.errors import BadInputError
 from gpuyard_kernels.kmeans import checks, lloyd, seeding
 from gpuyard_kernels.kmeans.cpu.table import CpuTable
-from gpuyard_kernels.kmeans.cuda.table import CudaTable
-from gpuyard_kernels.kmeans.device import Table
+from gpuyard_kernels.kmeans.cuda import table as cuda_table
+from gpuyard_kernels.kmeans.device import Algorithm, Table
 from gpuyard_kernels.kmeans.survey import survey
+from gpuyard_kernels.settings import Precision, Settings, check_settings, open_points
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Fit:
     converged: bool
     center: Doubles  # the columns' means
     scale: Doubles  # what differences in each column are divided by
+    notes: list[str]
 
 
 def fit(
@@ -45,6 +48,11 @@ def fit(
     missing: Literal["skip", "mean", "fail"] = "skip",
     device: Literal["cpu", "gpu"] | None = None,
     threads: int | None = None,
+    algorithm: Algorithm = "auto",
+    precision: Precision = "fp32",
+    cards: Any = None,
+    memory: int | None = None,
+    card_memory: int | None = None,
     on_iteration: lloyd.Progress | None = None,
 ) -> Fit:
     """Cluster the rows of `points`, which are never modified.
@@ -58,17 +66,19 @@ def fit(
     Raises BadInputError for data or parameters that cannot be used, and CudaError if a card was asked for and
     cannot be had.
     """
-    clusters = checks.check_whole("clusters", clusters, 1)
-    max_iter = checks.check_whole("max_iter", max_iter, 1)
-    threads = granted_cores() if threads is None else checks.check_whole("threads", threads, 1)
-    rng = np.random.default_rng(None if seed is None else checks.check_whole("seed", seed, 0))
+    clusters = check_whole("clusters", clusters, 1)
+    max_iter = check_whole("max_iter", max_iter, 1)
+    settings = check_settings(points, device, precision, threads, cards, memory, card_memory)
+    rng = np.random.default_rng(None if seed is None else check_whole("seed", seed, 0))
     tolerance = checks.check_tolerance(tolerance)
-    checks.check_choice("init", init, "kmeans++", "random")
-    checks.check_choice("missing", missing, "skip", "mean", "fail")
-    checks.check_choice("device", device, None, "cpu", "gpu")
+    check_choice("init", init, "kmeans++", "random")
+    check_choice("missing", missing, "skip", "mean", "fail")
+    points = open_points("the data", points, settings)
+    if clusters > len(points):
+        raise BadInputError(f"{clusters:,} clusters is more than the {len(points):,} rows of the data")
 
-    with _open_table(points, clusters, device, threads) as table:
-        start = None if centroids is None else checks.check_centroids(cards.to_host(centroids), clusters, table.columns)
+    with _open_table(points, settings, algorithm) as table:
+        start = None if centroids is None else checks.check_finite("centroids", centroids, (clusters, table.columns))
         frame = survey(table, clusters, start, missing, standardize)
         engine = table.engine(frame, clusters)
         if start is None and init == "random":
@@ -86,22 +96,21 @@ def fit(
             converged=converged,
             center=frame.center,
             scale=frame.scale,
+            notes=settings.notes,
         )
 
 
 @contextmanager
-def _open_table(points: Any, clusters: int, device: str | None, threads: int) -> Iterator[Table]:
-    if device == "cpu" or not cards.is_on_card(points):
-        points = checks.as_host_array("the data", cards.to_host(points))
-    if device == "gpu" or cards.is_on_card(points):
-        points = cards.as_card_array(points) if cards.is_on_card(points) else points
-        checks.check_points(points, clusters)
-        with cards.open_card(points) as card, closing(CudaTable(card, points)) as on_card:
-            yield on_card
-    else:
-        checks.check_points(points, clusters)
-        with closing(CpuTable(points, threads)) as on_host:
+def _open_table(points: Any, settings: Settings, algorithm: Algorithm) -> Iterator[Table]:
+    if settings.device == "cpu":
+        with closing(CpuTable(points, settings.threads)) as on_host:
             yield on_host
+    elif hasattr(cuda_table, "open_table"):
+        with cuda_table.open_table(points, settings, algorithm) as table:
+            yield table
+    else:
+        with card.open_card(points) as one, closing(cuda_table.CudaTable(one, points)) as on_card:
+            yield on_card
 
 
 def warm() -> None:

@@ -9,7 +9,6 @@ For a row y and a centroid c in the frame's fast space, the squared distance com
 TOP_EXPONENT = 48
 # Covers all that underflow can lose.
 FLOOR = 2.0**-110
-MAX_COLUMNS = 2**22
 
 
 def relative_error(columns: int) -> float:

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from gpuyard_kernels.arrays import Doubles, Flags, Longs
+from gpuyard_kernels.checks import MAX_MAGNITUDE
 from gpuyard_kernels.errors import BadInputError
-from gpuyard_kernels.kmeans.checks import MAX_MAGNITUDE
 from gpuyard_kernels.kmeans.device import HAS_INFINITY, HAS_NAN, Frame, Moments, Table
 from gpuyard_kernels.kmeans.rounding import TOP_EXPONENT
 

@@ -1,0 +1,58 @@
+"""The checks at the door that every kernel shares: those that need no pass over the data."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from gpuyard_kernels.errors import BadInputError
+
+# Beyond this a sum of squares could overflow float64.
+MAX_MAGNITUDE = 1e140
+# Beyond this a float32 dot product has no bound on its error.
+MAX_COLUMNS = 2**22
+
+
+def check_whole(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise BadInputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
+
+
+def check_choice(name: str, value: object, *choices: str | None) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        raise BadInputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def as_host_array(name: str, values: Any) -> Any:
+    try:
+        if np.ma.is_masked(values):
+            return values.astype(np.result_type(values.dtype, np.float32)).filled(np.nan)
+        if hasattr(values, "__dlpack__") and not hasattr(values, "__array__"):
+            return np.from_dlpack(values)
+        return np.asarray(values)
+    except (TypeError, ValueError, BufferError) as error:
+        raise BadInputError(f"{name} must be an array of numbers with rows of equal length") from error
+
+
+def check_real(name: str, values: Any) -> None:
+    if values.dtype.kind not in "biuf":
+        raise BadInputError(f"{name} must be real numbers, not {values.dtype}")
+
+
+def check_points(name: str, points: Any) -> None:
+    check_real(name, points)
+    if points.ndim != 2:
+        raise BadInputError(f"{name} must have 2 dimensions, rows and columns, but its shape is {points.shape}")
+    rows, columns = points.shape
+    if rows == 0:
+        raise BadInputError(f"{name} has no rows")
+    if columns == 0:
+        raise BadInputError(f"{name} has no columns")
+    if columns > MAX_COLUMNS:
+        raise BadInputError(f"{name} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}")
+
+
+def float_type_for(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """float32 if that holds every value of `dtype` exactly, else float64."""
+    return np.dtype(np.float32 if np.can_cast(dtype, np.float32) else np.float64)
