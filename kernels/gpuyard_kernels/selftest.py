@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from gpuyard_kernels import kmeans
-from gpuyard_kernels.cuda import card
+from gpuyard_kernels.cuda import build, card
 from gpuyard_kernels.errors import CudaError
 
 # Rows, columns and clusters that fit no tile, for each variant of the distance kernel and each use of a missing value.
@@ -14,7 +14,10 @@ _CASES: tuple[tuple[int, int, int, Literal["skip", "mean"]], ...] = ((301, 11, 7
 
 def check_card() -> None:
     """Raises CudaError, or whatever CuPy raises, if the card cannot be trusted with a job."""
-    card.load_all()
+    with card.open_cards(None) as (current,):
+        for source in build.sources((0, 0)):
+            for name in build.kernel_names(source):
+                current.load(source, name)
     rng = np.random.default_rng(0)
     for rows, columns, clusters, missing in _CASES:
         groups = rng.permutation(rows) % clusters

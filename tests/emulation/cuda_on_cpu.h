@@ -17,12 +17,18 @@
 #define __global__
 #define __device__
 #define __forceinline__ inline
+#define __align__(bytes) __attribute__((aligned(bytes)))
 #define __launch_bounds__(...)
 #define __shared__ static __attribute__((section("shared_memory")))
 extern "C" char __start_shared_memory[] __attribute__((weak, visibility("hidden")));
 extern "C" char __stop_shared_memory[] __attribute__((weak, visibility("hidden")));
 
+struct alignas(8) float2 { float x, y; };
+struct alignas(8) int2 { int x, y; };
+struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(16) double2 { double x, y; };
 static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulation {
@@ -43,6 +49,9 @@ static Fibre fibres[MAX_THREADS];
 static jmp_buf scheduler;
 static std::function<void()> body;
 static const char* fault;
+static bool fresh_launch;
+// Called once, when the lanes that wait at a warp operation go on.
+static void (*on_release)();
 
 // ucontext only gives a fibre its stack. Switching is by _longjmp, which makes no system call.
 __attribute__((noinline)) static void yield(State state, int line) {
@@ -83,6 +92,7 @@ static bool in_step(unsigned first, unsigned count) {
 static void run_warp(unsigned first, bool reversed) {
     do {
         for (int lane = 0; lane < WARP_SIZE; ++lane) resume(first + (reversed ? WARP_SIZE - 1 - lane : lane));
+        if (on_release) std::exchange(on_release, nullptr)();
         bool exchanging = false;
         for (unsigned thread = first; thread < first + WARP_SIZE; ++thread) {
             fibres[thread].shown = fibres[thread].offered;
@@ -121,7 +131,7 @@ const Fibre* exchange(unsigned mask, T value, int line) {
 template <typename T>
 std::string spell() {
     if constexpr (std::is_pointer_v<T>) return "*" + spell<std::remove_cv_t<std::remove_pointer_t<T>>>();
-    else if constexpr (std::is_void_v<T>) return "";
+    else if constexpr (std::is_void_v<T> || std::is_class_v<T>) return "";
     else return (std::is_floating_point_v<T> ? "f" : std::is_signed_v<T> ? "i" : "u") + std::to_string(sizeof(T));
 }
 
@@ -141,6 +151,7 @@ const char* launch(void (*kernel)(Parameters...), unsigned blocks, unsigned thre
     gridDim.x = blocks;
     blockDim.x = threads;
     fault = nullptr;
+    fresh_launch = true;
     for (blockIdx.x = 0; blockIdx.x < blocks && !fault; ++blockIdx.x) run_block(blockIdx.x % 2);
     for (unsigned thread = 0; fault && thread < threads; ++thread) fibres[thread].started = false;
     return fault;
@@ -167,11 +178,48 @@ static inline unsigned __ballot_sync(unsigned mask, bool vote, int line = __buil
     return votes;
 }
 
-// There is no overload for floats: their atomics are not repeatable, and a kernel that used one would not compile.
-static inline unsigned long long atomicAdd(unsigned long long* place, unsigned long long value) {
-    return std::exchange(*place, *place + value);
+template <typename T>
+T __shfl_up_sync(unsigned mask, T value, unsigned step, int line = __builtin_LINE()) {
+    return __shfl_sync(mask, value, threadIdx.x % 32 < step ? threadIdx.x : threadIdx.x - step, line);
 }
 
+template <typename T>
+T __shfl_down_sync(unsigned mask, T value, unsigned step, int line = __builtin_LINE()) {
+    return __shfl_sync(mask, value, threadIdx.x % 32 + step >= 32 ? threadIdx.x : threadIdx.x + step, line);
+}
+
+static inline int __any_sync(unsigned mask, bool vote, int line = __builtin_LINE()) {
+    return __ballot_sync(mask, vote, line) != 0;
+}
+
+static inline void __syncwarp(unsigned mask = ~0u, int line = __builtin_LINE()) { emulation::exchange(mask, 0, line); }
+
+// There are no atomics for floats: their sums are not repeatable, and a kernel that used one would not compile.
+#define INTEGER_FUNCTIONS(T)                                                                           \
+    static inline T min(T a, T b) { return a < b ? a : b; }                                            \
+    static inline T max(T a, T b) { return a < b ? b : a; }                                            \
+    static inline T atomicAdd(T* place, T value) { return std::exchange(*place, *place + value); }     \
+    static inline T atomicOr(T* place, T value) { return std::exchange(*place, *place | value); }      \
+    static inline T atomicMin(T* place, T value) { return std::exchange(*place, min(*place, value)); } \
+    static inline T atomicMax(T* place, T value) { return std::exchange(*place, max(*place, value)); }
+INTEGER_FUNCTIONS(int)
+INTEGER_FUNCTIONS(unsigned)
+INTEGER_FUNCTIONS(unsigned long long)
+static inline long long min(long long a, long long b) { return a < b ? a : b; }
+static inline long long max(long long a, long long b) { return a < b ? b : a; }
+
+static inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
+static inline int __float_as_int(float value) { return emulation::bits_as<int>(value); }
+static inline unsigned __float_as_uint(float value) { return emulation::bits_as<unsigned>(value); }
+static inline float __uint_as_float(unsigned bits) { return emulation::bits_as<float>(bits); }
+// These are never fused with a neighbour.
+static inline double __dmul_rn(double a, double b) { volatile double product = a * b; return product; }
+static inline double __dadd_rn(double a, double b) { volatile double sum = a + b; return sum; }
+static inline float __double2float_ru(double value) {
+    const float near = value;
+    return near < value ? nextafterf(near, INFINITY) : near;
+}
+static inline float __double2float_rd(double value) { return -__double2float_ru(-value); }
 static inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 static inline int __ffs(int bits) { return __builtin_ffs(bits); }
 static inline float __int_as_float(int bits) { return emulation::bits_as<float>(bits); }

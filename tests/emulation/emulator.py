@@ -1,97 +1,102 @@
-"""A stand-in for CuPy whose card is the CPU, so that all of the host code runs as it would on a real one.
+"""A stand-in for CuPy whose cards are the CPU, so that all of the host code runs as it would on real ones.
 
 It offers only what the product may use, with CuPy's own restrictions, and is stricter where a card would silently
 misbehave: fresh memory is garbage, arguments must have exactly the kernel's types, and no write may leave its array.
 """
 
 import ctypes
-import platform
-import subprocess
-from contextlib import nullcontext
-from pathlib import Path
+import math
+from functools import cached_property
 from types import SimpleNamespace
 
 import numpy as np
 
-from gpuyard_kernels.cuda import build
-
-_HEADER = Path(__file__).with_name("cuda_on_cpu.h")
-_GUARD = 512
-_GARBAGE = 0xCD
+from tests.emulation import machine as parts
+from tests.emulation.machine import KernelFaultError, machine
 
 
-class KernelFaultError(AssertionError):
-    pass
+class Device:
+    def __init__(self, number=None):
+        self._card, self._before = machine.card if number is None else machine.cards[number], []
+        self.id, self.compute_capability = self._card.number, str(self._card.capability)
 
+    def __enter__(self):
+        self._before.append(machine.card)
+        machine.card = self._card
+        return self
 
-def compile_for_cpu(source: Path, folder: Path) -> Path:
-    exports = "".join(f"EXPORT_KERNEL({name})\n" for name in build.kernel_names(source))
-    library = folder / f"{source.stem}.so"
-    # A misaligned float4 faults on a card, so it traps here.
-    checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-Wall", "-Werror", "-Wno-unknown-pragmas"]
-    # The fibres jump between stacks, which glibc's fortified longjmp and shadow stacks both refuse.
-    fibres = ["-U_FORTIFY_SOURCE", *(["-fcf-protection=none"] if platform.machine() == "x86_64" else [])]
-    gxx = ["g++", "-std=c++17", "-O2", "-march=native", "-fno-strict-aliasing", "-shared", "-fPIC", "-Wl,-Bsymbolic"]
-    program = f'#include "{_HEADER}"\n#include "{source}"\n{exports}'
-    subprocess.run([*gxx, *checks, *fibres, "-x", "c++", "-", "-o", library], input=program, text=True, check=True)
-    return library
+    def __exit__(self, *_):
+        machine.card = self._before.pop()
 
-
-class Device(nullcontext):
-    id = 0
-    compute_capability = "80"
+    @property
+    def mem_info(self):
+        return self._card.memory - self._card.used, self._card.memory
 
     def synchronize(self):
-        pass
+        with self:
+            self._card.stream.synchronize()
 
 
 class Array:
-    """Memory on the card. The host can reach it only through `get` and `set`."""
+    """Memory on a card. The host can reach it only through `get` and `set`."""
 
-    device = Device()
-
-    def __init__(self, values, allocation):
-        self._values, self._allocation = values, allocation
-        self.shape, self.strides, self.dtype = values.shape, values.strides, values.dtype
+    def __init__(self, shape, dtype, allocation, values=None):
+        self._values = values = allocation.bytes.view(dtype).reshape(shape) if values is None else values
+        self._allocation = allocation
+        self.shape, self.strides, self.dtype, self.flags = values.shape, values.strides, values.dtype, values.flags
         self.ndim, self.size, self.nbytes = values.ndim, values.size, values.nbytes
-        self.data = SimpleNamespace(
-            memset_async=lambda byte, size: ctypes.memset(values.ctypes.data, byte, size), ptr=values.ctypes.data
-        )
+
+    @cached_property
+    def data(self):
+        return parts.pointer_to(self._values, self._allocation)
+
+    @property
+    def device(self):
+        return Device(self._allocation.card.number)
+
+    def _view(self, values):
+        assert not values.size or np.may_share_memory(values, self._values), "this would launch a kernel of CuPy's"
+        return Array(None, None, self._allocation, values)
 
     def __len__(self):
         return len(self._values)
 
     def __getitem__(self, key):
-        assert all(isinstance(part, slice) for part in np.index_exp[key])
-        return Array(self._values[key], self._allocation)
+        assert all(isinstance(part, slice | int | None) for part in np.index_exp[key])
+        return self._view(self._values[key])
+
+    def reshape(self, *shape):
+        return self._view(self._values.reshape(*shape))
+
+    def view(self, dtype):
+        return self._view(self._values.view(dtype))
 
     def __array__(self, *_, **__):
         raise TypeError("an array on the card is not implicitly copied to the host")
 
     def __dlpack_device__(self):
-        return (2, 0)
+        return (2, self._allocation.card.number)
 
     def astype(self, dtype):
+        machine.card.work_on(self._allocation)
         return asarray(self._values.astype(dtype))
 
     def get(self):
+        with self.device as device:
+            machine.card.work_on(self._allocation)
+            device.synchronize()
         return self._values.copy()
 
     def set(self, values):
         assert isinstance(values, np.ndarray)
         assert (values.shape, values.dtype) == (self.shape, self.dtype)
         assert self._values.flags.c_contiguous
+        machine.card.work_on(self._allocation)
         self._values[...] = values
-
-    def guards_are_intact(self):
-        return self._allocation[:_GUARD].tobytes() == self._allocation[-_GUARD:].tobytes() == bytes([_GARBAGE]) * _GUARD
 
 
 def empty(shape, dtype):
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    spare = np.full(size + 3 * _GUARD, _GARBAGE, np.uint8)
-    allocation = spare[-spare.ctypes.data % _GUARD :][: size + 2 * _GUARD]
-    return Array(allocation[_GUARD:-_GUARD].view(dtype).reshape(shape), allocation)
+    return Array(shape, dtype, machine.pool.malloc(math.prod(shape) * np.dtype(dtype).itemsize))
 
 
 def asarray(values):
@@ -100,9 +105,21 @@ def asarray(values):
     return array
 
 
+class Foreign:
+    """Another library's array on a card, which offers only DLPack."""
+
+    def __init__(self, array):
+        self.exported, self.__dlpack_device__ = array, array.__dlpack_device__
+
+
+def from_dlpack(foreign):
+    assert foreign.exported.device.id == machine.card.number
+    return foreign.exported
+
+
 class RawModule:
     def __init__(self, *, path: str):
-        self._library = ctypes.CDLL(path)
+        self._library, self._card = ctypes.CDLL(path), machine.card.number
 
     def get_function(self, name):
         signature, launch = (getattr(self._library, f"{prefix}_{name}") for prefix in ("signature_of", "launch"))
@@ -115,23 +132,29 @@ class RawModule:
             assert type(arguments) is tuple
             assert 0 < blocks < 2**31
             assert threads in range(32, 1025, 32)
+            assert machine.card.number == self._card
+            assert len(parameters) == len(arguments), f"{name} takes {parameters}, not {len(arguments)} arguments"
             values = b"".join(_pass(name, *pair) for pair in zip(parameters, arguments, strict=True))
+            allocations = [array._allocation for array in arguments if isinstance(array, Array)]
+            machine.card.work_on(*allocations)
+            machine.card.launches += 1
             if fault := launch(blocks, threads, values):
                 raise KernelFaultError(f"{name}: {fault.decode()}")
-            if not all(array.guards_are_intact() for array in arguments if isinstance(array, Array)):
+            if not all(allocation.guards_are_intact() for allocation in allocations):
                 raise KernelFaultError(f"{name} wrote outside an array")
 
         return run
 
 
 def _pass(kernel, parameter, value):
-    if isinstance(value, np.generic) and parameter == value.dtype.str[1:]:
+    null = parameter.startswith("*") and isinstance(value, np.uint64) and value == 0
+    if null or (isinstance(value, np.generic) and parameter == value.dtype.str[1:]):
         return value.tobytes().ljust(8, b"\0")
-    # A kernel is not told the strides of a typed pointer.
-    if isinstance(value, Array) and (
-        parameter == "*" or (parameter == "*" + value.dtype.str[1:] and value._values.flags.c_contiguous)
-    ):
-        return np.uint64(value.data.ptr).tobytes()
+    if isinstance(value, Array):
+        typed = "*" + value.dtype.str[1:].replace("f2", "u2")
+        # A kernel is not told the strides of a typed pointer.
+        if parameter == "*" or (parameter == typed and value.flags.c_contiguous):
+            return value._values.ctypes.data.to_bytes(8, "little")
     raise KernelFaultError(f"{kernel} takes {parameter}, but got {type(value).__name__} {getattr(value, 'dtype', '')}")
 
 
@@ -139,9 +162,23 @@ cupy = SimpleNamespace(
     ndarray=Array,
     empty=empty,
     asarray=asarray,
+    from_dlpack=from_dlpack,
+    get_default_memory_pool=lambda: machine.pool,
     RawModule=RawModule,
     cuda=SimpleNamespace(
-        Device=lambda index=0: Device(),
-        runtime=SimpleNamespace(driverGetVersion=lambda: 12080, CUDARuntimeError=type("Error", (RuntimeError,), {})),
+        Device=Device,
+        Event=parts.Event,
+        Stream=parts.Stream,
+        MemoryPool=parts.Pool,
+        PinnedMemory=parts.PinnedMemory,
+        PinnedMemoryPointer=parts.pinned_pointer,
+        alloc=lambda size: machine.pool.malloc(size),
+        get_current_stream=lambda: machine.card.stream,
+        memory=SimpleNamespace(OutOfMemoryError=parts.OutOfMemoryError),
+        runtime=SimpleNamespace(
+            driverGetVersion=lambda: 12080,
+            getDeviceCount=lambda: len(machine.cards),
+            CUDARuntimeError=type("Error", (RuntimeError,), {}),
+        ),
     ),
 )

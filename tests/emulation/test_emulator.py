@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.emulation import emulator
+from tests.emulation.compiler import compile_for_cpu
 
 _SOURCE = """
 extern "C" __global__ void fill(float* out, int count) { if (int(threadIdx.x) < count) out[threadIdx.x] = 1; }
@@ -16,7 +17,7 @@ extern "C" __global__ void divergent_barrier(float*, int) { if (threadIdx.x < 32
 def module(tmp_path_factory):
     source = tmp_path_factory.mktemp("faulty") / "faulty.cu"
     source.write_text(_SOURCE)
-    return emulator.RawModule(path=str(emulator.compile_for_cpu(source, source.parent)))
+    return emulator.RawModule(path=str(compile_for_cpu(source)))
 
 
 @pytest.mark.parametrize(

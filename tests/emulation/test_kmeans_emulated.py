@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from gpuyard_kernels import kmeans
+from gpuyard_kernels.cuda import build
 from gpuyard_kernels.kmeans.cuda import table
 from tests.emulation import emulator
+from tests.emulation.compiler import compile_for_cpu
 from tests.kernels.cases import CardArrayCases, FitCases
 from tests.kernels.properties import check_drawn_shapes
 from tests.kernels.reference import assert_matches_lloyd, blobs
@@ -41,11 +43,11 @@ def test_an_iteration_waits_for_the_card_once(device, monkeypatch):
 
 
 def test_a_dropped_barrier_is_caught(device, libraries, monkeypatch, tmp_path):
-    source = next(source for source in libraries if source.name == "assign.cu")
+    source = next(source for source in build.sources() if source.name == "assign.cu")
     shutil.copy(source.with_name("common.cuh"), tmp_path)
     broken = tmp_path / source.name
     broken.write_text(source.read_text().replace("__syncthreads();", "", 1))
-    monkeypatch.setitem(libraries, source, emulator.compile_for_cpu(broken, tmp_path))
+    monkeypatch.setitem(libraries, source, compile_for_cpu(broken))
     points = blobs(300, 20)
     with pytest.raises(AssertionError, match="Arrays are not equal"):
         assert_matches_lloyd(points, points[:9], device)

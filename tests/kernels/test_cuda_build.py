@@ -8,7 +8,7 @@ from gpuyard_kernels.cuda import build, nvrtc
 from gpuyard_kernels.errors import CudaError
 
 ARCHITECTURES = [37, 50, 60, 70, 75, 80, 86, 89, 90, 100, 120]
-SOURCE = build.sources()[-1]
+SOURCE = next(source for source in build.sources() if source.match("kmeans/cuda/table.cu"))
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +46,7 @@ def cupy_that_must_not_be_imported(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_compiles_under_nvrtc(image, architecture):
-    for source in build.sources():
+    for source in build.sources(divmod(architecture, 10)):
         cubin = build.cubin_for(source, divmod(architecture, 10))
         assert cubin.name.endswith(f".sm_{architecture}.cubin")
         assert cubin.read_bytes().startswith(b"\x7fELF")

@@ -1,34 +1,46 @@
 """A host with stand-ins for NVIDIA's libraries, which the real pynvml and the worker's real self-test load."""
 
 import os
+import shutil
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 from gpuyard_kernels.cuda import build
-from tests.emulation import emulator
+from tests.emulation.compiler import compile_for_cpu
 
 GIB = 2**30
 NOT_SUPPORTED, DRIVER_NOT_LOADED, GPU_IS_LOST, VERSION_MISMATCH, UNKNOWN = 3, 9, 15, 18, 999
 _ROOT = Path(__file__).parents[2]
 # Loads the real cubin's list of kernels, and runs the same source under the emulator.
 _CUPY = """
+import os
 from pathlib import Path
 from tests.emulation import emulator
 
+emulator.machine.install(*[80] * len(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
 globals().update(vars(emulator.cupy))
 
 
 class RawModule(emulator.RawModule):
     def __init__(self, *, path):
         self._cubin = Path(path).read_bytes()
-        super().__init__(path=str(Path(__file__).with_name(Path(path).name.split("-")[0].split("_")[1] + ".so")))
+        super().__init__(path=str(Path(__file__).with_name(Path(path).name.split("-")[0] + ".so")))
 
     def get_function(self, name):
         if name.encode() not in self._cubin:
             raise RuntimeError("CUDA_ERROR_NOT_FOUND: named symbol not found")
         return super().get_function(name)
 """
+
+
+@cache
+def _cubins():
+    folder = tempfile.TemporaryDirectory()
+    build.build([80], Path(folder.name))
+    return folder
 
 
 class Host:
@@ -63,9 +75,10 @@ class Host:
 
     def install_cupy(self):
         """Returns the folder of the prebuilt cubins."""
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda source: emulator.compile_for_cpu(source, self.folder), build.sources()))
+        with ThreadPoolExecutor(2) as pool:
+            for source, library in zip(build.sources(), pool.map(compile_for_cpu, build.sources()), strict=True):
+                (self.folder / f"{source.parents[1].name}_{source.stem}.so").symlink_to(library)
         (self.folder / "cupy.py").write_text(_CUPY)
-        build.build([80], self.folder / "cubins")
+        shutil.copytree(_cubins().name, self.folder / "cubins")
         self.variables["GPUYARD_KERNELS"] = str(self.folder / "cubins")
         return self.folder / "cubins"

@@ -24,8 +24,16 @@ _PACKAGE = Path(__file__).parent.parent
 _EXTRAS = "the cuda11 extra serves 35 to 90, cuda12 serves 50 to 121, and cuda13 serves 75 to 121"
 
 
-def sources() -> list[Path]:
-    return sorted(_PACKAGE.rglob("*.cu"))
+def sources(capability: Capability | None = None) -> list[Path]:
+    """Every .cu file of the package, or those that a card of this capability can run."""
+    found = sorted(_PACKAGE.rglob("*.cu"))
+    return [source for source in found if capability is None or least_capability(source) <= capability]
+
+
+def least_capability(source: Path) -> Capability:
+    """From a line such as "// Needs capability 7.0.". A file without one is portable."""
+    match = re.search(r"^// Needs capability (\d+)\.(\d)", source.read_text("utf-8"), re.MULTILINE)
+    return (int(match[1]), int(match[2])) if match else (0, 0)
 
 
 def build(architectures: Sequence[int], folder: Path) -> list[Path]:
@@ -34,7 +42,7 @@ def build(architectures: Sequence[int], folder: Path) -> list[Path]:
     return [
         _compile(source, compiler, architecture, folder)
         for architecture, compiler in compilers.items()
-        for source in sources()
+        for source in sources(divmod(architecture, 10))
     ]
 
 
@@ -44,7 +52,8 @@ def available_architectures(cuda: int) -> list[int]:
         return []
     driver, folder = 1000 * cuda, os.environ.get("GPUYARD_KERNELS")
     found = {int(path.suffixes[-2][4:]) for path in Path(folder).glob("*.sm_[0-9]*.cubin")} if folder else set()
-    whole = {each for each in found if all(_prebuilt(source, divmod(each, 10), driver) for source in sources())}
+    portable = sources((0, 0))
+    whole = {each for each in found if all(_prebuilt(source, divmod(each, 10), driver) for source in portable)}
     return sorted(whole.union(*(each.architectures for each in nvrtc.installed() if _loads(each.version[0], driver))))
 
 
@@ -113,17 +122,26 @@ def _compiler_for(architecture: int) -> nvrtc.Nvrtc:
     raise CudaError(f"no installed NVRTC can compile for sm_{architecture}, only for {served}; {_EXTRAS}")
 
 
-def _headers(source: Path) -> dict[str, str]:
-    return {path.name: path.read_text("utf-8") for path in sorted(source.parent.glob("*.cuh"))}
+def headers(source: Path) -> dict[str, str]:
+    """The text of all that `source` includes, directly or not: from its own folder, or else from this one."""
+    found: dict[str, str] = {}
+    unread = [source.read_text("utf-8")]
+    while unread:
+        for name in re.findall(r'^#include "(.+?)"', unread.pop(), re.MULTILINE):
+            if name not in found:
+                own = source.with_name(name)
+                found[name] = (own if own.exists() else Path(__file__).with_name(name)).read_text("utf-8")
+                unread.append(found[name])
+    return found
 
 
 def _name(source: Path, cuda: int, architecture: int) -> str:
-    digest = hashlib.sha256("\0".join([source.read_text("utf-8"), *_headers(source).values()]).encode())
-    return f"{source.parent.parent.name}_{source.stem}-{digest.hexdigest()[:16]}.cuda{cuda}.sm_{architecture}.cubin"
+    digest = hashlib.sha256("\0".join([source.read_text("utf-8"), *headers(source).values()]).encode())
+    return f"{source.parents[1].name}_{source.stem}-{digest.hexdigest()[:16]}.cuda{cuda}.sm_{architecture}.cubin"
 
 
 def _compile(source: Path, compiler: nvrtc.Nvrtc, architecture: int, folder: Path) -> Path:
-    cubin = compiler.compile(source.name, source.read_text("utf-8"), _headers(source), architecture)
+    cubin = compiler.compile(source.name, source.read_text("utf-8"), headers(source), architecture)
     folder.mkdir(parents=True, exist_ok=True)
     # Jobs that start together compile together, and none may load another's half-written file.
     partial = folder / f"{uuid.uuid4().hex}.tmp"

@@ -1,76 +1,157 @@
 """Everything that only CuPy can do: memory, copies and launches. CuPy is imported when a card is first used."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpuyard_kernels.cuda import build
-from gpuyard_kernels.errors import CudaError
+from gpuyard_kernels.errors import BadInputError, CudaError
 
 CardArray = Any
+Event = Any
 _DLPACK_CUDA = 2
 _DLPACK_CUDA_MANAGED = 13
+# The driver allocates in pages of 2 MiB, and needs room of its own to load kernels.
+_DRIVER_BYTES = 64 << 20
+_NULL = np.uint64(0)
 
 
-class Card(Protocol):
-    """One card. Work on it happens in the order of these calls, and only `download` waits for it."""
-
-    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> CardArray: ...
-
-    def fill_bytes(self, array: CardArray, byte: int) -> None: ...
-
-    def write(self, array: CardArray, values: NDArray[Any]) -> None:
-        """Copy into a C-contiguous array of the same shape and type."""
-
-    def download(self, array: CardArray) -> NDArray[Any]: ...
-
-    def launch(self, source: Path, name: str, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
-        """Arrays arrive as their address; a scalar must be the NumPy type that the kernel declares."""
+class CardMemoryError(CudaError, MemoryError):
+    """The card is full, or the call's limit on it is reached. The card can still be used."""
 
 
-class CupyCard:
-    def __init__(self, cupy: Any, device: Any) -> None:
-        self._cupy = cupy
-        self._device = device
+class Card:
+    """One card. Work on it happens in the order of these calls, and the host waits only where a call says so."""
+
+    def __init__(self, number: int, limit: int | None = None) -> None:
+        self._cupy = cupy = _import_cupy()
+        self.number, self.limit = number, limit
+        self._device = cupy.cuda.Device(number)
+        self._side: Any = None
+        with self._device:
+            self._device.synchronize()
+            self.capability: build.Capability = divmod(int(self._device.compute_capability), 10)
+            self._stream = cupy.cuda.get_current_stream()
+            # A pool's limit counts the blocks that it keeps for reuse too, so the limit holds as others see it.
+            self._pool = cupy.get_default_memory_pool() if limit is None else cupy.cuda.MemoryPool()
+            if limit is not None:
+                self._pool.set_limit(size=limit)
+
+    def room(self) -> int:
+        """The bytes that can probably still be allocated. Another process may take them first."""
+        with self._device:
+            free = self._device.mem_info[0] - _DRIVER_BYTES + self._pool.free_bytes()
+            return max(0, int(free if self.limit is None else min(free, self.limit - self._pool.used_bytes())))
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> CardArray:
-        return self._cupy.empty(shape, dtype)
+        """Raises CardMemoryError. The memory goes with the last reference to the array or a slice of it."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        with self._device:
+            try:
+                memory = self._cupy.cuda.alloc(size) if self.limit is None else self._pool.malloc(size)
+            except self._cupy.cuda.memory.OutOfMemoryError as error:
+                raise CardMemoryError(f"card {self.number} has no room for {size:,} more bytes") from error
+            return self._cupy.ndarray(shape, dtype, memory)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> CardArray:
+        array = self.empty(shape, dtype)
+        self.fill_bytes(array, 0)
+        return array
+
+    def upload(self, values: NDArray[Any]) -> CardArray:
+        array = self.empty(values.shape, values.dtype)
+        self.write(array, values)
+        return array
 
     def fill_bytes(self, array: CardArray, byte: int) -> None:
-        array.data.memset_async(byte, array.nbytes)
+        with self._device:
+            array.data.memset_async(byte, array.nbytes)
 
     def write(self, array: CardArray, values: NDArray[Any]) -> None:
-        array.set(values)
+        """Copy into a C-contiguous array of the same shape and type. `values` may change once this returns."""
+        with self._device:
+            array.set(np.ascontiguousarray(values))
+            self._stream.synchronize()
 
     def download(self, array: CardArray) -> NDArray[Any]:
-        return np.asarray(array.get())
+        """Waits for the card."""
+        with self._device:
+            return np.asarray(array.get())
+
+    def copy(self, array: CardArray, values: CardArray) -> None:
+        """Between C-contiguous arrays of one size. If `values` is on another card, `finish` that one first."""
+        with self._device:
+            array.data.copy_from_device_async(values.data, values.nbytes)
 
     def launch(self, source: Path, name: str, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
-        _function(self._device.id, source, name)((blocks,), (threads,), tuple(arguments))
+        """Arrays arrive as their address and None as null; a scalar must be the NumPy type that the kernel declares."""
+        with self._device:
+            passed = tuple(_NULL if argument is None else argument for argument in arguments)
+            self.load(source, name)((blocks,), (threads,), passed)
+
+    def load(self, source: Path, name: str) -> Any:
+        with self._device:
+            return _function(self.number, self.capability, source, name)
+
+    def finish(self) -> None:
+        """Waits for all the work so far, `send_beside` included."""
+        with self._device:
+            if self._side is not None:
+                self._side.synchronize()
+            self._stream.synchronize()
+
+    def pinned(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """Host memory that the card can copy while it computes. Not from CuPy's pool, which may take twice as much."""
+        cuda, size = self._cupy.cuda, math.prod(shape) * np.dtype(dtype).itemsize
+        with self._device:
+            memory = cuda.PinnedMemoryPointer(cuda.PinnedMemory(size), 0)
+        return np.ndarray(shape, dtype, buffer=memory)
+
+    def mark(self) -> Event:
+        """Stands for the work so far. Its `synchronize()` waits for that."""
+        with self._device:
+            return self._stream.record(self._cupy.cuda.Event(disable_timing=True))
+
+    def send_beside(self, pairs: Sequence[tuple[CardArray, NDArray[Any]]], after: Event) -> Event:
+        """Fill card arrays from pinned ones on a second stream, beside any work since `after`. Later work waits."""
+        with self._device:
+            if self._side is None:
+                self._side = self._cupy.cuda.Stream(non_blocking=True)
+            self._side.wait_event(after)
+            for array, pinned in pairs:
+                array.data.copy_from_host_async(pinned.ctypes.data, pinned.nbytes, self._side)
+            arrived = self._side.record(self._cupy.cuda.Event(disable_timing=True))
+            self._stream.wait_event(arrived)
+            return arrived
+
+    def fetch_later(self, pinned: NDArray[Any], array: CardArray) -> Event:
+        """Fill a pinned array without waiting. It is ready once the event is."""
+        with self._device:
+            array.data.copy_to_host_async(pinned.ctypes.data, pinned.nbytes)
+        return self.mark()
 
 
 @cache
-def _function(device: int, source: Path, name: str) -> Any:
+def _module(number: int, capability: build.Capability, source: Path) -> Any:
     cupy = _import_cupy()
-    capability = divmod(int(cupy.cuda.Device(device).compute_capability), 10)
-    cubin = build.cubin_for(source, capability, driver=cupy.cuda.runtime.driverGetVersion())
-    return cupy.RawModule(path=str(cubin)).get_function(name)
+    return cupy.RawModule(path=str(build.cubin_for(source, capability, driver=cupy.cuda.runtime.driverGetVersion())))
 
 
-def load_all() -> None:
-    """Loads every kernel on the current card, also those that only some shapes use."""
-    device = _import_cupy().cuda.Device()
-    for source in build.sources():
-        for name in build.kernel_names(source):
-            try:
-                _function(device.id, source, name)
-            except RuntimeError as error:
-                raise CudaError(f"the kernel {name} cannot be loaded: {error}") from error
+@cache
+def _function(number: int, capability: build.Capability, source: Path, name: str) -> Any:
+    try:
+        return _module(number, capability, source).get_function(name)
+    except CudaError:
+        raise
+    except RuntimeError as error:
+        kind = CardMemoryError if "OUT_OF_MEMORY" in str(error) else CudaError
+        raise kind(f"the kernel {name} cannot be loaded: {error}") from error
 
 
 def _import_cupy() -> Any:
@@ -83,27 +164,56 @@ def _import_cupy() -> Any:
 
 
 @contextmanager
-def open_card(points: Any) -> Iterator[Card]:
-    """The card that holds `points`, or the current one if they are on the host."""
+def open_cards(points: Any, numbers: Sequence[int] | None = None, limit: int | None = None) -> Iterator[list[Card]]:
+    """The cards of these numbers: by default the one that holds `points`, or else the current one.
+
+    The card that holds `points` comes first if it is among them. The first is current inside the block.
+    """
     cupy = _import_cupy()
     try:
-        device = points.device if is_on_card(points) else cupy.cuda.Device()
-        device.synchronize()
+        count, home = cupy.cuda.runtime.getDeviceCount(), card_of(points)
+        numbers = numbers or [cupy.cuda.Device().id if home is None else home]
+        if max(numbers) >= count:
+            raise BadInputError(f"there is no card {max(numbers)}: CUDA sees {count}, numbered from 0")
+        if home is not None and home not in numbers:
+            Card(home)  # Waits for whatever is still writing the points.
+        cards = [Card(number, limit) for number in sorted(numbers, key=lambda number: number != home)]
     except cupy.cuda.runtime.CUDARuntimeError as error:
         raise CudaError(f"no CUDA card can be used: {error}") from error
-    with device:
-        yield CupyCard(cupy, device)
+    with cupy.cuda.Device(cards[0].number):
+        yield cards
+
+
+@contextmanager
+def open_card(points: Any) -> Iterator[Card]:
+    with open_cards(points) as cards:
+        yield cards[0]
+
+
+def card_of(array: Any) -> int | None:
+    """The number of the card that holds `array`, if one does."""
+    if hasattr(array, "__dlpack_device__"):
+        kind, number = array.__dlpack_device__()
+        return int(number) if kind in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED) else None
+    return None
 
 
 def is_on_card(array: Any) -> bool:
-    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED)
+    return card_of(array) is not None
 
 
 def as_card_array(array: Any) -> CardArray:
     """A CuPy view of an array that is on a card already."""
     cupy = _import_cupy()
-    return array if isinstance(array, cupy.ndarray) else cupy.from_dlpack(array)
+    if isinstance(array, cupy.ndarray):
+        return array
+    # CuPy imports only from the current card.
+    with cupy.cuda.Device(card_of(array)):
+        return cupy.from_dlpack(array)
 
 
 def to_host(array: Any) -> Any:
     return as_card_array(array).get() if is_on_card(array) else array
+
+
+CupyCard = Card

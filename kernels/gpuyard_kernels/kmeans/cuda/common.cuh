@@ -1,11 +1,7 @@
-// What the k-means kernels share. No header is included, so that NVRTC alone can compile them.
+// What the k-means kernels share.
 #pragma once
+#include "basics.cuh"
 
-typedef long long i64;
-typedef unsigned long long u64;
-
-constexpr int WARP = 32;
-constexpr unsigned ALL_LANES = 0xffffffffu;
 // The fast space is stored as [tile][depth][TILE_ROWS], padded with zeros; depth is a multiple of DEPTH_STEP.
 constexpr int TILE_ROWS = 128;
 constexpr int DEPTH_STEP = 8;
@@ -41,28 +37,7 @@ struct Frame {
     }
 };
 
-__device__ inline float float_infinity() { return __int_as_float(0x7f800000); }
-__device__ inline double double_infinity() { return __longlong_as_double(0x7ff0000000000000LL); }
-__device__ inline i64 global_thread() { return static_cast<i64>(blockIdx.x) * blockDim.x + threadIdx.x; }
-
 // Where a row's first column is in the fast space. Its next one is TILE_ROWS further on.
 __device__ inline i64 tile_offset(i64 row, int depth) {
     return row / TILE_ROWS * depth * TILE_ROWS + row % TILE_ROWS;
-}
-
-// The sum over each aligned run of `lanes` lanes, in a fixed order. The whole warp must call it.
-__device__ inline double lane_sum(double value, int lanes) {
-    for (int step = lanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
-    return value;
-}
-
-// The sum over the block, in a fixed order. The whole block must call it; `spare` holds a value for each warp.
-__device__ inline double block_sum(double value, double* spare) {
-    value = lane_sum(value, WARP);
-    if (threadIdx.x % WARP == 0) spare[threadIdx.x / WARP] = value;
-    __syncthreads();
-    double total = 0;
-    for (unsigned warp = 0; warp < blockDim.x / WARP; ++warp) total += spare[warp];
-    __syncthreads();
-    return total;
 }

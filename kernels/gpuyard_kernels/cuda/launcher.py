@@ -1,0 +1,21 @@
+"""Launching the .cu files of one folder."""
+
+from pathlib import Path
+from typing import Any
+
+from gpuyard_kernels.arrays import ceil_div
+from gpuyard_kernels.cuda.card import Card
+
+WARP = 32
+BLOCK = 256
+
+
+class Launcher:
+    def __init__(self, card: Card, folder: Path) -> None:
+        self.card = card
+        self._sources = {source.stem: source for source in folder.glob("*.cu")}
+
+    def __call__(self, kernel: str, threads: int, *arguments: Any, block: int = BLOCK) -> None:
+        """Run `kernel`, written "file.function", on at least `threads` threads in whole blocks."""
+        file, name = kernel.split(".")
+        self.card.launch(self._sources[file], name, ceil_div(int(threads), block), block, arguments)
