@@ -1,0 +1,62 @@
+"""A search on the CPU: the data goes by once, a chunk at a time, and all queries meet each chunk in batches."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuyard_kernels.arrays import Doubles, Flags, Longs
+from gpuyard_kernels.checks import float_type_for
+from gpuyard_kernels.cpu.team import Team
+from gpuyard_kernels.knn.cpu.lists import Lists
+from gpuyard_kernels.knn.cpu.methods import Scanner, TreeWalker
+from gpuyard_kernels.knn.cpu.rows import Rows
+from gpuyard_kernels.knn.task import Task
+from gpuyard_kernels.memory import row_bytes
+
+
+def search_on_cpu(task: Task) -> tuple[Longs, Doubles]:
+    budget, refused = task.settings.budget, np.zeros(1, np.uint8)
+    if task.settings.precision == "fp16":
+        task.note("precision fp16 changes nothing on the CPU, which keeps no copy of the data to halve.")
+    found, pairs = Lists(*task.host_results()), 0
+    for lines in budget.windows(*found):
+        found.indices[lines], found.distances[lines] = -1, np.inf
+    with closing(Team(task.settings.threads)) as team:
+        method = TreeWalker(task, team) if TreeWalker.suits(task) else Scanner(task, team)
+        for chunk in _pieces(task, task.points, method.chunk_rows, refused):
+            method.load(chunk)
+            for batch in _pieces(task, task.queries, method.batch_rows, refused, *found):
+                lines = slice(batch.first, batch.first + batch.size)
+                method.meet(batch, Lists(found.indices[lines], found.distances[lines]))
+                if refused[0]:
+                    task.refuse_value()
+                pairs += chunk.size * batch.size
+                task.report(pairs)
+    for lines in budget.windows(found.distances):
+        short = found.distances[lines, -1] == np.inf
+        if short.any():
+            task.refuse_shortage(int(np.isfinite(found.distances[lines][short.argmax()]).sum()))
+    return found.indices, found.distances
+
+
+def _pieces(task: Task, array: NDArray[Any], most: int, refused: Flags, *beside: NDArray[Any]) -> Iterator[Rows]:
+    """Runs of at most `most` rows: in place if the kernels can read them, else in one buffer. `beside` go along."""
+    budget, dtype = task.settings.budget, float_type_for(array.dtype)
+    in_place = (
+        array.dtype == dtype and array.flags.aligned and (array.strides[1] == dtype.itemsize or task.columns == 1)
+    )
+    # A copy releases its source as it goes, and only a file that streams adds resident pages.
+    held = sum(row_bytes(each) for each in ((array, *beside) if in_place else beside) if budget.streams(each))
+    held += 0 if in_place else task.columns * dtype.itemsize
+    step = min(most, len(array), budget.window_rows(held) if held else most)
+    buffer = np.empty((0 if in_place else step, task.columns), dtype)
+    for rows in budget.windows(array, *beside, step=step):
+        piece = array[rows]
+        if not in_place:
+            piece = buffer[: len(piece)]
+            budget.copy(array[rows], piece)
+        layout = (piece.ctypes.data, piece.strides[0], dtype.itemsize == 8, len(piece), task.columns)
+        yield Rows(*layout, rows.start, task.cosine, refused)

@@ -1,0 +1,174 @@
+"""A k-d tree, for many queries in narrow rows.
+
+It is balanced and implicit: node 1 is the root, node i has children 2i and 2i + 1, and the nodes of a level share
+the rows evenly. Every step of a true distance is monotonic, so the distance to a box's nearest corner is a lower
+bound with no allowance for rounding. With the box's lowest index it prunes exact ties too.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuyard_kernels.arrays import Doubles, Longs
+from gpuyard_kernels.cpu.jit import inlined, kernel
+from gpuyard_kernels.knn.cpu.lanes import sum_of_squared_gaps
+from gpuyard_kernels.knn.cpu.lists import (
+    Lists,
+    is_nearer,
+    mark_missing,
+    merge_line,
+    replace_worst,
+    sort_heap,
+    start_heap,
+    would_enter,
+)
+from gpuyard_kernels.knn.cpu.rows import Rows, read_row, square_of, true_distance
+
+LEAF_ROWS = 32
+MAX_LEVELS = 32
+
+
+class Tree(NamedTuple):
+    points: Doubles  # the usable rows, in the order of the leaves
+    indices: Longs
+    boxes: Doubles  # (nodes, 2, columns): each column's least and largest value
+    lowest: Longs  # each node's lowest index
+    levels: int  # below the root
+
+
+class Walk(NamedTuple):
+    """One thread's workspace."""
+
+    query: Doubles
+    corner: Doubles
+    waiting: Longs  # a stack of nodes
+    bounds: Doubles  # and of their distances
+    heap: Lists
+
+
+@kernel
+def gather(data: Rows, spare: Doubles, points: Doubles, indices: Longs) -> int:
+    """Copy the usable rows, and return how many there are."""
+    count = 0
+    for row in range(data.size):
+        if read_row(data, row, row, spare):
+            for column in range(data.columns):
+                points[count, column] = spare[column]
+            indices[count] = data.first + row
+            count += 1
+    return count
+
+
+@inlined
+def _start(tree: Tree, level: int, node: int) -> int:
+    return (node - (1 << level)) * len(tree.indices) >> level
+
+
+@inlined
+def _select(tree: Tree, column: int, low: int, high: int, middle: int) -> None:
+    """Quickselect by value and then index, so that equal rows are split by index."""
+    points, indices = tree.points, tree.indices
+    luck = low
+    while low < high:
+        luck = (luck * 1103515245 + 12345) & 0x7FFFFFFF
+        pivot = low + (luck * (high - low + 1) >> 31)
+        value, index = points[pivot, column], indices[pivot]
+        left, right = low, high
+        while left <= right:
+            while is_nearer(points[left, column], indices[left], value, index):
+                left += 1
+            while is_nearer(value, index, points[right, column], indices[right]):
+                right -= 1
+            if left <= right:
+                for each in range(points.shape[1]):
+                    points[left, each], points[right, each] = points[right, each], points[left, each]
+                indices[left], indices[right] = indices[right], indices[left]
+                left, right = left + 1, right - 1
+        if middle <= right:
+            high = right
+        elif middle >= left:
+            low = left
+        else:
+            return
+
+
+@kernel
+def grow(tree: Tree, level: int, first: int, end: int) -> None:
+    """Find the boxes of a run of one level's nodes, and split each across its longest side."""
+    for node in range(first, end):
+        start, stop = _start(tree, level, node), _start(tree, level, node + 1)
+        longest, length, lowest = 0, 0.0, tree.indices[start]
+        for row in range(start, stop):
+            lowest = min(lowest, tree.indices[row])
+        for column in range(tree.points.shape[1]):
+            low = high = tree.points[start, column]
+            for row in range(start, stop):
+                value = tree.points[np.uint64(row), column]
+                low, high = value if value < low else low, value if value > high else high
+            tree.boxes[node, 0, column], tree.boxes[node, 1, column] = low, high
+            if high - low > length:
+                longest, length = column, high - low
+        tree.lowest[node] = lowest
+        if level < tree.levels:
+            _select(tree, longest, start, stop - 1, _start(tree, level + 1, 2 * node + 1))
+
+
+@inlined
+def _bound(tree: Tree, node: int, walk: Walk, cosine: bool) -> float:
+    columns = tree.points.shape[1]
+    for column in range(columns):
+        walk.corner[column] = min(max(walk.query[column], tree.boxes[node, 0, column]), tree.boxes[node, 1, column])
+    if not cosine:
+        return true_distance(walk.query, walk.corner, columns, False)
+    # A corner is not of unit length, so only the chord will do. Wide angles are measured otherwise, and need slack.
+    half = sum_of_squared_gaps(walk.query, walk.corner, columns, 1.0) / 2
+    return float(half if half < 0.25 else half * (1 - 2.0**-20))
+
+
+@kernel
+def find_homes(tree: Tree, queries: Rows, levels: int, walk: Walk, homes: np.ndarray) -> None:
+    """For each query, the place within its level of the node that it falls in."""
+    for line in range(queries.size):
+        node = 1
+        read_row(queries, line, line, walk.query)
+        for _ in range(levels):
+            node = 2 * node + (_bound(tree, 2 * node + 1, walk, False) < _bound(tree, 2 * node, walk, False))
+        homes[line] = node - (1 << levels)
+
+
+@inlined
+def _search(tree: Tree, walk: Walk, own: int, cosine: bool) -> None:
+    heap, columns, depth = walk.heap, tree.points.shape[1], min(len(tree.indices), 1)
+    walk.waiting[0], walk.bounds[0] = 1, 0.0
+    while depth:
+        depth -= 1
+        node = walk.waiting[depth]
+        if not would_enter(heap, 0, walk.bounds[depth], tree.lowest[node]):
+            continue
+        if node < 1 << tree.levels:
+            left, right = _bound(tree, 2 * node, walk, cosine), _bound(tree, 2 * node + 1, walk, cosine)
+            walk.waiting[depth], walk.bounds[depth] = 2 * node + (right >= left), max(left, right)
+            walk.waiting[depth + 1], walk.bounds[depth + 1] = 2 * node + (right < left), min(left, right)
+            depth += 2
+            continue
+        bar = square_of(heap.distances[0, 0], 1.0, cosine) + 2.0**-1000
+        for row in range(_start(tree, tree.levels, node), _start(tree, tree.levels, node + 1)):
+            point = tree.points[np.uint64(row)]
+            if sum_of_squared_gaps(walk.query, point, columns, 1.0) <= bar and tree.indices[row] != own:
+                distance = true_distance(walk.query, point, columns, cosine)
+                if would_enter(heap, 0, distance, tree.indices[row]):
+                    replace_worst(heap, 0, heap.indices.shape[1], distance, tree.indices[row])
+                    bar = square_of(heap.distances[0, 0], 1.0, cosine) + 2.0**-1000
+
+
+@kernel
+def walk_tree(tree: Tree, queries: Rows, same: bool, lines: Longs, walk: Walk, found: Lists) -> None:
+    """Merge the tree's rows into the lists of the queries `lines`."""
+    for line in lines:
+        if read_row(queries, line, line, walk.query):
+            start_heap(walk.heap, 0, found, line)
+            _search(tree, walk, queries.first + line if same else -1, queries.cosine)
+            sort_heap(walk.heap, 0)
+            merge_line(walk.heap, 0, found, line)
+        else:
+            mark_missing(found, line)

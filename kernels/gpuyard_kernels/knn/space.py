@@ -1,0 +1,62 @@
+"""The fast space, in which distances get their lower bounds. docs/knn.md derives them.
+
+It is `(row - origin) * gain` in float32, held within 2^TOP_EXPONENT of 0. Holding values in can only shorten a
+distance, so a space chosen from a few rows is right for all rows, and the data needs no pass of its own.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuyard_kernels.arrays import Doubles, Longs, round_up
+from gpuyard_kernels.checks import MAX_MAGNITUDE
+from gpuyard_kernels.cpu.vectors import LANES
+from gpuyard_kernels.kmeans.rounding import FLOOR, relative_error
+
+# Above the score of any row, and under the infinite one of padding and of rows that are left out.
+HIGHEST_BAR = 2.0**126
+_SAMPLE_ROWS, _SAMPLE_VALUES = 255, 2**16
+
+
+class Space(NamedTuple):
+    origin: Doubles  # padded with zeros to whole vectors
+    gain: float  # a power of two that brings a typical row near 1
+    error: float  # an estimate is within error * (|y|^2 + |q|^2) + floor
+    floor: float
+
+
+def sample_rows(rows: int, columns: int) -> Longs:
+    count = min(rows, _SAMPLE_ROWS, max(_SAMPLE_VALUES // columns, 7))
+    return np.arange(count) * rows // count
+
+
+def choose_space(sample: Doubles, cosine: bool) -> Space:
+    """Medians throughout, which a sentinel value cannot drag off the data."""
+    columns = sample.shape[1]
+    peaks = np.abs(sample).max(axis=1)
+    usable = (peaks <= MAX_MAGNITUDE) & ((peaks > 0) | (not cosine))
+    sample = sample[usable]
+    if cosine:
+        sample /= peaks[usable, None]
+        sample /= np.linalg.norm(sample, axis=1, keepdims=True)
+    origin, spread = np.zeros(round_up(columns, LANES)), 0.0
+    if len(sample):
+        origin[:columns] = np.sort(sample, axis=0)[len(sample) // 2]
+        spread = _median_above_zero(np.abs(sample - origin[:columns]).max(axis=1))
+    # With a larger gain, what a true distance loses to underflow would pass the floor.
+    gain = math.ldexp(1.0, min(-math.frexp(spread)[1], 200 if cosine else 900))
+    return Space(origin, gain, relative_error(columns), FLOOR)
+
+
+def _median_above_zero(values: Doubles) -> float:
+    positive = np.sort(values[values > 0])
+    return float(positive[len(positive) // 2]) if len(positive) else 0.0
+
+
+def spreading_step(count: int) -> int:
+    """A step that visits all of `count` places in a ring, such that those visited so far are always evenly spread."""
+    step = round(count * (math.sqrt(5) - 1) / 2)
+    while math.gcd(step, count) != 1:
+        step += 1
+    return step
