@@ -35,6 +35,10 @@ def pack(folder: Path, target: IO[bytes]) -> list[str]:
     with tarfile.open(fileobj=target, mode="w") as archive:
         for path in files:
             entry = tarfile.TarInfo(path.relative_to(folder).as_posix())
+            if path.is_dir():
+                entry.type, entry.mode = tarfile.DIRTYPE, 0o755
+                archive.addfile(entry)
+                continue
             entry.size, entry.mode = path.stat().st_size, 0o755 if path.stat().st_mode & 0o100 else 0o644
             with path.open("rb") as file:
                 archive.addfile(entry, file)
@@ -74,6 +78,7 @@ def _walk(root: Path, folder: Path, rules: Rules, links: list[str]) -> Iterator[
         if path.is_symlink() and not (real and real.is_file() and real.is_relative_to(root) and not _is_private(real)):
             links.append(str(path.relative_to(root)))
         elif path.is_dir():
+            yield path
             yield from _walk(root, path, rules, links)
         elif path.is_file():
             yield path

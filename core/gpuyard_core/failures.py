@@ -149,6 +149,8 @@ def recognise(output: str, on_gpu: bool) -> tuple[Code, str] | None:
     # An error that was printed and got over, before the last traceback, is not the cause. torchrun adds one of its own.
     blocks = [block for block in output.split(_TRACEBACK) if "ChildFailedError" not in block] or [output]
     lines = [line for line in blocks[-1].splitlines() if line.strip()][-(200 if _TRACEBACK in output else 20) :]
+    # Nor is one after which the job went on for long. A long message of the error's own is indented.
+    lines = lines[min([at for at, line in enumerate(lines) if not line[0].isspace()][-30:], default=0) :]
     # A traceback quotes source code, and TensorFlow logs warnings about what it then retries.
     said = [
         line.strip()[:2000] for line in lines if not re.match(r"(\[rank\d+\]: )?    |.{0,40}: [IW] \w|[IW]\d{4} ", line)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from gpuyard_core.units import Arch, Duration, Name, Size, Switch, Text, Version, as_list
+from gpuyard_core.units import Arch, Duration, Name, Size, Text, Version, as_list
 from gpuyard_core.validation import Request
 
 Device = Literal["auto", "gpu", "cpu"]
@@ -22,7 +22,7 @@ class Resources(Request):
     """How many workers."""
     gpu_memory: Size | None = None
     """Memory on each card."""
-    share: Switch = False
+    share: bool = False
     """Share the card with other jobs that share, each within its `gpu_memory`."""
     archs: Annotated[list[Arch], BeforeValidator(as_list)] = Field([], max_length=32)
     """What your own binary was compiled for, such as sm_70 and compute_80."""
@@ -74,7 +74,7 @@ class Spec(Request):
     """Jobs that must succeed first."""
     max_attempts: int = Field(3, ge=1, le=100)
     """Counts only the attempts that the job itself may have brought down."""
-    wait_for_hardware: Switch = False
+    wait_for_hardware: bool = False
     """Wait, in place of being refused, when no known worker could run the job."""
 
     def references(self) -> dict[str, list[str]]:

@@ -8,7 +8,6 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     Field,
-    Strict,
     StringConstraints,
     TypeAdapter,
     ValidationError,
@@ -82,5 +81,3 @@ TEXT_PATTERN = r"^[^\x00-\x1f\x7f-\x9f]*$"
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN, max_length=100)]
 Text = Annotated[str, StringConstraints(pattern=TEXT_PATTERN, min_length=1, max_length=255)]
 OutputName = Annotated[Text, AfterValidator(_relative)]
-# Takes "yes" and "off" too, which a YAML file has as text.
-Switch = Annotated[bool, Strict(False)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import TypeVar, cast, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
 from gpuyard_core.errors import InvalidError
@@ -20,9 +20,22 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class Request(BaseModel):
-    """A model of what users send: no unknown fields, and no `true` taken for 1."""
+    """A model of what users send: no unknown fields. "10" and 10.0 are 10, "yes" is true, and null is the default."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: object) -> object:
+        return {name: v for name, v in given.items() if v is not None} if isinstance(given, dict) else given
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_not_one(cls, value: object, info: ValidationInfo) -> object:
+        wanted = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and bool not in (wanted, *get_args(wanted)):
+            raise ValueError(f"cannot be {str(value).lower()}: it is not a switch")
+        return value
 
 
 class Query(BaseModel):

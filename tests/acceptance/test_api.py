@@ -76,7 +76,7 @@ def test_interrupted_upload_leaves_nothing(shared):
         ({"params": {}}, "params.clusters", "is required"),
         ({"params": {"clusters": 2, "max_itr": 5}}, "params.max_itr", "did you mean 'max_iter'?"),
         ({"params": {"clusters": 0}}, "params.clusters", "greater than or equal to 1"),
-        ({"params": {"clusters": True}}, "params.clusters", "integer"),
+        ({"params": {"clusters": True}}, "params.clusters", "not a switch"),
         ({"params": {"clusters": 21}}, "params.clusters", "21 is more than the 20 rows of t.csv"),
         ({"params": {"clusters": 2, "columns": ["xx"]}}, "params.columns", "did you mean 'x'?"),
         ({"inputs": {}}, "inputs.data", "is required"),

@@ -135,46 +135,25 @@ def test_timeout_and_memory_limit_stop_a_script(shared):
     assert shared.run("import time; time.sleep(0.5)", resources={"memory": "50MiB"}).wait(30).state == "succeeded"
 
 
-RESUMING = """
-    import os, pathlib, signal, sys, time
-    saved = pathlib.Path(os.environ["GPUYARD_CHECKPOINTS"])
-    if os.environ["GPUYARD_ATTEMPT"] != "1":
-        print("found", *sorted(f"{path.name}={path.read_text()}" for path in saved.rglob("*") if path.is_file()))
-        sys.exit()
-    (saved / "run").mkdir()
-    (saved / "run" / "step").write_text("7")
-    (saved / "half.tmp").write_text("x")
-    torn = (saved / "torn").open("w", buffering=1)
-    print("x", file=torn)
-    def stop(*_):
-        (saved / "run" / "step").write_text("8")
-        os.remove(torn.name)
-        sys.exit(0)
-    signal.signal(signal.SIGTERM, stop)
-    print("ready")
-    time.sleep(600)
-"""
-
-
-def test_checkpoints_outlive_a_killed_worker_without_those_half_written(yard):
-    doomed = yard.add_worker("doomed")
-    job = yard.run(RESUMING)
-    eventually(lambda: yard.redis().hkeys(f"gy:checkpoints:{job.id}"))
-    time.sleep(1)
-    doomed.kill()
-    yard.add_worker("spare")
-    assert await_line(job.wait(60), "found") == ["found", "step=7"]
-
-
-def test_stopped_worker_gives_its_script_time_to_checkpoint_and_hands_it_back(yard):
-    leaving = yard.add_worker("leaving")
-    job = yard.run(RESUMING, max_attempts=1)
+def test_cancelled_script_keeps_what_it_wrote_until_it_stopped(shared):
+    program = "cd $GPUYARD_OUTPUTS; trap 'touch last; exit' TERM; touch best; echo ready; sleep 600 & wait"
+    job = shared.client.submit("script", command=["sh", "-c", program])
     await_line(job, "ready")
-    leaving.terminate()
-    assert (leaving.wait(30), job.refresh().state) == (0, "queued")
-    yard.add_worker("next")
-    assert await_line(job.wait(60), "found") == ["found", "step=8"]
-    assert len(list((yard.home / "storage" / "jobs" / job.id).glob("????????????"))) == 1
+    assert eventually(lambda: job.cancel().outputs) == ["best", "last"]
+    assert job.state == "cancelled"
+
+
+def test_sockets_fit_in_tmpdir_however_deep_the_workers_home(shared):
+    job = shared.run("import multiprocessing, os; multiprocessing.Manager(); print('tmp', os.environ['TMPDIR'])")
+    assert job.wait(30).state == "succeeded"
+    assert not os.path.lexists(await_line(job, "tmp")[1])
+
+
+def test_script_that_saves_beside_its_code_is_told_where_outputs_go(shared, tmp_path):
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "train.sh").write_text("echo w > logs/model.pt")
+    job = shared.client.submit("script", command=["sh", "train.sh"], code=tmp_path).wait(30)
+    assert job.notes[-1] == "Only files in $GPUYARD_OUTPUTS are kept, and not 'logs/model.pt'"
 
 
 def test_environment_holds_no_secret_of_the_workers(yard):

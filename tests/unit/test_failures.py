@@ -67,8 +67,9 @@ def test_real_wording_is_recognised_and_quoted(code, words):
         f"CUDA out of memory, halving the batch\n{TRACE}KeyError: 'label'\n",
         f"{TRACE}    assert fits, 'CUDA out of memory'\nAssertionError\n",
         "2021-10-12 20:59:07.627384: W tensorflow/x.cc:729] Resource exhausted: Out of memory while trying\nbad flag\n",
+        f"{TRACE}MemoryError: probe\n" + "epoch\n" * 50 + "accuracy too low\n",
     ],
-    ids=["got over", "source code", "a warning"],
+    ids=["got over", "source code", "a warning", "long ago"],
 )
 def test_words_that_are_not_the_cause_are_passed_over(output):
     assert recognise(output, on_gpu=True) is None

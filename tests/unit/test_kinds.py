@@ -27,6 +27,17 @@ def test_size_is_read_as_people_write_it(size):
     assert Resources(memory=size).memory == 8 << 30
 
 
-def test_switch_may_be_written_as_yes_or_no():
-    params = KmeansParams.model_validate({"clusters": 2, "standardize": "yes", "header": "No"})
-    assert (params.standardize, params.header) == (True, False)
+def test_values_may_be_written_as_people_do():
+    params = KmeansParams.model_validate(
+        {"clusters": "2", "seed": 1.0, "standardize": "yes", "header": "No", "tolerance": None}
+    )
+    assert (params.clusters, params.seed, params.standardize, params.header, params.tolerance) == (
+        2,
+        1,
+        True,
+        False,
+        1e-4,
+    )
+    for wrong in (True, 2.5, "two"):
+        with pytest.raises(ValueError, match="clusters"):
+            KmeansParams.model_validate({"clusters": wrong})

@@ -214,3 +214,32 @@ def test_code_runs_on_the_cards_that_cuda_promises(arch, capabilities):
 def test_cuda_visible_devices_is_read_as_cuda_reads_it(setting, chosen):
     cards = [CardReading(index, f"GPU-{name}", "T4", "7.5", GIB) for index, name in enumerate(["ab1", "ab2", "c"])]
     assert [card.uuid[4:] for card in visible(cards, setting)] == chosen.split()
+
+
+def test_quarantined_card_is_waited_for_but_not_by_auto():
+    lab = worker("lab", "T4", 2)
+    lab.gpus[0].state, lab.gpus[0].problem = "quarantined", "T4 is quarantined: Xid 79."
+    assert refusal(script(gpus=2), [lab]) is None
+    assert (match(script(gpus=2), lab, ()).verdict, match(script(), lab, ()).cards) == ("busy", (lab.gpus[1],))
+    lab.gpus.pop()
+    assert settle_device(script(device="auto"), [lab])[1].endswith("lab: T4 is quarantined: Xid 79.")
+
+
+def test_job_that_ran_out_beside_another_program_waits_for_an_idle_card_of_that_size():
+    crowded, idle = worker("crowded", "A100"), worker("idle", "A100")
+    crowded.gpus[0].used_by_others = 19 * GIB
+    booking = Booking(job="j", owner="o", worker="crowded", gpus=["crowded-0"], cpus=1)
+    after = sequel(failure("gpu_out_of_memory", "Full."), script(), crowded, booking, [], [crowded, idle])
+    assert (after.retry, isinstance(match(after.needs, idle, ()), Fit)) == (True, True)
+    assert match(after.needs, crowded, ()).message.startswith("other programs hold 19.0 GiB")
+
+
+def test_refusal_sums_up_with_the_worker_that_came_nearest():
+    fleet = [worker("new", "A100"), worker("old", "K80")]
+    assert "old: needs capability 7.0" in refusal(script(gpu_model=["K80"], min_capability="7.0"), fleet).summary
+
+
+def test_wait_for_a_share_says_how_much_is_left():
+    half = Booking(job="j", owner="o", worker="lab", gpus=["lab-0"], gpu_share=32 * GIB, cpus=1)
+    found = match(script(share=True, gpu_memory=16 * GIB), worker("lab", "A100"), [half])
+    assert found.message == "needs 16.0 GiB of a shared GPU; it has 7.8 GiB left."

@@ -46,9 +46,10 @@ class Attempt:
                 record = lease.insist(lambda: store.jobs.get(lease.id.job), even_if_ended=True)
                 ending = self._work(record)
                 next_step = lease.insist(partial(self._sequel, ending, record), even_if_ended=True) if ending else None
+                salvage = not KINDS[record.job.kind].built_in
             except NotFoundError:
-                next_step = Sequel(FENCED.failure)
-            finish = partial(store.leases.finish, lease.id, self._report, next_step, lease.progress)
+                next_step, salvage = Sequel(FENCED.failure), False
+            finish = partial(store.leases.finish, lease.id, self._report, next_step, lease.progress, salvage)
             if lease.insist(finish, even_if_ended=True):
                 log.info("Job %s: %s", lease.id.job, next_step.failure.message if next_step else "succeeded.")
 

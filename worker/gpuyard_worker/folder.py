@@ -31,6 +31,7 @@ class Folder:
             self.root / name for name in ("cache", "scratch", "environments")
         )
         job_files.remove(self.scratch)
+        job_files.remove_links_into(self.scratch)
         # An isolated job may pass through to its own folders, and may list none.
         for folder, mode in ((self.cache, 0o700), (self.scratch, 0o711), (self.environments, 0o711)):
             folder.mkdir(exist_ok=True)

@@ -5,16 +5,18 @@ import shutil
 import stat
 import subprocess
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from pydantic import TypeAdapter, ValidationError
 
+from gpuyard_core.job import new_id
 from gpuyard_core.units import OutputName
 
 _NAME = TypeAdapter(OutputName)
 _MOST_DEPTH = 100
+_LINKS, _LINK_PREFIX = Path("/tmp"), "gpuyard-job-"
 
 
 def plain_files(folder: Path, uid: int | None, skipped: list[str]) -> Iterator[tuple[str, IO[bytes]]]:
@@ -55,6 +57,25 @@ def hand_over(folder: Path, uid: int) -> None:
     """Gives a folder that only the worker has written to a job's user."""
     for path in (folder, *folder.rglob("*")):
         os.chown(path, uid, uid, follow_symlinks=False)
+
+
+@contextmanager
+def short_link(folder: Path) -> Iterator[Path]:
+    """A socket's path has at most 107 bytes, and Python's multiprocessing puts its sockets in TMPDIR."""
+    link = _LINKS / f"{_LINK_PREFIX}{new_id()}"
+    link.symlink_to(folder)
+    try:
+        yield link
+    finally:
+        link.unlink(missing_ok=True)
+
+
+def remove_links_into(folder: Path) -> None:
+    """Those that a killed worker has left."""
+    for link in _LINKS.glob(f"{_LINK_PREFIX}*"):
+        with suppress(OSError):
+            if link.readlink().is_relative_to(folder):
+                link.unlink()
 
 
 def remove(folder: Path) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from gpuyard_core.units import Switch, as_list
+from gpuyard_core.units import as_list
 from gpuyard_core.validation import Request
 
 
@@ -24,7 +24,7 @@ class TableOptions(Request):
     """Columns to leave out."""
     keep: Names | None = None
     """Columns to copy into the output table. By default, those left out."""
-    header: Switch | None = None
+    header: bool | None = None
     """Whether the table's first row names its columns. By default the file shows it."""
     decimal: Literal["auto", "point", "comma"] = "auto"
     """The decimal mark, for a file whose numbers could be read both ways."""

@@ -11,7 +11,7 @@ from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming
-from gpuyard_core.units import MIB, Switch
+from gpuyard_core.units import MIB
 from gpuyard_core.validation import Request
 from gpuyard_core.wording import counted, listed
 
@@ -27,7 +27,7 @@ class _Fit(Request):
     """The most iterations to run."""
     tolerance: float = Field(1e-4, ge=0)
     """Stop once the centroids' squared shift is below this share of the data's variance."""
-    standardize: Switch = False
+    standardize: bool = False
     """Scale each column to unit variance first."""
     missing: Literal["skip", "mean", "fail"] = "skip"
     """For a row with a missing value: skip it (label -1), fill in the column's mean, or fail."""

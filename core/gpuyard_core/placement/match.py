@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 from gpuyard_core.placement.fleet import Booking, Card, Worker
 from gpuyard_core.placement.needs import Needs
-from gpuyard_core.placement.rules import CARD_MARGIN, Misfit, able_cards
+from gpuyard_core.placement.rules import CARD_MARGIN, Misfit, able_cards, remoteness
 from gpuyard_core.wording import counted, format_bytes
+
+# `auto` does not wait for these, since nobody knows how long they last.
+_OUT_OF_SERVICE = ("offline", "draining", "quarantined")
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,15 @@ def match(needs: Needs, worker: Worker, booked: Sequence[Booking], shun: Collect
         return able
     if worker.state != "online":
         return Misfit("busy", worker.state, f"could run it, but is {worker.state}.")
+    resting = [card for card in able if card.state != "ok"]
+    if resting and len(able) - len(resting) < needs.gpus:
+        return Misfit("busy", "quarantined", " ".join(dict.fromkeys(card.problem or "" for card in resting)))
+    able = [card for card in able if card.state == "ok"]
     shares = bool(able) and _shares(needs, able)
     room = {card.uuid: _room(card, booked, shares) for card in able}
-    # A job that declares nothing is not sent to a card that another program has mostly taken.
-    free = [card for card in able if room[card.uuid] >= (needs.gpu_memory or card.memory / 2)]
+    free = [card for card in able if room[card.uuid] >= _wanted(needs, card)]
     if able and len(free) < needs.gpus:
-        return _cards_busy(needs, able, free, booked)
+        return _cards_busy(needs, able, free, booked, max(room.values()))
     # Known memory takes the tightest card, and unknown memory the largest.
     sign = 1 if needs.gpu_memory else -1
     cards = tuple(sorted(free, key=lambda card: (card.uuid in shun, sign * room[card.uuid]))[: needs.gpus])
@@ -58,14 +64,20 @@ def settle_device(needs: Needs, workers: Iterable[Worker]) -> tuple[Needs, str |
     """Turns `auto` into `gpu` if an online worker could run the job on one, and else into `cpu`, with the reason."""
     if needs.device != "auto":
         return needs, None
-    on_gpu, reason = needs.model_copy(update={"device": "gpu"}), "no online worker has a GPU."
+    on_gpu, misfits = needs.model_copy(update={"device": "gpu"}), []
     for worker in workers:
         if worker.gpus or worker.driver_problem:
             outcome = match(on_gpu, worker, ())
-            if isinstance(outcome, Fit) or (outcome.verdict == "busy" and worker.state == "online"):
+            if isinstance(outcome, Fit) or (outcome.verdict == "busy" and outcome.code not in _OUT_OF_SERVICE):
                 return on_gpu, None
-            reason = f"no online worker could run it on a GPU. {worker.name}: {outcome.message}"
-    return needs.model_copy(update={"device": "cpu", "gpus": 0}), f"Runs on the CPU: {reason}"
+            misfits.append((remoteness(outcome.code), f"{worker.name}: {outcome.message}"))
+    reason = f"could run it on a GPU. {min(misfits)[1]}" if misfits else "has a GPU."
+    return needs.model_copy(update={"device": "cpu", "gpus": 0}), f"Runs on the CPU: no online worker {reason}"
+
+
+def _wanted(needs: Needs, card: Card) -> float:
+    """A job that declares nothing is not sent to a card that another program has mostly taken."""
+    return max(needs.gpu_memory or card.memory / 2, needs.ruled_out.gpu_memory_up_to - CARD_MARGIN)
 
 
 def _shares(needs: Needs, cards: Sequence[Card]) -> bool:
@@ -80,15 +92,20 @@ def _room(card: Card, booked: Sequence[Booking], sharing: bool) -> float:
     return card.memory - card.used_by_others - CARD_MARGIN - sum(filter(None, shares))
 
 
-def _cards_busy(needs: Needs, able: Sequence[Card], free: Sequence[Card], booked: Sequence[Booking]) -> Misfit:
+def _cards_busy(
+    needs: Needs, able: Sequence[Card], free: Sequence[Card], booked: Sequence[Booking], most_room: float
+) -> Misfit:
     taken = {card.uuid for card in able} - {card.uuid for card in free}
     holders = tuple(booking for booking in booked if taken & set(booking.gpus))
-    message = f"needs {counted(needs.gpus, 'GPU')}; it has {len(free)} of {len(able)} free."
     for card in able:
-        if _room(card, (), False) < (needs.gpu_memory or card.memory / 2):
+        if _room(card, (), False) < _wanted(needs, card):
             held = f"{format_bytes(card.used_by_others)} of {card.name}'s {format_bytes(card.memory)}"
-            wanted = f", and the job needs {format_bytes(needs.gpu_memory)}" if needs.gpu_memory else ""
+            known = needs.gpu_memory or needs.ruled_out.gpu_memory_up_to
+            wanted = f", and the job needs {format_bytes(_wanted(needs, card))}" if known else ""
             return Misfit("busy", "used_by_others", f"other programs hold {held} of GPU memory{wanted}.", holders)
+    message = f"needs {counted(needs.gpus, 'GPU')}; it has {len(free)} of {len(able)} free."
+    if not free and most_room >= 0:
+        message = f"needs {format_bytes(needs.gpu_memory)} of a shared GPU; it has {format_bytes(most_room)} left."
     return Misfit("busy", "gpus_busy", message, holders)
 
 

@@ -33,6 +33,8 @@ class Assignment:
     placement: Placement
     # For each rank, the boot of its worker and what it holds there.
     ranks: list[tuple[str, Booking]]
+    # The job's needs from now on. One that has had a card never goes on without one.
+    needs: Needs
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,8 @@ class _Board:
             fit = min(fits, key=lambda fit: fit.cost)
             booking = self._booking(waiting, fit)
             self._book(booking)
-            assignment = Assignment(waiting.job, _placement(fit, note), [(fit.worker.boot, booking)])
+            ranks = [(fit.worker.boot, booking)]
+            assignment = Assignment(waiting.job, _placement(fit, note), ranks, needs if fit.cards else waiting.needs)
             return Decision(waiting, outcomes, note, assignment)
         if self._fleet.now - waiting.since >= RESERVE_AFTER_SECONDS:
             blocked = zip(self._fleet.workers, outcomes, strict=True)

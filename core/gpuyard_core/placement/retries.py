@@ -31,8 +31,7 @@ def sequel(
     then, gpus = RULES[failure.code].then, booking.gpus
     if then == "fail" or (then == "retry_once" and failure.code in earlier):
         return Sequel(failure)
-    # A job that has had a card never goes on without one.
-    needs = needs.model_copy(update={"device": "gpu"} if gpus else {}, deep=True)
+    needs = needs.model_copy(deep=True)
     if then != "move":
         needs.avoid = [worker.name]
         return Sequel(failure, retry=True, needs=needs)
@@ -52,7 +51,11 @@ def _rule_out(code: Code, needs: Needs, worker: Worker, gpus: Sequence[str]) -> 
     ruled_out, cards = needs.ruled_out, [card for card in worker.gpus if card.uuid in gpus]
     match code:
         case "gpu_out_of_memory":
-            ruled_out.gpu_memory_up_to = min(card.memory for card in cards)
+            # What other programs held was not the job's. The tenth more keeps it from trying again for a few bytes.
+            had = [
+                min(c.memory, int(1.1 * max(c.memory - c.used_by_others, ruled_out.gpu_memory_up_to))) for c in cards
+            ]
+            ruled_out.gpu_memory_up_to = min(had)
             return "a card with more memory"
         case "wrong_arch":
             ruled_out.capabilities = sorted({*ruled_out.capabilities, *(card.capability for card in cards)})

@@ -32,6 +32,7 @@ def able_cards(needs: Needs, worker: Worker) -> list[Card] | Misfit:
     misfits = [_check_card(needs, card) for card in worker.gpus]
     able = [card for card, misfit in zip(worker.gpus, misfits, strict=True) if not misfit]
     faults = [misfit for misfit in misfits if misfit]
+    faults = [misfit for misfit in faults if misfit.code != "gpu_model"] or faults
     reasons = " ".join(dict.fromkeys(misfit.message for misfit in faults))
     if not able:
         return _never(faults[0].code, reasons)
@@ -39,6 +40,11 @@ def able_cards(needs: Needs, worker: Worker) -> list[Card] | Misfit:
         there = f"only {len(able)} of its {len(worker.gpus)} would do: {reasons}" if faults else f"it has {len(able)}."
         return _never("gpus", f"needs {counted(needs.gpus, 'GPU')}; {there}")
     return _check_driver(needs, worker) or _check_host(needs, worker) or able
+
+
+def remoteness(code: str) -> int:
+    """Of several workers' reasons the least remote says most: it is about hardware that the job was meant for."""
+    return {"no_gpu": 2, "gpu_model": 1, "label": 1, "mount": 1, "kind": 1}.get(code, 0)
 
 
 def _never(code: str, message: str) -> Misfit:
@@ -84,7 +90,7 @@ def _check_driver(needs: Needs, worker: Worker) -> Misfit | None:
 def _check_card(needs: Needs, card: Card) -> Misfit | None:
     if needs.gpu_model and not any(_is_model(card.name, model) for model in needs.gpu_model):
         return _never("gpu_model", f"needs {' or '.join(needs.gpu_model)}; it has {card.name}.")
-    if card.state != "ok":
+    if card.state in ("lost", "unusable"):
         return _never(card.state, card.problem or f"{card.name} is {card.state}.")
     if misfit := _check_code(needs, card):
         return misfit

@@ -10,7 +10,7 @@ from gpuyard_core.placement.fleet import Booking, Fleet, Worker
 from gpuyard_core.placement.match import Fit, match, settle_device
 from gpuyard_core.placement.needs import Needs
 from gpuyard_core.placement.plan import Decision, Queued, decide, standings
-from gpuyard_core.placement.rules import Misfit, able_cards
+from gpuyard_core.placement.rules import Misfit, able_cards, remoteness
 from gpuyard_core.wording import counted, format_seconds, listed
 
 
@@ -111,5 +111,5 @@ def _summary(decision: Decision, verdicts: Sequence[Verdict], ahead: int) -> str
 
 
 def _no_worker(verdicts: Sequence[Verdict]) -> str:
-    nearest = min(verdicts, key=lambda verdict: verdict.code == "no_gpu")
+    nearest = min(verdicts, key=lambda verdict: remoteness(verdict.code))
     return f"No worker can run it. {nearest.worker}: {nearest.message}"

@@ -56,8 +56,8 @@ class Dispatch:
             {"boot": boot, "worker": booking.worker, "booking": booking, "weight": booking.weight}
             for boot, booking in assignment.ranks
         ]
-        call = self._connection.call
-        attempt = call("assign", job=assignment.job, version=version, placement=assignment.placement, ranks=ranks)
+        decided = {"placement": assignment.placement, "needs": assignment.needs, "ranks": ranks}
+        attempt = self._connection.call("assign", job=assignment.job, version=version, **decided)
         return [LeaseId(assignment.job, attempt, rank) for rank in range(len(ranks))] if attempt else None
 
     def sweep(self, dispatcher: str) -> list[tuple[str, LeaseId]]:

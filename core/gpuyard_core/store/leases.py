@@ -49,11 +49,17 @@ class Leases:
             raise StaleLeaseError(lease)
 
     def finish(
-        self, lease: LeaseId, report: Report, sequel: Sequel | None = None, progress: Progress | None = None
+        self,
+        lease: LeaseId,
+        report: Report,
+        sequel: Sequel | None = None,
+        progress: Progress | None = None,
+        salvage: bool = False,
     ) -> bool:
         """Confirms that the rank's processes are gone, and reports how it went. False if that came too late to matter.
 
         With a `sequel` it has failed. A retry is made unless the attempt counts and was the last allowed.
+        With `salvage`, its outputs are shown also if the job has been cancelled.
         """
         outcome: dict[str, object] = {"report": report}
         if sequel:
@@ -65,4 +71,4 @@ class Leases:
                 "counts": sequel.counts,
                 "needs": sequel.needs,
             }
-        return bool(self._connection.call("finish", lease=str(lease), progress=progress, **outcome))
+        return bool(self._connection.call("finish", lease=str(lease), progress=progress, salvage=salvage, **outcome))

@@ -74,7 +74,8 @@ class Health:
         failed = passed.kernel_fault and (
             f"this worker's kernels failed their self-test on {reading.name} ({passed.kernel_fault}). Rebuild them."
         )
-        cannot = dict.fromkeys(BUILT_IN, why) if (why := self.build_problem or failed) and state == "ok" else {}
+        usable = state in ("ok", "quarantined")
+        cannot = dict.fromkeys(BUILT_IN, why) if (why := self.build_problem or failed) and usable else {}
         return Card(
             uuid=reading.uuid,
             name=reading.name,
@@ -86,6 +87,6 @@ class Health:
             sees_processes=passed.sees_processes,
             state=state,
             problem=problem,
-            kinds=[kind for kind in KINDS if kind not in cannot and state == "ok"],
+            kinds=[kind for kind in KINDS if kind not in cannot and usable],
             cannot=cannot,
         )

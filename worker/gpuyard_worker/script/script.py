@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,12 @@ from gpuyard_core.job import Report
 from gpuyard_core.kinds.script import ScriptParams
 from gpuyard_core.store.jobs import JobRecord
 from gpuyard_core.units import MIB
+from gpuyard_core.wording import listed
 from gpuyard_worker import job_files
+from gpuyard_worker.checkpoints import Checkpoints
 from gpuyard_worker.lease import FENCED, Ending, HeldLease
 from gpuyard_worker.process import environment
 from gpuyard_worker.process.messages import Command
-from gpuyard_worker.script.checkpoints import Checkpoints
 from gpuyard_worker.script.isolation import fresh_id
 from gpuyard_worker.site import Site
 from gpuyard_worker.supervisor import Supervisor
@@ -44,27 +46,38 @@ class Script:
         self._supervisor, self._transfers = supervisor, transfers
         self._params = ScriptParams.model_validate(record.job.spec.params)
         self._uid = fresh_id() if "isolation" in record.job.needs.features else None
+        self._tmp = folder / "tmp"
         self._mounts = {name: site.offer.mounts[name] for name in record.job.needs.mounts}
 
     def run(self, inputs: Mapping[str, Sequence[Source]], report: Report) -> Failure | None:
         """Adds the result and notes to `report`. Raises EndedError if the script was stopped."""
         lease, spec, outputs = self._lease, self._job.spec, self._folder / "outputs"
-        checkpoints = Checkpoints(
-            self._folder / "checkpoints", self._uid, lease, self._transfers, self._supervisor.pids
-        )
+        checkpoints = Checkpoints(self._folder, self._uid, lease, self._transfers, self._supervisor.pids)
         self._lay_out(inputs, checkpoints)
-        command = self._command()
-        with checkpoints.saving():
-            exit_ = self._supervisor.run(command, lease.booking.gpus, spec.timeout, spec.resources.memory)
-        if lease.ending is not FENCED:
-            report.notes += checkpoints.save_last(exit_)
-            if not (lease.ending and lease.ending.blameless and exit_.stopped):
-                report.notes += self._transfers.upload_outputs(outputs, self._uid)
-                report.result = _read_result(outputs, self._uid, report.notes)
+        with job_files.short_link(self._folder / "tmp") as self._tmp:
+            command, code = self._command(), set(self._work_files())
+            with checkpoints.saving():
+                exit_ = self._supervisor.run(command, lease.booking.gpus, spec.timeout, spec.resources.memory)
+        report.notes += checkpoints.save_last(exit_)
+        # A cancel shows as FENCED. Any other blameless ending leads to another attempt.
+        if lease.ending is FENCED or not (lease.ending and lease.ending.blameless and exit_.stopped):
+            report.notes += self._transfers.upload_outputs(outputs, self._uid) or self._strays(code)
+            report.result = _read_result(outputs, self._uid, report.notes)
         # A script that obeys SIGTERM may well exit with 0, but it has not finished.
         if exit_.stopped or exit_.status:
             lease.check()
         return self._supervisor.diagnose(exit_) if exit_.status else None
+
+    def _work_files(self) -> Iterator[str]:
+        files = job_files.plain_files(self._folder / "work", self._uid, [])
+        return (name for name, _ in files if "__pycache__" not in name)
+
+    def _strays(self, code: set[str]) -> list[str]:
+        """A note for a script that has saved its work beside its code, as it would at home."""
+        if any(job_files.plain_files(self._folder / "outputs", self._uid, [])):
+            return []
+        names = list(islice((ascii(name) for name in self._work_files() if name not in code), 5))
+        return [f"Only files in $GPUYARD_OUTPUTS are kept, and not {listed(names)}"] if names else []
 
     def _lay_out(self, inputs: Mapping[str, Sequence[Source]], checkpoints: Checkpoints) -> None:
         own = [self._folder / name for name in ("work", "outputs", "checkpoints", "home", "tmp")]
@@ -74,8 +87,7 @@ class Script:
             unpack(code, self._folder / "work")
         for name, path in self._mounts.items():
             (self._folder / "inputs" / name).symlink_to(path)
-        if self._lease.id.attempt > 1:
-            checkpoints.restore(self._lease.insist(lambda: self._site.store.checkpoints.saved(self._job.id)))
+        checkpoints.restore(self._site.store)
         if self._uid is not None:
             for folder in own:
                 job_files.hand_over(folder, self._uid)
@@ -118,7 +130,7 @@ class Script:
             "GPUYARD_JOB": self._job.id,
             "GPUYARD_ATTEMPT": str(self._lease.id.attempt),
             **{f"GPUYARD_{name.upper()}": str(folder / name) for name in ("inputs", "outputs", "checkpoints")},
-            "TMPDIR": str(folder / "tmp"),
+            "TMPDIR": str(self._tmp),
             "OMP_NUM_THREADS": str(self._lease.booking.threads),
             "PYTHONUNBUFFERED": "1",
             "PYTHONFAULTHANDLER": "1",

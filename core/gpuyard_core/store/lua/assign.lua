@@ -21,4 +21,6 @@ for i, rank in ipairs(args.ranks) do
   call('SADD', key('boot-leases', rank.boot), lease_id)
 end
 move(id, 'running')
+-- Only now, since the old needs name the lane that it has just left.
+call('HSET', key('job', id), 'needs', args.needs)
 return attempt

@@ -2,6 +2,7 @@
 local lease = load('lease', args.lease)
 if not lease then return false end
 release(args.lease, lease)
+if args.salvage and was_cancelled(lease) then call('HSET', key('job', lease.job), 'committed', lease.attempt) end
 if not is_current(lease) then return false end
 
 local job = key('job', lease.job)

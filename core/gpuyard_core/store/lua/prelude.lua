@@ -95,6 +95,12 @@ local function is_current(lease)
   return state == 'running' and attempt == lease.attempt
 end
 
+-- A cancel ends the job at once, but what its script has made until it stops is still worth keeping.
+local function was_cancelled(lease)
+  local state, attempt, ended = unpack(call('HMGET', key('job', lease.job), 'state', 'attempt', 'report:' .. lease.attempt))
+  return state == 'cancelled' and attempt == lease.attempt and not ended
+end
+
 local function usage_of(owner)
   local used, at = string.match(call('HGET', key('usage'), owner) or '0 0', '(%S+) (%S+)')
   return used * 0.5 ^ (math.max(0, now - at) / USAGE_HALF_LIFE)

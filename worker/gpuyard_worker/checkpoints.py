@@ -1,26 +1,33 @@
-"""Saves a script's checkpoints while it runs, so that they outlive its worker."""
+"""Saves a job's checkpoints while it runs, so that they outlive its worker.
+
+A job that resumes does not make its earlier outputs again, so those are saved too once it has a checkpoint.
+Files are named from the attempt's folder: checkpoints/NAME and outputs/NAME.
+"""
 
 import ctypes
 import logging
 import os
 import stat
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from gpuyard import GpuyardError
-from gpuyard_core.job import Stored
+from gpuyard_core.store import Store
 from gpuyard_core.wording import listed
 from gpuyard_worker.job_files import is_storable, plain_files
-from gpuyard_worker.lease import EndedError, HeldLease
+from gpuyard_worker.lease import FENCED, EndedError, HeldLease
 from gpuyard_worker.process.messages import Exit
 from gpuyard_worker.transfers import Transfers
 
 log = logging.getLogger("gpuyard.worker")
 MOST_CHECKPOINTS = 1000
 _SCAN_SECONDS = 0.5
+# A saved file that has been open for longer is taken for a log, and no longer holds up the others.
+_REWRITE_SECONDS = 60
 _libc = ctypes.CDLL(None)
 Version = tuple[int, int, int]
 
@@ -37,12 +44,15 @@ class Checkpoints:
         self._done = threading.Event()
         self._threads = [threading.Thread(target=loop, daemon=True) for loop in (self._keep_looking, self._keep_saving)]
         self._unsaved: dict[str, None] = {}
+        self._rewriting_since: dict[str, float] = {}
+        self._staged: dict[str, Version] = {}
 
-    def restore(self, files: Sequence[Stored]) -> None:
-        for file in files:
-            (self._folder / file.name).parent.mkdir(parents=True, exist_ok=True)
-            self._transfers.download(file, self._folder / file.name)
-        self._saved = {name: _version(file) for name, file in plain_files(self._folder, None, [])}
+    def restore(self, store: Store) -> None:
+        lease = self._lease
+        for file in lease.insist(lambda: store.checkpoints.saved(lease.id.job)) if lease.id.attempt > 1 else ():
+            (path := self._folder / file.name).parent.mkdir(parents=True, exist_ok=True)
+            self._transfers.download(file, path)
+            self._saved[file.name] = _version(path.stat())
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -61,8 +71,9 @@ class Checkpoints:
             torn = self._open
         else:
             torn = self._open_before_stop if exit_.status else set()
-        with suppress(EndedError, GpuyardError):
-            self._save(lambda: torn)
+        if self._lease.ending is not FENCED and (exit_.status or self._lease.ending):
+            with suppress(EndedError, GpuyardError):
+                self._save(lambda: torn)
         return [f"Checkpoints that could not be saved: {listed(self._unsaved)}"] if self._unsaved else []
 
     def _keep_looking(self) -> None:
@@ -84,14 +95,22 @@ class Checkpoints:
                 log.warning("Job %s: a checkpoint was not saved: %s", self._lease.id.job, error)
                 self._done.wait(10)
 
+    def _files(self) -> Iterator[tuple[str, IO[bytes]]]:
+        has_checkpoint = bool(self._saved)
+        for name, file in plain_files(self._folder / "checkpoints", self._uid, []):
+            has_checkpoint = True
+            yield f"checkpoints/{name}", file
+        for name, file in plain_files(self._folder / "outputs", self._uid, []) if has_checkpoint else ():
+            yield f"outputs/{name}", file
+
     def _save(self, unfinished: Callable[[], set[str]]) -> None:
         fresh: dict[str, Version] = {}
-        present, settled = set[str](), True
-        for name, file in plain_files(self._folder, self._uid, []):
-            version = _version(file)
+        present, partial = set[str](), set[str]()
+        for name, file in self._files():
+            version = _version(os.fstat(file.fileno()))
             if any(part.endswith(".tmp") for part in Path(name).parts):
-                continue
-            if not is_storable(name) or len(present) >= MOST_CHECKPOINTS:
+                partial.add(name.replace(".tmp/", "/").removesuffix(".tmp"))
+            elif not is_storable(name) or len(present) >= MOST_CHECKPOINTS:
                 self._unsaved[ascii(name)] = None
             elif version == self._saved.get(name):
                 present.add(name)
@@ -99,24 +118,37 @@ class Checkpoints:
                 present.add(name)
                 fresh[name] = version
             else:
-                settled = False
+                partial.add(name)
+        if self._is_rewriting(partial) or not fresh:
+            return
         # A job may delete its old checkpoint before the new one is whole. The old one is then all there is.
-        removed = [name for name in self._saved if name not in present] if fresh and settled else []
-        clashing = [
-            old for old in self._saved for new in fresh if old.startswith(f"{new}/") or new.startswith(f"{old}/")
+        whole = set(map(_top, fresh)) - set(map(_top, partial))
+        removed = [
+            old
+            for old in self._saved
+            if (old not in present and _top(old) in whole)
+            or any(old.startswith(f"{new}/") or new.startswith(f"{old}/") for new in fresh)
         ]
-        if fresh:
-            self._transfers.save_checkpoints(list(fresh), removed + clashing)
-            self._saved = {name: v for name, v in self._saved.items() if name not in removed + clashing} | fresh
+        self._transfers.save_checkpoints(list(fresh), removed)
+        self._saved = {name: version for name, version in self._saved.items() if name not in removed} | fresh
+        self._staged.clear()
+
+    def _is_rewriting(self, partial: set[str]) -> bool:
+        """Saving the others now would pair a new model with an old optimizer."""
+        again = [name for name in partial if name in self._saved and _top(name) == "checkpoints"]
+        self._rewriting_since = {name: self._rewriting_since.get(name, time.monotonic()) for name in again}
+        return any(time.monotonic() - since < _REWRITE_SECONDS for since in self._rewriting_since.values())
 
     def _stage(self, name: str, file: IO[bytes], version: Version, unfinished: Callable[[], set[str]]) -> bool:
         if name in unfinished():
             return False
-        self._transfers.stage_checkpoint(name, file)
-        return _version(file) == version
+        if self._staged.get(name) != version:
+            self._transfers.stage_checkpoint(name, file)
+            self._staged[name] = version
+        return _version(os.fstat(file.fileno())) == version
 
     def _being_written(self) -> set[str]:
-        if not any(self._folder.glob("*")):
+        if not (self._saved or any(self._folder.glob("checkpoints/*"))):
             return set()
         paths, pids = set(), self._pids()
         with _as_user(self._uid):
@@ -126,8 +158,11 @@ class Checkpoints:
         return {str(path.relative_to(self._folder)) for path in paths if path.is_relative_to(self._folder)}
 
 
-def _version(file: IO[bytes]) -> Version:
-    found = os.fstat(file.fileno())
+def _top(name: str) -> str:
+    return name.partition("/")[0]
+
+
+def _version(found: os.stat_result) -> Version:
     return found.st_ino, found.st_size, found.st_mtime_ns
 
 
