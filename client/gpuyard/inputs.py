@@ -33,12 +33,14 @@ def expand(value: Any) -> list[Any] | None:
         return None
     path = Path(value).expanduser()
     if path.is_dir():
-        # Names that start with a dot or an underscore are bookkeeping, such as Spark's _SUCCESS.
-        found = [each for each in path.iterdir() if not each.name.startswith((".", "_"))]
+        found = list(path.iterdir())
     elif not path.exists() and glob.has_magic(str(path)):
         found = list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     else:
         return None
+    # Names that start with a dot or an underscore are bookkeeping, such as Spark's _SUCCESS, unless asked for.
+    if path.is_dir() or not path.name.startswith((".", "_")):
+        found = [each for each in found if not each.name.startswith((".", "_"))]
     if inner := next(filter(Path.is_dir, found), None):
         raise UsageError(f"{value} holds the folder {inner.name}. Give a glob of its files, or pack it as one archive.")
     if not found:
@@ -61,7 +63,7 @@ def open_input(name: str, value: Any, files: ExitStack) -> Upload:
         filename = path.name
     elif hasattr(value, "to_csv"):
         (spool := _spool(files)).write(_EXACT_TABLE)
-        value.to_csv(spool, index=False, na_rep="NA")
+        _with_plain_lists(value).to_csv(spool, index=False, na_rep="NA")
         filename = f"{name}.csv"
     else:
         _save_array(name, value, spool := _spool(files))
@@ -77,6 +79,14 @@ def open_code(folder: Path, files: ExitStack) -> Upload:
         )
     spool.flush()
     return "code.tar", spool
+
+
+def _with_plain_lists(table: Any) -> Any:
+    """pandas would write an array in a cell as NumPy prints it: rounded, and cut short."""
+    table = table.to_frame() if table.ndim == 1 else table.copy(deep=False)
+    for at in (at for at, dtype in enumerate(table.dtypes) if dtype.name == "object"):
+        table.isetitem(at, table.iloc[:, at].map(lambda cell: cell.tolist() if hasattr(cell, "tolist") else cell))
+    return table
 
 
 def _save_array(name: str, value: Any, file: IO[bytes]) -> None:

@@ -1,5 +1,6 @@
 """Job specs in YAML or JSON files."""
 
+import glob
 import json
 import re
 from pathlib import Path
@@ -61,6 +62,11 @@ def read_spec(path: Path) -> dict[str, Any]:
         given = value if isinstance(value, list) else [value]
         if not all(isinstance(each, str) for each in given):
             raise UsageError(f"{path}: inputs.{name} should be a path, a file id, JOB/OUTPUT, or a list of them.")
-        found = [each if is_reference(each) else path.parent / Path(each).expanduser() for each in given]
+        found = [each if is_reference(each) else _beside(path.parent, Path(each).expanduser()) for each in given]
         spec["inputs"][name] = found if isinstance(value, list) else found[0]
     return spec
+
+
+def _beside(folder: Path, name: Path) -> Path:
+    is_glob = glob.has_magic(str(name)) and not (folder / name).exists()
+    return Path(glob.escape(str(folder))) / name if is_glob else folder / name

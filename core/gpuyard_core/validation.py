@@ -65,6 +65,8 @@ def _reason(model: type[BaseModel], found: ErrorDetails) -> str:
             return f"unknown field; {suggest(str(name), model.model_fields)}"
         case "missing":
             return "is required"
+        case "string_type" if isinstance(found["input"], int | float):
+            return "should be text; put it in quotes"
         case "model_type":
             return "should be an object"
         case "value_error":

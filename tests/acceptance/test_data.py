@@ -85,3 +85,9 @@ def test_estimate_of_a_large_file_is_marked_and_refuses_nothing(shared, tmp_path
     assert int(shown.partition("about ")[2].split()[0]) < 200
     assert "estimates" in shown
     assert shared.cli(*flags).returncode == 0
+
+
+def test_data_frame_with_long_arrays_in_its_cells_arrives_whole(shared):
+    vectors = np.random.default_rng(0).random((2, 1536))
+    job = shared.client.submit("kmeans", data=pd.DataFrame({"title": ["a", "b"], "e": list(vectors)}), clusters=1)
+    assert np.allclose(job.wait().load("centroids.npy"), vectors.mean(axis=0), rtol=1e-12, atol=0)

@@ -29,7 +29,7 @@ def test_only_the_first_shard_needs_the_header(shards):
     ("second", "cause"),
     [
         ("name,x,z\ncy,3.5,50\n", "part-1 lacks 1 column that it should have: y"),
-        ("name,x,y,z\ncy,3.5,50,7\n", "part-1 has columns that part-0 lacks: z"),
+        ("name,x,y,z\ncy,3.5,50,7\n", "part-1 has numbers where part-0 has none: z"),
         ("3.5,50,7,9\n", "part-1 has 4 columns, and should have 3"),
         ("name,x,y\ncy,3.5,50\ndee,oops,1\ned,2,2\n", "part-1, line 3, column 'x'"),
     ],
@@ -55,3 +55,19 @@ def test_description_gives_each_columns_type_and_missing_count(source):
         ("x", "number", True, 2),
         ("v", "vector", True, 0),
     ]
+
+
+def test_shard_follows_the_first_in_what_it_leaves_open(shards):
+    shown, unclear = "a\tb\n1.200,5\t3\n", "a\tb\n2.300\t7\n"
+    assert read_matrix(shards(shown, unclear), TableOptions()).values[:, 0].tolist() == [1200.5, 2300]
+    with pytest.raises(BadInputError, match="part-1 has decimal commas, and part-0 may too"):
+        read_matrix(shards(unclear, shown), TableOptions())
+    numbered = shards("0,1\n" + "1.5,2.5\n" * 20, "0,1\n1.5,2.5\n")
+    assert read_matrix(numbered, TableOptions()).values.tolist() == [[1.5, 2.5]] * 21
+
+
+def test_column_that_only_later_shards_fill_is_not_dropped(shards):
+    parts = shards("a,c\n1.5,\n2.5,\n", "a,c\n3.5,7\n")
+    with pytest.raises(BadInputError, match="part-1 has numbers where part-0 has none: c; choose with columns"):
+        read_matrix(parts, TableOptions())
+    assert read_matrix(parts, TableOptions(columns=["a", "c"])).values[2].tolist() == [3.5, 7]

@@ -81,6 +81,19 @@ VARIANTS = {
     "r row names": "".join(f"{f'{i},' if i else ''}{line}\n" for i, line in enumerate(CLEAN.splitlines())),
     "identifiers": "".join(f"{i * 7 if i else 'user_id'},{line}\n" for i, line in enumerate(CLEAN.splitlines())),
     "years for names": table(header=("city", "2023", "2024")),
+    "falling years for names": table(header=("city", "2024", "2023")),
+    "keys and values above": "Instrument,UV-1800\nSlit,2.0\nScans,16\n\n" + CLEAN,
+    "long comment": "# key: value\n" * 70 + table(";", german),
+    "remark beside": with_line(CLEAN.replace("\n", ",,,\n"), 0, "").replace("5,,,", "5,,Rate,0.2", 1),
+    "statistics below": CLEAN
+    + "".join(
+        f"{name},{x:.2f},{y:.3f}\n"
+        for name, measure in {"Mean": np.mean, "SD": np.std, "Min": np.min, "Max": np.max}.items()
+        for x, y in [measure(VALUES, axis=0)]
+    ),
+    "subtotals": with_line(CLEAN, 11, "North Total,{},{}".format(*np.sum(VALUES[:10], axis=0))),
+    "files joined with their boms": with_line(CLEAN, 30, "\ufeffcity,income,score").encode("utf-8-sig"),
+    "joined frames": "".join(f"{(i - 1) % 30 if i else ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())),
     "pandas's numbers for names": "0,1\n" + "".join(f"{x},{y}\n" for x, y in VALUES),
     "savetxt": "# income score\n" + "".join(f"{x:.18e} {y:.18e}\n" for x, y in VALUES),
 }

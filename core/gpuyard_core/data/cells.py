@@ -13,6 +13,8 @@ MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "n.a", "nan", "-nan", "null", "(null)", "none", "nil", "missing", "<na>", "\\n"}
     | {"#n/a", "#na", "#nv", "?", ".", "-", "--", "---", "\N{EN DASH}", "\N{EM DASH}"}
 )
+# The usual ways to write those, for a reader that compares cells as they are.
+NULLS = sorted({case for word in MISSING for case in (word, word.upper(), word.title())} | {"NaN"})
 _SPACES = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 # The minus sign, the en dash, and the full-width forms of East Asian keyboards.
 _TO_ASCII = {0x2212: "-", 0x2013: "-", **{0xFEE0 + code: chr(code) for code in range(0x21, 0x7F)}}
@@ -62,8 +64,9 @@ def readings(cell: str) -> Readings:
     if _INFINITY.fullmatch(text.lower()):
         return Readings(math.inf, math.inf)
     # Spreadsheets mark a number as text with a leading apostrophe or as ="12".
-    text = _CURRENCY.sub("", re.sub(r"^'|^=\"(.*)\"$", r"\1", text), count=1)
-    # Accountants write -12 as (12) or 12-.
+    text, currencies = _CURRENCY.subn("", re.sub(r"^'|^=\"(.*)\"$", r"\1", text), count=1)
+    # Accountants write 0 as $ -, and -12 as (12) or 12-.
+    text = "0" if currencies and text == "-" else text
     text = re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", text)
     divisor = 100 if text.endswith("%") else 1
     text = text.removesuffix("%").rstrip()
@@ -100,12 +103,15 @@ def to_number(cell: str, mark: Mark | None, usual_mark: Mark) -> float:
 
 
 def vector(cell: str) -> list[float] | None:
-    """A list as JSON, Python or NumPy prints it."""
+    """A list as JSON, Python, NumPy or PostgreSQL prints it."""
     text = cell.strip()
-    if text[:1] != "[" or text[-1:] != "]":
+    if text[:1] + text[-1:] not in ("[]", "{}"):
         return None
+    words = re.sub(r"np\.\w+\(|[,)]", " ", text[1:-1]).split()
+    # NumPy prints a long array as its first and last three entries around an ellipsis.
+    absent = ("null", "NULL", "None", *["..."] * (len(words) == 7))
     try:
-        return [math.nan if word in ("null", "None") else float(word) for word in text[1:-1].replace(",", " ").split()]
+        return [math.nan if word in absent else float(word) for word in words]
     except ValueError:
         return None
 

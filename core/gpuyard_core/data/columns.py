@@ -9,8 +9,10 @@ from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.wording import counted, listed, suggest
 
-ColumnType = Literal["number", "vector", "text", "counter", "empty"]
+# An aside has no name and few cells: a remark that someone has put beside the table.
+ColumnType = Literal["number", "vector", "text", "counter", "empty", "aside"]
 MOST_COLUMNS = 100_000
+_LEFT_OUT = {"text": "text", "empty": "empty", "counter": "row-number", "aside": "unnamed and nearly empty"}
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,9 @@ def select(file: str, columns: Sequence[Column], options: TableOptions) -> Selec
         types = next((choice for choice in ({"number", "vector"}, {"counter"}) if there & choice), {"empty"})
         doubtful = [column for column in candidates if column.type in {"text", "empty"} - types]
         used = [column for column in candidates if column.type in types]
-        for kind, noun in (("text", "text column"), ("empty", "empty column"), ("counter", "row-number column")):
+        for kind, word in _LEFT_OUT.items():
             if kind not in types and (names := [column.name for column in candidates if column.type == kind]):
-                notes.append(f"{counted(len(names), noun)} left out: {listed(names, 100)}")
+                notes.append(f"{counted(len(names), f'{word} column')} left out: {listed(names, 100)}")
     else:
         used = [column for column in _find(file, columns, options.columns, "columns") if column.index not in ignored]
     if not used:

@@ -1,11 +1,9 @@
 """Delimited text. Arrow parses each block of plain numbers; a block with anything odd goes cell by cell."""
 
-import io
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute
 import pyarrow.csv
 
-from gpuyard_core.data.cells import MISSING
+from gpuyard_core.data.cells import NULLS
 from gpuyard_core.data.dialect import Dialect, find_dialect
 from gpuyard_core.data.footer import FOOTER_ROWS
 from gpuyard_core.data.gathering import Gatherer, read_settled
@@ -30,12 +28,11 @@ _LONGEST_ROWS = 64 * MIB
 _MOST_THREADS = 8
 # The SDK writes this above a data frame.
 _EXACT = "#gpuyard:exact\n"
-_NULLS = sorted({case for word in MISSING for case in (word, word.upper(), word.title())} | {"NaN"})
 
 
 def read_delimited(text: Text, options: TableOptions, glance: bool) -> Matrix:
-    exact, first_lines = text.start.startswith(_EXACT), "".join(islice(io.StringIO(text.start), 60))
-    dialect = Dialect(text.name, ",") if exact else find_dialect(text.name, first_lines, options)
+    exact = text.start.startswith(_EXACT)
+    dialect = Dialect(text.name, ",") if exact else find_dialect(text.name, text.start, options)
     rows = take_sample(dialect.rows(text.start))
     if len(rows) <= exact:
         raise NoRowsError(f"{text.name} has no rows of numbers")
@@ -117,7 +114,7 @@ def _parse_plain(sheet: Sheet, dialect: Dialect, text: str) -> Chunk | None:
     """What `Sheet.parse` would give, or None if the block has anything that needs its judgement."""
     layout, used = sheet.layout, sheet.gatherer.used
     marks = {column.mark or dialect.usual_mark for column in used}
-    if len(marks) > 1 or any(column.type == "vector" for column in used):
+    if len(marks) > 1 or sheet.has_subtotals or any(column.type == "vector" for column in used):
         return None
     data, quoted = dialect.tidy(text).encode(), dialect.quote in text
     if quoted and _has_space_before_quote(data, dialect):
@@ -132,7 +129,7 @@ def _parse_plain(sheet: Sheet, dialect: Dialect, text: str) -> Chunk | None:
             pyarrow.csv.ConvertOptions(
                 column_types={str(index): kind for index, kind in types.items()},
                 include_columns=list(map(str, types)),
-                null_values=_NULLS,
+                null_values=NULLS,
                 decimal_point=min(marks),
             ),
         )

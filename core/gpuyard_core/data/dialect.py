@@ -15,6 +15,7 @@ from gpuyard_core.errors import BadInputError
 _SEPARATORS = ("\t", ";", "|", ",", " ")
 # No text holds this, so each line is one cell.
 _NO_SEPARATOR = "\x1f"
+_SAMPLE_LINES, _MOST_LINES = 60, 2000
 csv.field_size_limit(1 << 24)
 
 
@@ -30,6 +31,9 @@ class Dialect:
 
     def tidy(self, text: str) -> str:
         """In whitespace-separated text, any run of spaces and tabs is one separator."""
+        if self.separator == _NO_SEPARATOR:
+            # pandas writes a missing value so, where an empty line would be no row.
+            return re.sub(r'(?m)^""$', "NA", text)
         return "\n".join(" ".join(line.split()) for line in text.split("\n")) if self.separator == " " else text
 
     def rows(self, text: str, first_line: int = 1, blank: bool = False) -> Iterator[Row]:
@@ -51,7 +55,8 @@ class Dialect:
         """Two stray quotes make one cell of all the rows between them."""
         for index, cell in enumerate(cells):
             first, line_break, _ = cell.partition("\n")
-            rest = first.split(self.separator)[1:]
+            # Prose has a space after its commas.
+            rest = [] if f"{self.separator} " in first else first.split(self.separator)[1:]
             if line_break and len(rest) == len(cells) - index - 1 and 2 * sum(map(is_number, rest)) >= len(rest) > 0:
                 raise BadInputError(
                     f"{self.file}, line {line}: a quote opens here and swallows the rows below; remove it"
@@ -59,7 +64,8 @@ class Dialect:
 
 
 def find_dialect(file: str, text: str, options: TableOptions) -> Dialect:
-    """The separator that gives the most rows of one width, with numbers in them."""
+    """The separator that puts the most lines in rows of one width, with numbers in them."""
+    text = _first_rows(text)
     single_quoted = '"' not in text and re.search(r"(^|[,;\t|])'[^'\n]*'([,;\t|]|$)", text, re.MULTILINE)
     quote = "'" if single_quoted else '"'
     scored = [(_score(d, text), d) for s in _SEPARATORS if s in text and (d := Dialect(file, s, quote))]
@@ -79,10 +85,25 @@ def find_dialect(file: str, text: str, options: TableOptions) -> Dialect:
     return dialect
 
 
+def _first_rows(text: str) -> str:
+    """The first lines, to the end of a quoted cell. Of many comments only the last is there, which may be a header."""
+    lines, count, quotes = list[str](), 0, 0
+    for line in io.StringIO(text):
+        if not count and line.startswith("# ") and lines:
+            lines[-1] = "\n"
+        lines.append(line)
+        quotes += line.count('"')
+        count += bool(count or not line.startswith("# "))
+        if count >= (_MOST_LINES if quotes % 2 else _SAMPLE_LINES):
+            break
+    return "".join(lines)
+
+
 def _score(dialect: Dialect, text: str) -> tuple[bool, int, bool]:
     rows = list(dialect.rows(text))
     width = usual_width(rows) if rows else 0
     alike = sum(len(row.cells) == width for row in rows)
     with_numbers = sum(any(map(holds_numbers, row.cells)) for row in rows if len(row.cells) == width)
     numeric = number_columns(rows, width)
-    return width > 1 and bool(numeric) and 4 * with_numbers >= alike, alike * (width > 1), len(numeric) == width
+    lines = sum(1 + "".join(row.cells).count("\n") for row in rows if len(row.cells) == width)
+    return width > 1 and bool(numeric) and 4 * with_numbers >= alike, lines * (width > 1), len(numeric) == width

@@ -5,16 +5,18 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_core.data.cells import is_missing, is_number, is_text
+from gpuyard_core.data.cells import Mark, is_missing, is_number, is_text, readings
 from gpuyard_core.data.layout import Layout, Row
 
 # How many of a table's last rows may be totals and footnotes.
 FOOTER_ROWS = 20
 _SUMMARY = re.compile(
     r"((grand|overall|sub) ?)?(totals?|sums?|summe|gesamt(summe)?|totale?|totaal|somme|suma|合计|合計|итого"
-    r"|averages?|avg|means?|median)(\s*\(.*\)|\s+(all|général|general))?\s*:?",
+    r"|averages?|avg|means?|median|all|count|min(imum)?|max(imum)?|s(t|td)?\.? ?d(ev)?\.?|standard deviation)"
+    r"(\s*\(.*\)|\s+(all|général|general))?\s*:?",
     re.IGNORECASE,
 )
+_SUBTOTAL = re.compile(r"sub-?total.*|(?!grand ).+ total", re.IGNORECASE)
 _ROWS_AT_ONCE = 1 << 14
 
 
@@ -42,11 +44,39 @@ def summarises(last: NDArray[np.float64], label: str | None, above: NDArray[np.f
     stands_out = (np.abs(last) > 2 * np.fmax.reduce(np.abs(above[:1000]))).any()
     if not label and (len(above) < 4 or not stands_out):
         return False
-    sums, counts = np.zeros(len(last)), np.zeros(len(last))
+    sums, squares, counts = np.zeros((3, len(last)))
     for start in range(0, len(above), _ROWS_AT_ONCE):
-        sums += np.nansum(above[start : start + _ROWS_AT_ONCE], axis=0)
-        counts += (~np.isnan(above[start : start + _ROWS_AT_ONCE])).sum(axis=0)
+        block = above[start : start + _ROWS_AT_ONCE]
+        sums, counts = sums + np.nansum(block, axis=0), counts + (~np.isnan(block)).sum(axis=0)
+        squares += np.nansum(block * block, axis=0) if label else 0
     if not label:
         return bool(np.allclose(last[given], sums[given], rtol=1e-4))
-    agrees = np.isclose(last, sums, rtol=5e-3) | np.isclose(last, sums / np.maximum(counts, 1), rtol=5e-3)
+    means = sums / np.maximum(counts, 1)
+    spread = np.maximum(squares - sums * means, 0)
+    deviations = [np.sqrt(spread / np.maximum(counts - less, 1)) for less in (0, 1)]
+    figures = {
+        "min": [np.fmin.reduce(above)],
+        "max": [np.fmax.reduce(above)],
+        "count": [counts],
+        "all": [sums, means],
+        r"s.{0,3}d|standard": deviations,
+    }
+    for words, choices in figures.items():
+        # Max is also a name, and All a category, so these must agree in every column.
+        if re.match(words, label, re.IGNORECASE):
+            return any(np.allclose(last[given], figure[given], rtol=0.02) for figure in choices)
+    agrees = np.isclose(last, sums, rtol=5e-3) | np.isclose(last, means, rtol=5e-3)
     return bool(agrees[given].any() or stands_out or "median" in label.lower())
+
+
+def is_subtotal(row: Row) -> bool:
+    return bool(_SUBTOTAL.fullmatch(next((cell.strip() for cell in row.cells if cell.strip()), "")))
+
+
+def has_subtotals(layout: Layout, usual_mark: Mark) -> bool:
+    """Whether the first row that is labelled like "North Total" holds the sums of the rows above it."""
+    end = next((at for at, row in enumerate(layout.sample) if is_subtotal(row)), 0)
+    columns = [column for column in layout.columns if column.type == "number"]
+    rows = [[readings(r.cells[c.index]).under(c.mark or usual_mark) for c in columns] for r in layout.sample[: end + 1]]
+    values = np.array(rows if end else [], float)
+    return bool(end and np.isclose(values[-1], np.nansum(values[:-1], axis=0), rtol=1e-3).any())

@@ -3,7 +3,7 @@
 import mmap
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -13,14 +13,14 @@ import pyarrow as pa
 import pyarrow.compute
 from numpy.typing import NDArray
 
-from gpuyard_core.data.cells import Mark, NotANumberError, is_missing, to_number, vector
+from gpuyard_core.data.cells import NULLS, Mark, NotANumberError, as_cell, is_missing, to_number, vector
 from gpuyard_core.data.columns import Column, select
 from gpuyard_core.data.inference import typed_as
 from gpuyard_core.data.matrix import Matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError, NoRowsError
 
-_SAMPLED_CELLS = 64
+_SAMPLED_CELLS, _SUSPECT_CELLS = 64, 4096
 _MOST_SUSPECTS = 3
 
 
@@ -46,8 +46,14 @@ class Growing:
 class Gatherer:
     """`numbers` may run on any thread. `add` takes the chunks in order."""
 
-    def __init__(self, file: str, columns: list[Column], options: TableOptions, lenient: bool) -> None:
-        """With `lenient` an odd cell counts as missing, since a glance cannot be sure of its column's type."""
+    def __init__(
+        self, file: str, columns: list[Column], options: TableOptions, lenient: bool, suspects: Collection[int]
+    ) -> None:
+        """With `lenient` an odd cell counts as missing, since a glance cannot be sure of its column's type.
+
+        `suspects` are columns that began as numbers, and are on trial as text.
+        """
+        self._suspects, self._random = suspects, np.random.default_rng(0)
         self.file, self.columns, self._lenient = file, columns, lenient
         self.selection = select(file, columns, options)
         self.used = self.selection.used
@@ -67,6 +73,8 @@ class Gatherer:
                 if not is_missing(cell):
                     raise NotANumberError("is not a list of numbers")
                 return [np.nan] * column.width
+            if "..." in cell:
+                raise ValueError("was shortened with ... when it was saved; save the table as Parquet")
             if len(found) != column.width:
                 raise ValueError(f"has {len(found)} numbers where the others have {column.width}")
             if np.isinf(found).any():
@@ -86,7 +94,7 @@ class Gatherer:
         self.values.extend(numbers)
         cells = dict(zip(self.others, others, strict=True))
         for column, seen in self._seen.items():
-            self._sample(cells[column], seen)
+            self._sample(cells[column], seen, _SUSPECT_CELLS if column.index in self._suspects else _SAMPLED_CELLS)
         if self.selection.kept:
             batch = pa.record_batch([cells[c] for c in self.selection.kept], [c.name for c in self.selection.kept])
             if not self._writer:
@@ -114,13 +122,15 @@ class Gatherer:
         if self._spill:
             self._spill.close()
 
-    def _sample(self, cells: Any, seen: Counter[str]) -> None:
+    def _sample(self, cells: Any, seen: Counter[str], size: int) -> None:
+        filled = cells.drop_null()
         if pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
-            filled = cells.filter(pyarrow.compute.not_equal(cells, ""))
-            step = max(1, len(filled) // _SAMPLED_CELLS)
-            for cell in filled[::step].to_pylist():
-                # Only a cell's type matters, and long text would add up.
-                seen[cell if len(cell) < 100 or cell.lstrip().startswith("[") else "text"] += step
+            filled = filled.filter(pyarrow.compute.invert(pyarrow.compute.is_in(filled, pa.array(NULLS, cells.type))))
+        # Drawn at random, since evenly spaced cells can fall in step with a pattern in the rows.
+        drawn = self._random.choice(len(filled), min(size, len(filled)), replace=False)
+        for cell in map(as_cell, filled.take(drawn).to_pylist()):
+            # Only a cell's type matters, and long text would add up.
+            seen[cell if len(cell) < 100 or vector(cell) else "text"] += round(len(filled) / len(drawn))
 
 
 def read_settled(
@@ -130,7 +140,7 @@ def read_settled(
     suspects: dict[int, OddCellError] = {}
     learnt: set[int] = set()
     while True:
-        with closing(Gatherer(file, columns, options, lenient=glance)) as gatherer:
+        with closing(Gatherer(file, columns, options, glance, set(suspects))) as gatherer:
             try:
                 matrix = read(gatherer)
                 changes = {} if glance else gatherer.retyped()

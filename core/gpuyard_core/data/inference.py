@@ -59,6 +59,9 @@ def _counts_rows(name: str, cells: Sequence[str]) -> bool:
     if not all(cell.isdecimal() and len(cell) < 40 for cell in cells):
         return False
     numbers = [int(cell) for cell in cells]
+    if name in (UNNAMED, "Unnamed: 0", "__index_level_0__") and numbers[:2] == [0, 1]:
+        # The index of frames that pandas has joined starts again with each.
+        return True
     if is_identifier:
         return len(set(numbers)) == len(numbers)
     return len(numbers) >= 9 and numbers[0] <= 1 and all(b - a == 1 for a, b in pairwise(numbers))

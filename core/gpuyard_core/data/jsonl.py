@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -31,12 +32,14 @@ class _NewFieldError(Exception):
 
 def read_jsonl(text: Text, options: TableOptions, glance: bool) -> Matrix:
     sample = list(islice(_records(text, io.StringIO(text.start), 1), _SAMPLE_ROWS))
-    try:
-        return _read(text, _names(text, sample), sample, options, glance)
-    except _NewFieldError:
-        return _read(
-            text, _names(text, (record for batch in _batches(text) for record in batch)), sample, options, glance
-        )
+    seen = set(map(fold, _names(text, sample)))
+    asked = [*(options.columns or ()), *options.ignore, *(options.keep or ())]
+    # A field that is asked for may first show further on.
+    unseen = dict.fromkeys(name for name in asked if fold(name) not in seen)
+    if glance or not unseen:
+        with suppress(_NewFieldError):
+            return _read(text, _names(text, [*sample, (0, unseen)]), sample, options, glance)
+    return _read(text, _names(text, (record for batch in _batches(text) for record in batch)), sample, options, glance)
 
 
 def _read(text: Text, names: dict[str, int], sample: list[Record], options: TableOptions, glance: bool) -> Matrix:

@@ -3,19 +3,20 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from gpuyard_core.data.cells import is_missing, is_number, is_text, readings, vector
+from gpuyard_core.data.cells import is_missing, is_number, is_text, vector
 from gpuyard_core.data.columns import MOST_COLUMNS, Column
 from gpuyard_core.data.inference import UNNAMED, infer_columns, typed_as
 from gpuyard_core.data.options import TableOptions
+from gpuyard_core.data.scales import is_scale
 from gpuyard_core.errors import BadInputError, NoRowsError
 
 _SAMPLE_CELLS, _FEWEST_ROWS = 10_000, 50
 # What a row of units has in a column of text.
 _NO_UNIT = re.compile(r"(?i)[(\[].*[)\]]|units?:?|einheit|text|str(ing)?|name|label|category|date|[ymd/.-]{6,10}")
+_SPREADSHEET_ERROR = re.compile(r"\s*#[A-Z/0]+[!?]\s*")
 
 
 class Row(NamedTuple):
@@ -30,7 +31,7 @@ class Row(NamedTuple):
     def is_comment(self) -> bool:
         first = self.cells[0].lstrip()
         # #love,10,20 is a row about a hashtag.
-        is_tag = first.startswith("#") and any(map(is_number, self.cells[1:]))
+        is_tag = first.startswith("#") and (any(map(is_number, self.cells[1:])) or _SPREADSHEET_ERROR.fullmatch(first))
         return bool(
             re.match(r"#(\s|#|$)|//|%\s", first)
             or (re.match(r"#[A-Za-z]", first) and not is_tag and not is_missing(first))
@@ -51,6 +52,8 @@ class Layout:
     sample: list[Row]
     # Written by a program as a header and rows, so that no row is a title, a comment or a total.
     exact: bool = False
+    # A note, where the first row could have been taken the other way.
+    guess: str | None = None
 
     @property
     def first_line(self) -> int:
@@ -95,6 +98,8 @@ def number_columns(rows: Sequence[Row], width: int) -> list[int]:
 
 def find_layout(file: str, rows: Sequence[Row], options: TableOptions) -> Layout:
     """`rows` are the sheet's first rows that are not blank."""
+    preamble = _preamble(rows) if options.header is not False else 0
+    above, rows = [(row, "a title or comment") for row in rows[:preamble]], rows[preamble:]
     width = usual_width(rows)
     if width > MOST_COLUMNS:
         raise BadInputError(f"{file} has {width:,} columns, and the limit is {MOST_COLUMNS:,}")
@@ -105,7 +110,7 @@ def find_layout(file: str, rows: Sequence[Row], options: TableOptions) -> Layout
     if len(rows) == 1 and not numeric:
         raise NoRowsError(f"{file} has no rows of numbers, only the line {rows[0].quote()}")
     at = _find_header(rows, first, width, numeric, options.header)
-    above = [(row, "a title or comment") for row in rows[: at or 0]]
+    above += [(row, "a title or comment") for row in rows[: at or 0]]
     start = 0 if at is None else at + 1
     while start < first and _is_remark(rows[start], width, numeric, at is not None):
         above.append((rows[start], "a title or comment" if at is None else "a row of units"))
@@ -113,7 +118,28 @@ def find_layout(file: str, rows: Sequence[Row], options: TableOptions) -> Layout
     if start >= len(rows):
         raise NoRowsError(f"{file} has no rows of numbers")
     sample = [row for row in rows[start:] if len(row.cells) >= width and not row.is_comment]
-    return _with_columns(width, None if at is None else rows[at], above, sample, options)
+    layout = _with_columns(width, None if at is None else rows[at], above, sample, options)
+    if options.header is None and at is None:
+        return replace(layout, guess=f"Line {rows[start].line} was read as data; set `header` if it names the columns")
+    if options.header is None and at is not None and any(map(is_number, _at(rows[at], numeric))):
+        return replace(layout, guess=f"Line {rows[at].line} was read as the header; set `header` off if it is data")
+    return layout
+
+
+def _preamble(rows: Sequence[Row]) -> int:
+    """How many rows of keys and values an instrument or a bank has put above a blank line and a header."""
+    for at, row in enumerate(rows[1 : min(100, len(rows) // 2)], 1):
+        before = rows[at - 1]
+        if before.filled > 2 or not is_text(before.cells[0]):
+            break
+        is_header = row.filled > 1 and not any(map(is_number, row.cells)) and row.cells != rows[0].cells
+        if row.line > before.line + 1 and is_header and any(map(is_number, rows[at + 1].cells)):
+            return at if any(is_number(cell) for other in rows[:at] for cell in other.cells) else 0
+    return 0
+
+
+def _is_sparse(cells: Sequence[str]) -> bool:
+    return 5 * sum(bool(cell.strip()) for cell in cells) < len(cells)
 
 
 def exact_layout(file: str, header: Row, rows: Sequence[Row]) -> Layout:
@@ -137,6 +163,9 @@ def _with_columns(
     # A separator at the end of each line makes a column with no name and no cells.
     while len(columns) > 1 and not names[len(columns) - 1] and not "".join(by_column[len(columns) - 1]).strip():
         columns.pop()
+    for column, name, cells in zip(columns, names, by_column, strict=False):
+        if header and not name and column.type == "number" and _is_sparse(cells):
+            columns[column.index] = replace(column, type="aside")
     return Layout(width, columns, header, above, sample, exact)
 
 
@@ -161,7 +190,8 @@ def _is_remark(row: Row, width: int, numeric: Sequence[int], headed: bool) -> bo
     ]
     is_short = len(row.cells) < width - 1
     is_title = is_short or (row.filled == 1 and is_text(row.cells[0]) and (len(row.cells) < width or not headed))
-    has_words = is_title or (any(map(is_text, cells)) and not (named and headed))
+    has_errors = any(map(_SPREADSHEET_ERROR.fullmatch, cells))
+    has_words = is_title or (any(map(is_text, cells)) and not (named and headed) and not has_errors)
     ruled = bool(re.fullmatch(r"[\s:=-]+", "".join(row.cells)))
     return row.is_comment or ruled or (has_words and (not any(map(is_number, cells)) or is_short))
 
@@ -172,12 +202,13 @@ def _find_header(rows: Sequence[Row], first: int, width: int, numeric: Sequence[
         return None
     best, most = None, 0
     # A table need not start in the first column, or reach the last.
-    in_use = sum(any("".join(row.cells[at : at + 1]).strip() for row in rows[first:]) for at in range(width))
+    body = [row.cells for row in rows[first:]]
+    in_use = sum(not _is_sparse(["".join(cells[at : at + 1]) for cells in body]) for at in range(width))
     for at, row in enumerate(rows[:first]):
         # R leaves out the name of its column of row names, and a trailing separator may be missing or extra.
         fits = row.filled <= width + row.is_comment and len(row.cells) >= (width - 1 if width > 2 else width)
         cells = _at(row, numeric) if len(row.cells) >= width else row.cells
-        named = 2 * sum(map(is_text, cells)) > sum(map(is_number, cells)) or _is_scale(row, rows[first:])
+        named = 2 * sum(map(is_text, cells)) > sum(map(is_number, cells)) or is_scale(row.cells, body)
         score = 2 * min(row.filled, width) - row.is_comment
         if (
             fits
@@ -186,36 +217,9 @@ def _find_header(rows: Sequence[Row], first: int, width: int, numeric: Sequence[
             and score > most
         ):
             best, most = at, score
-    if best is None and first < len(rows) and (told or _is_scale(rows[first], rows[first + 1 :])):
+    if best is None and first < len(rows) and (told or is_scale(rows[first].cells, body[1:])):
         return first
     return best
-
-
-def _is_scale(row: Row, below: Sequence[Row]) -> bool:
-    """Whether a row of numbers names the columns: years, wavelengths, or pandas's 0, 1, 2."""
-    at = [index for index, cell in enumerate(row.cells) if is_number(cell)]
-
-    def values(row: Row) -> list[float]:
-        return [value for cell in _at(row, at) if (value := readings(cell).point) is not None]
-
-    def rises(row: Row) -> bool:
-        return len(values(row)) == len(at) and all(a < b for a, b in pairwise(values(row)))
-
-    def years(row: Row) -> bool:
-        return bool(values(row)) and all(1800 <= value < 2200 for value in values(row))
-
-    if len(at) < 2 or not below or not rises(row):
-        return False
-    if len(at) >= 10 and len(below) >= 3 and not any(map(rises, below)):
-        return True
-    if not all(cell.strip().isdecimal() for cell in _at(row, at)):
-        return False
-    if years(row):
-        return not any(map(years, below))
-    if values(row)[0] > 1 or values(row)[-1] - values(row)[0] != len(at) - 1:
-        return False
-    fractions = len(below) >= 10 and not any(cell.strip().isdecimal() for other in below for cell in _at(other, at))
-    return fractions or not row.cells[0].strip()
 
 
 def _names(header: Row | None, width: int, by_column: Sequence[Sequence[str]]) -> list[str]:

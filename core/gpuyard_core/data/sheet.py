@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gpuyard_core.data.cells import Mark, is_number, readings
-from gpuyard_core.data.footer import is_footnote, summarises, summary_label
+from gpuyard_core.data.footer import has_subtotals, is_footnote, is_subtotal, summarises, summary_label
 from gpuyard_core.data.gathering import Gatherer
 from gpuyard_core.data.layout import Layout, Row
 from gpuyard_core.data.matrix import Matrix
@@ -33,6 +33,7 @@ class Sheet:
         self.layout, self.gatherer, self._usual_mark = layout, gatherer, usual_mark
         self._notes: list[str] = []
         self._left_out = 0
+        self.has_subtotals = not layout.exact and has_subtotals(layout, usual_mark)
         self._note(layout.above)
 
     def parse(self, rows: Iterable[Row]) -> Chunk:
@@ -69,7 +70,11 @@ class Sheet:
             else:
                 self.add(self.parse([row]))
         more = self._left_out - len(self._notes)
-        notes = [*self._notes, *([f"{counted(more, 'more such line')} left out"] if more else [])]
+        notes = [
+            *filter(None, [layout.guess]),
+            *self._notes,
+            *([f"{counted(more, 'more such line')} left out"] if more else []),
+        ]
         return self.gatherer.matrix(format_, layout.is_named, notes)
 
     def _clutter(self, row: Row) -> str | None:
@@ -79,8 +84,10 @@ class Sheet:
             return None
         if not row.filled:
             return "blank"
-        if layout.header and row.cells == layout.header.cells:
+        if layout.header and [row.cells[0].lstrip("\ufeff"), *row.cells[1:]] == layout.header.cells:
             return "the header again"
+        if self.has_subtotals and is_subtotal(row):
+            return "a subtotal"
         if row.is_comment and (
             len(row.cells) != layout.width or not any(is_number(row.cells[c.index]) for c in self.gatherer.used)
         ):

@@ -21,7 +21,7 @@ class Text:
             sample = sample[:-2]
         decoded = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1).best()
         if decoded is None or re.search(r"[\x00-\x08\x0e-\x19]", str(decoded)):
-            raise source.foreign("is not text")
+            raise source.foreign("is not text in UTF-8, UTF-16 or Windows-1252")
         text = io.StringIO(str(decoded).lstrip("\ufeff"), newline=None).read()
         self.source, self.name, self._encoding = source, source.name, decoded.encoding
         # Its first whole lines.
