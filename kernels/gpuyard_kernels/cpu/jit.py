@@ -2,7 +2,8 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -17,7 +18,8 @@ _njit: Any = numba.njit
 
 def _digest_sources() -> str:
     package = Path(__file__).parent.parent
-    sources = [*package.glob("**/cpu/*.py"), *package.glob("*/rounding.py")]
+    sources = [*package.glob("**/cpu/*.py"), *package.glob("*/rounding.py"), *package.glob("*/space.py")]
+    sources.append(package / "checks.py")
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()[:12]
 
 
@@ -44,3 +46,15 @@ def reduction(function: Function) -> Function:
     """As `inlined`, but its sums may be split over vector lanes. The order is fixed when it is compiled."""
     options = {"no_cpython_wrapper": True, "forceinline": True, "fastmath": {"reassoc", "nsz"}}
     return cast(Function, _njit(**_OPTIONS, **options)(function))
+
+
+@contextlib.contextmanager
+def single_threaded_blas() -> Iterator[None]:
+    """For the first compiled call: Numba loads SciPy's OpenBLAS, which would start a pool that no kernel uses."""
+    was_set = "OPENBLAS_NUM_THREADS" in os.environ
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        yield
+    finally:
+        if not was_set:
+            del os.environ["OPENBLAS_NUM_THREADS"]

@@ -49,7 +49,8 @@ class Emitter:
 
     def __init__(self, context: Any, builder: Any, signature: Any, arguments: Sequence[Value]) -> None:
         self.b = builder
-        self.has_avx512 = "+avx512f" in context.codegen().magic_tuple()[2]
+        features = context.codegen().magic_tuple()[2]
+        self.has_avx512, self._has_halves = "+avx512f" in features, "+f16c" in features
         self.arguments = [
             context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
             for kind, value in zip(signature.args, arguments, strict=True)
@@ -91,6 +92,23 @@ class Emitter:
         if mask is None:
             return self.b.load(place, align=1)
         return self.call(f"llvm.masked.load.{_suffix(kind)}.p0", kind, place, I32(1), mask, ir.Constant(kind, None))
+
+    def as_floats(self, vector: Value) -> Value:
+        """From a vector of unsigned bytes, or of the bits of float16s. Floats stay as they are."""
+        b, lanes = self.b, vector.type.count
+        floats, words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
+        if not isinstance(vector.type.element, ir.IntType):
+            return vector
+        if vector.type.element == I8:
+            return b.uitofp(vector, floats)
+        if self._has_halves:
+            return b.fpext(b.bitcast(vector, ir.VectorType(ir.HalfType(), lanes)), floats)
+        # LLVM would call a library that may be missing. The bits only have to move, and the exponent be rebased.
+        bits = b.and_(b.shl(b.sext(vector, words), self.splat(I32(13), lanes)), self.splat(I32(-0x70002000), lanes))
+        top = self.splat(I32(0x0F800000), lanes)
+        special = b.bitcast(b.or_(bits, self.splat(I32(0x7F800000), lanes)), floats)
+        finite = b.fmul(b.bitcast(bits, floats), self.splat(F32(2.0**112), lanes))
+        return b.select(b.icmp_signed("==", b.and_(bits, top), top), special, finite)
 
     def store(self, vector: Value, pointer: Value, index: Value | int) -> None:
         self.b.store(vector, self.b.bitcast(self.at(pointer, index), vector.type.as_pointer()), align=1)
@@ -151,6 +169,17 @@ def pick_where_at_most(_: Any, lows: Any, highs: Any, count: Any, values: Any, o
     return types.int64(lows, highs, types.int64, values, out), emit
 
 
+@intrinsic
+def half_value(_: Any, bits: Any) -> Any:
+    """The float16 with these bits."""
+
+    def emit(*site: Any) -> Value:
+        e = Emitter(*site)
+        return e.b.extract_element(e.as_floats(e.splat(e.arguments[0], 1)), I32(0))
+
+    return types.float32(types.uint16), emit
+
+
 def _pointer_to(element: Any) -> Callable[..., Any]:
     def pointer(_: Any, address: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
@@ -163,3 +192,5 @@ def _pointer_to(element: Any) -> Callable[..., Any]:
 
 floats_at = _pointer_to(types.float32)
 doubles_at = _pointer_to(types.float64)
+halves_at = _pointer_to(types.uint16)
+bytes_at = _pointer_to(types.uint8)

@@ -10,18 +10,26 @@ from gpuyard_kernels.arrays import Doubles
 from gpuyard_kernels.checks import MAX_MAGNITUDE, check_real
 from gpuyard_kernels.checks import float_type_for as float_type_for
 from gpuyard_kernels.errors import BadInputError
-from gpuyard_kernels.kmeans.device import LEAST_WEIGHT
+from gpuyard_kernels.kmeans.device import LEAST_WEIGHT, onto_sphere
 from gpuyard_kernels.memory import Budget
 from gpuyard_kernels.settings import to_host_array
 
 # Rows of per-row state that the host works on at a time. It is fixed, so that the order of a sum is too.
 CHUNK_ROWS = 2**16
+# The most that the host holds for each value of a centroid, in all its copies and sums.
+CENTROID_BYTES = 80
 
 
 def check_tolerance(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise BadInputError(f"tolerance must be a finite number of at least 0, not {value!r}")
     return float(value)
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise BadInputError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
 
 
 def check_finite(name: str, values: Any, shape: tuple[int, ...]) -> Doubles:
@@ -35,6 +43,16 @@ def check_finite(name: str, values: Any, shape: tuple[int, ...]) -> Doubles:
     if bad.size:
         raise BadInputError(f"{name} must be finite and within {MAX_MAGNITUDE:g}, but one has {bad[0]}")
     return copy
+
+
+def check_directions(name: str, centroids: Doubles, scale: Doubles) -> Doubles:
+    """Stretched to length 1, for cosine. One that has it already keeps its bits, and so its ties."""
+    stretched = centroids.copy()
+    if not (aimed := onto_sphere(stretched, scale)).all():
+        raise BadInputError(f"{name} need a direction for cosine, but number {aimed.argmin()} is all zeros")
+    already = (np.abs(stretched - centroids) <= 1e-13 * np.abs(centroids)).all(axis=1)
+    stretched[already] = centroids[already]
+    return stretched
 
 
 def check_weights(values: Any, rows: int, budget: Budget) -> tuple[Doubles, float]:

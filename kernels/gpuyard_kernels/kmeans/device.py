@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpuyard_kernels.arrays import Doubles, Flags, Floats, Ints, Longs
 
 HAS_NAN = 1
 HAS_INFINITY = 2
 LEAST_WEIGHT = 2.0**-64
+# The square of a shorter vector underflows, so under cosine it counts as zero.
+LEAST_LENGTH = 1e-150
 
 Algorithm = Literal["auto", "lloyd", "yinyang"]
 
@@ -53,6 +56,15 @@ class Frame:
     weights: Doubles | None = None  # 0, or from LEAST_WEIGHT to 1; a row of weight 0 is labelled but pulls nothing
     stretch: Doubles | None = None  # for cosine: what gives `row / scale` length 1; 0 for a skipped row
     spherical: bool = False  # whether each mean is stretched likewise; one of length 0 leaves its centroid in place
+
+
+def onto_sphere(points: Doubles, scale: Doubles) -> NDArray[np.bool_]:
+    """Stretch in place each point that has a direction, so that `point / scale` has length 1. Says which have one."""
+    scaled = points / scale
+    lengths = np.sqrt(np.einsum("ij,ij->i", scaled, scaled))
+    aimed: NDArray[np.bool_] = lengths >= LEAST_LENGTH
+    points /= np.where(aimed, lengths, 1)[:, None]
+    return aimed
 
 
 class Seeds(NamedTuple):

@@ -1,23 +1,21 @@
-"""The public calls."""
+"""The door of a fit."""
 
-import os
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from typing import Any, Literal
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from gpuyard_kernels.arrays import Doubles
 from gpuyard_kernels.checks import check_choice, check_whole
-from gpuyard_kernels.cuda import card
+from gpuyard_kernels.cpu.jit import single_threaded_blas
 from gpuyard_kernels.errors import BadInputError
-from gpuyard_kernels.kmeans import checks, lloyd, seeding
-from gpuyard_kernels.kmeans.cpu.table import CpuTable
-from gpuyard_kernels.kmeans.cuda import table as cuda_table
-from gpuyard_kernels.kmeans.device import Algorithm, Table
-from gpuyard_kernels.kmeans.survey import survey
-from gpuyard_kernels.settings import Precision, Settings, check_settings, open_points
+from gpuyard_kernels.kmeans import checkpoint, checks, survey
+from gpuyard_kernels.kmeans.device import Algorithm, Frame
+from gpuyard_kernels.kmeans.opening import open_table
+from gpuyard_kernels.kmeans.run import Init, OnCheckpoint, OnIteration, Run
+from gpuyard_kernels.settings import Device, Metric, Precision, Settings, check_settings, open_points
 
 
 @dataclass(frozen=True)
@@ -26,8 +24,8 @@ class Fit:
 
     centroids: Any  # (clusters, columns) float64, in the units of the points
     labels: Any  # int32: each row's nearest centroid, or -1 for a skipped row
-    inertia: float  # the sum of the squared distances to the centroids, after standardizing
-    mean_distance: float
+    inertia: float  # the weighted sum of the squared distances to the centroids, after standardizing
+    mean_distance: float  # weighted too
     iterations: int
     converged: bool
     center: Doubles  # the columns' means
@@ -39,93 +37,109 @@ def fit(
     points: Any,
     clusters: int,
     *,
-    init: Literal["kmeans++", "random"] = "kmeans++",
+    init: Init = "kmeans++",
     centroids: Any = None,
+    weights: Any = None,
+    restarts: int = 1,
+    refine: bool | None = None,
     max_iter: int = 300,
     tolerance: float = 1e-4,
-    seed: int | None = None,
-    standardize: bool = False,
-    missing: Literal["skip", "mean", "fail"] = "skip",
-    device: Literal["cpu", "gpu"] | None = None,
-    threads: int | None = None,
+    metric: Metric = "l2",
     algorithm: Algorithm = "auto",
     precision: Precision = "fp32",
-    cards: Any = None,
+    seed: int | None = None,
+    standardize: bool = False,
+    missing: survey.Missing = "skip",
+    device: Device | None = None,
+    threads: int | None = None,
+    cards: Sequence[int] | None = None,
     memory: int | None = None,
     card_memory: int | None = None,
-    on_iteration: lloyd.Progress | None = None,
+    on_iteration: OnIteration | None = None,
+    on_checkpoint: OnCheckpoint | None = None,
+    resume: Mapping[str, Any] | None = None,
 ) -> Fit:
-    """Cluster the rows of `points`, which are never modified.
+    """Cluster the rows of `points`, which are never modified. docs/kernels.md describes each parameter.
 
-    The fit starts from `centroids` if they are given, else as `init` says. It stops after `max_iter` iterations,
-    or once the centroids' squared moves sum to at most `tolerance` times the mean variance of the columns.
-    `standardize` divides each column by its standard deviation. `missing` says what a NaN does: its row is
-    skipped, it counts as its column's mean, or the fit fails. `device` defaults to where `points` live, and
-    `threads` to the cores that this process may use. `on_iteration(iteration, moved_rows, shift)` follows the fit.
+    The fit starts from `centroids` if they are given, else as `init` says. `refine`, which is on unless they are
+    given, first moves centroids from where they help least to where the error is largest. The fit stops after
+    `max_iter` iterations, or once the centroids' squared moves sum to at most `tolerance` times the mean variance of
+    the columns. `memory` and `card_memory` are bytes. `on_iteration(iteration, moved_rows, shift)` follows the fit.
+    `on_checkpoint(save)` comes next; during it, `save()` gives what `resume` takes in a call that is otherwise the same.
 
     Raises BadInputError for data or parameters that cannot be used, and CudaError if a card was asked for and
     cannot be had.
     """
-    clusters = check_whole("clusters", clusters, 1)
-    max_iter = check_whole("max_iter", max_iter, 1)
-    settings = check_settings(points, device, precision, threads, cards, memory, card_memory)
-    rng = np.random.default_rng(None if seed is None else check_whole("seed", seed, 0))
-    tolerance = checks.check_tolerance(tolerance)
-    check_choice("init", init, "kmeans++", "random")
+    clusters, restarts = check_whole("clusters", clusters, 1), check_whole("restarts", restarts, 1)
+    max_iter, tolerance = check_whole("max_iter", max_iter, 1), checks.check_tolerance(tolerance)
+    seed = secrets.randbits(63) if seed is None else check_whole("seed", seed, 0)
+    check_choice("init", init, "kmeans++", "afkmc2", "random")
+    check_choice("metric", metric, "l2", "cosine")
+    check_choice("algorithm", algorithm, "auto", "lloyd", "yinyang")
     check_choice("missing", missing, "skip", "mean", "fail")
-    points = open_points("the data", points, settings)
-    if clusters > len(points):
-        raise BadInputError(f"{clusters:,} clusters is more than the {len(points):,} rows of the data")
+    refine = centroids is None if refine is None else checks.check_flag("refine", refine)
+    standardize = checks.check_flag("standardize", standardize)
+    settings = check_settings(points, device, precision, threads, cards, memory, card_memory)
+    points, budget = open_points("the data", points, settings), settings.budget
+    rows, columns = points.shape
+    if clusters > rows:
+        raise BadInputError(f"{clusters:,} clusters is more than the {rows:,} rows of the data")
+    start = None if centroids is None else checks.check_finite("the starting centroids", centroids, (clusters, columns))
+    progress = checkpoint.Progress(seed)
+    if resume is not None:
+        progress = checkpoint.load(resume, (rows, columns), clusters, restarts)
+    budget.reserve(checks.CENTROID_BYTES * clusters * columns)
+    if budget.room < 0:
+        settings.note(f"{clusters:,} centroids of {columns:,} columns may need more memory than the limit allows.")
+    weights, unit = (None, 1.0) if weights is None else checks.check_weights(weights, rows, budget)
 
-    with _open_table(points, settings, algorithm) as table:
-        start = None if centroids is None else checks.check_finite("centroids", centroids, (clusters, table.columns))
-        frame = survey(table, clusters, start, missing, standardize)
-        engine = table.engine(frame, clusters)
-        if start is None and init == "random":
-            start = seeding.random_rows(table, frame, clusters, rng)
-        elif start is None:
-            start = seeding.kmeans_plus_plus(table, frame, engine, clusters, rng)
-        engine.start(start)
-        iterations, converged = lloyd.iterate(table, frame, engine, max_iter, tolerance, on_iteration)
-        totals = engine.measure()
-        return Fit(
-            *engine.results(),
-            inertia=totals.squared_distance / frame.zoom / frame.zoom,
-            mean_distance=totals.distance / frame.zoom / frame.usable_rows,
-            iterations=iterations,
-            converged=converged,
-            center=frame.center,
-            scale=frame.scale,
-            notes=settings.notes,
+    samples = refine or (start is None and init != "random")
+    for_table, for_samples = _share_card_memory(settings) if samples else (settings, settings)
+    with open_table(points, for_table, algorithm) as table:
+        frame = survey.survey(table, start if metric == "l2" else None, missing, standardize, budget)
+        if metric == "cosine":
+            frame = survey.for_cosine(table, frame, missing, budget)
+            start = None if start is None else checks.check_directions("the starting centroids", start, frame.scale)
+        frame, mass = (frame, frame.usable_rows) if weights is None else survey.with_weights(frame, weights, budget)
+        _check_enough_rows(frame, rows, clusters)
+        run = Run(
+            table, frame, for_samples, clusters, start, init, refine, max_iter, tolerance, on_iteration, on_checkpoint
+        )
+        engine, totals, best = run.best_of(restarts if samples or start is None else 1, progress)
+        found, labels = engine.results()
+    if budget.streamed:
+        settings.note(f"The data streamed from disk, to stay within {(memory or 0) / 2**20:,.0f} MiB of memory.")
+    inertia = totals.squared_distance / frame.zoom / frame.zoom * unit
+    summary = (inertia, totals.distance / mass / frame.zoom, best.iterations, best.converged)
+    return Fit(found, labels, *summary, frame.center, frame.scale, settings.notes)
+
+
+def _share_card_memory(settings: Settings) -> tuple[Settings, Settings]:
+    if settings.card_memory is None:
+        return settings, settings
+    quarter = max(settings.card_memory // 4, 1)
+    return replace(settings, card_memory=3 * quarter), replace(settings, card_memory=quarter)
+
+
+def _check_enough_rows(frame: Frame, rows: int, clusters: int) -> None:
+    if clusters > frame.usable_rows:
+        need = "no missing value" + ", a direction" * frame.spherical + ", some weight" * (frame.weights is not None)
+        raise BadInputError(
+            f"{clusters:,} clusters is more than the {frame.usable_rows:,} rows that have {need} "
+            f"({rows - frame.usable_rows:,} were skipped)"
         )
 
 
-@contextmanager
-def _open_table(points: Any, settings: Settings, algorithm: Algorithm) -> Iterator[Table]:
-    if settings.device == "cpu":
-        with closing(CpuTable(points, settings.threads)) as on_host:
-            yield on_host
-    elif hasattr(cuda_table, "open_table"):
-        with cuda_table.open_table(points, settings, algorithm) as table:
-            yield table
-    else:
-        with card.open_card(points) as one, closing(cuda_table.CudaTable(one, points)) as on_card:
-            yield on_card
-
-
 def warm() -> None:
-    """Load all the CPU code that `fit` can call, compiling it if the disk cache lacks it.
+    """Load all the CPU code that `fit` and `predict` can call, compiling it if the disk cache lacks it.
 
     Starts no thread and leaves CUDA alone, so the process can be forked afterwards.
     """
-    # Numba loads SciPy's OpenBLAS if it is installed, which would start a pool that no fit uses.
-    was_set = "OPENBLAS_NUM_THREADS" in os.environ
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    try:
-        # Every input reaches the kernels as the same types, so one fit that is large enough to sample loads them all.
-        points = np.random.default_rng(0).random((10_000, 32))
-        points[0, 0] = np.nan
+    # Every input reaches the kernels as the same types, so three fits that take every turn load them all.
+    points = np.random.default_rng(0).random((9000, 32))
+    points[0, 0] = np.nan
+    with single_threaded_blas():
         fit(points, 17, max_iter=2, seed=0, threads=1)
-    finally:
-        if not was_set:
-            del os.environ["OPENBLAS_NUM_THREADS"]
+        fit(points[:99], 2, init="afkmc2", metric="cosine", precision="fp16", max_iter=1, seed=0, threads=1)
+        # The far row leaves its first cluster, whose sums must then be made afresh.
+        fit([[1e20], [0], [1], [1.6e20]], 2, centroids=[[0], [3e20]], threads=1)

@@ -1,57 +1,67 @@
 """Lloyd's iteration, for any engine: when to stop, and what becomes of a cluster with no rows."""
 
 import math
-from collections.abc import Callable
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Floats, Longs
-from gpuyard_kernels.kmeans.device import Engine, Frame, Table
+from gpuyard_kernels.kmeans.checks import CHUNK_ROWS
+from gpuyard_kernels.kmeans.device import Engine, Frame, Step, Table
+from gpuyard_kernels.kmeans.picking import largest, weighted_chunks
 from gpuyard_kernels.kmeans.survey import take_filled
+from gpuyard_kernels.memory import Budget
 
-Progress = Callable[[int, int, float], object]
-_CHUNK = 2**20
+
+@dataclass
+class Course:
+    """All that the next iteration needs besides the centroids."""
+
+    iteration: int = 0
+    converged: bool = False
+    error_at_reseeding: float = math.inf
+    reseeded: bool = False
+    labels_digest: int = -1  # of the last iteration, if a checkpoint came between it and the next
 
 
 def iterate(
-    table: Table, frame: Frame, engine: Engine, max_iter: int, tolerance: float, on_iteration: Progress | None
-) -> tuple[int, bool]:
-    """Leave the engine with its last centroids and their labels. Returns the iterations, and if they converged."""
-    error_at_reseeding = math.inf
-    iteration, converged, settled = 0, False, False
-    while iteration < max_iter and not converged:
-        iteration += 1
+    table: Table, frame: Frame, engine: Engine, course: Course, max_iter: int, tolerance: float, budget: Budget
+) -> Iterator[Step]:
+    """Carry `course` on, and give each step. The engine is left with its last centroids, but not their labels."""
+    while course.iteration < max_iter and not course.converged:
+        course.iteration += 1
         step = engine.advance()
-        reseeded = False
+        # After a resume the sums are new, and differ in their last bits even if no row has moved.
+        if course.labels_digest >= 0 and not course.reseeded and course.labels_digest == digest_labels(engine, budget):
+            step = step._replace(shift=0.0)
+        course.labels_digest, course.reseeded = -1, False
         if step.empty_clusters:
             # With fewer distinct rows than clusters some must stay empty, so reseed only while that helps.
             error = engine.measure().squared_distance
-            if 0 < error < error_at_reseeding:
-                _reseed(table, frame, engine)
-                error_at_reseeding, reseeded = error, True
-        settled = step.moved_rows == 0 and step.shift == 0 and not reseeded
-        converged = not reseeded and step.shift <= tolerance * frame.variance
-        if on_iteration is not None:
-            on_iteration(iteration, step.moved_rows, step.shift / frame.zoom / frame.zoom)
-    if not settled:
-        engine.assign()
-    return iteration, converged
+            if 0 < error < course.error_at_reseeding:
+                _reseed(table, frame, engine, budget)
+                course.error_at_reseeding, course.reseeded = error, True
+        course.converged = not course.reseeded and step.shift <= tolerance * frame.variance
+        yield step
 
 
-def _reseed(table: Table, frame: Frame, engine: Engine) -> None:
+def digest_labels(engine: Engine, budget: Budget) -> int:
+    labels, digest = engine.labels(), 0
+    for chunk in budget.windows(labels, step=CHUNK_ROWS):
+        digest = zlib.crc32(labels[chunk].data, digest)
+    return digest
+
+
+def _reseed(table: Table, frame: Frame, engine: Engine, budget: Budget) -> None:
     """Put the empty clusters on the rows that are farthest from their centroids, no two on equal rows."""
-    empty = engine.empty_clusters()
-    rows = _farthest(engine.distances(), min(4 * len(empty), frame.usable_rows))
-    places = take_filled(table, frame, rows)
-    distinct = np.array(list({place.tobytes(): place for place in places}.values())[: len(empty)])
+    empty, distances = engine.empty_clusters(), engine.distances()
+    chunks = weighted_chunks(frame, table.rows, budget, distances)
+    rows = largest(((chunk, np.where(weights, distances[chunk], 0)) for chunk, weights in chunks), 4 * len(empty))
+    places: dict[bytes, None] = {}
+    for start in range(0, len(rows), len(empty)):
+        if len(places) < len(empty):
+            taken = take_filled(table, frame, rows[start : start + len(empty)], budget)
+            places.update(dict.fromkeys(place.tobytes() for place in taken))
+    distinct = np.frombuffer(bytearray().join(places)).reshape(-1, table.columns)[: len(empty)]
     engine.relocate(empty[: len(distinct)], distinct)
-
-
-def _farthest(distances: Floats, count: int) -> Longs:
-    rows = np.empty(0, np.int64)
-    for start in range(0, len(distances), _CHUNK):
-        chunk = distances[start : start + _CHUNK]
-        cut = max(len(chunk) - count, 0)
-        rows = np.concatenate([rows, start + np.flatnonzero(chunk >= np.partition(chunk, cut)[cut])])
-        rows = rows[np.argsort(-distances[rows], kind="stable")[:count]]
-    return rows

@@ -1,91 +1,102 @@
-"""Where a fit starts: random rows, or greedy k-means++ on a sample that does not overlook far-off rows."""
+"""Where a fit starts: random rows, or seeds from a sample by greedy k-means++ or AFK-MC²."""
+
+import math
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, ceil_div
-from gpuyard_kernels.kmeans.cpu.merge import average_rows, join_cheapest
+from gpuyard_kernels.arrays import Doubles, Ints, Longs, ceil_div
+from gpuyard_kernels.kmeans.cpu.chains import run_chains
+from gpuyard_kernels.kmeans.cpu.merge import Clusters, join_cheapest, summarize
 from gpuyard_kernels.kmeans.device import Engine, Frame, Table
+from gpuyard_kernels.kmeans.picking import largest, weighted_chunks
+from gpuyard_kernels.kmeans.sample import TRIALS, Sample
 from gpuyard_kernels.kmeans.survey import take_filled
+from gpuyard_kernels.memory import Budget
 
-# Candidates tried for each seed; both paths compute them eight at a time.
-_TRIALS = 8
-# Joining spare seeds takes about clusters^2 * columns steps on one core of the host.
-_MAX_JOINING_WORK = 2**32
-_ROWS_PER_CLUSTER = 16
-_LEAST_SAMPLE = 8192
-# A sample of the first size stays in a core's cache, and so costs little; the second size caps its memory.
-_CHEAP_VALUES, _SAMPLE_VALUES = 2**18, 2**24
-_CHUNK = 2**16
+ROWS_PER_CLUSTER = 16
+# Past this many rows * seeds * columns, k-means++ cuts the sample into cells and seeds each on its own.
+_WHOLE_SAMPLE_WORK = 2**29
+_LEAST_SEEDS_PER_CELL = 128
+_CHAIN_LENGTH = 200
+_CHAINS_PER_BATCH = 64
 
 
-def random_rows(table: Table, frame: Frame, clusters: int, rng: np.random.Generator) -> Doubles:
-    return take_filled(table, frame, _uniform_sample(frame, clusters, rng))
+def random_rows(table: Table, frame: Frame, clusters: int, budget: Budget, rng: np.random.Generator) -> Doubles:
+    """Distinct rows, each as likely as its weight: the first to ring, if that is the rate of its clock."""
+    chunks = weighted_chunks(frame, table.rows, budget)
+    rates = ((chunk, weights / (rng.standard_exponential(len(weights)) + 1e-200)) for chunk, weights in chunks)
+    return take_filled(table, frame, np.sort(largest(rates, clusters)), budget)
 
 
-def kmeans_plus_plus(table: Table, frame: Frame, engine: Engine, clusters: int, rng: np.random.Generator) -> Doubles:
-    affordable = max(_SAMPLE_VALUES // table.columns, frame.usable_rows // 8, 4 * clusters)
-    wanted = max(_ROWS_PER_CLUSTER * clusters, _LEAST_SAMPLE, _CHEAP_VALUES // max(table.columns, 8))
-    size = min(wanted, affordable)
-    if frame.usable_rows <= size:
-        rows, weights = _uniform_sample(frame, frame.usable_rows, rng), np.ones(frame.usable_rows, np.float32)
+def kmeans_plus_plus(sample: Sample, clusters: int, rng: np.random.Generator) -> Doubles:
+    """Greedy choices cannot be taken back. Choosing too many and joining the least useful undoes the poor ones."""
+    size, columns = sample.points.shape
+    count = max(min(clusters + ceil_div(clusters, 2), size), clusters)
+    engine = sample.table.engine(sample.frame, 1)
+    work = size * count * (columns + 8)
+    cells = min(ceil_div(4 * work, _WHOLE_SAMPLE_WORK), count // _LEAST_SEEDS_PER_CELL, math.isqrt(count))
+    if work <= _WHOLE_SAMPLE_WORK or cells < 2 or count > size:
+        seeds, owners = _choose(sample, engine, np.arange(size), count, rng)
     else:
-        # A uniform sample misses a small, distant cluster. Rough seeds show which rows those are.
-        rows = _uniform_sample(frame, max(size // 8, clusters), rng)
-        rough = engine.choose_seeds(rows, np.ones(len(rows), np.float32), rng.random((clusters, _TRIALS)))
-        engine.start(take_filled(table, frame, rows[rough.positions]))
+        seeds, owners = _choose_by_cell(sample, engine, cells, count, rng)
+    means, masses, _ = summarize(sample.points, sample.weights, owners, count)
+    means[masses == 0] = sample.points[seeds[masses == 0]]
+    return join_cheapest(means, masses, clusters)
+
+
+def _choose(sample: Sample, engine: Engine, rows: Longs, count: int, rng: np.random.Generator) -> tuple[Longs, Ints]:
+    seeds = engine.choose_seeds(rows, sample.weights[rows].astype(np.float32), rng.random((count, TRIALS)))
+    return rows[seeds.positions], seeds.owners
+
+
+def _choose_by_cell(
+    sample: Sample, engine: Engine, cells: int, count: int, rng: np.random.Generator
+) -> tuple[Longs, Ints]:
+    _, cell_of = _choose(sample, engine, np.arange(len(sample.points)), cells, rng)
+    sizes = np.bincount(cell_of, minlength=cells)
+    shares = _share_out(summarize(sample.points, sample.weights, cell_of, cells), sizes, count)
+    seeds, owners, done = np.empty(count, np.int64), np.empty(len(cell_of), np.int32), 0
+    for rows, share in zip(np.split(np.argsort(cell_of, kind="stable"), np.cumsum(sizes)[:-1]), shares, strict=True):
+        if share:
+            seeds[done : done + share], nearest = _choose(sample, engine, rows, share, rng)
+            owners[rows] = done + nearest
+            done += share
+    return seeds, owners
+
+
+def _share_out(cells: Clusters, sizes: Longs, count: int) -> Longs:
+    """Seeds for each cell: at least one, and at most its rows.
+
+    With n seeds in d dimensions a cell's error falls as n^(-2/d), so the best shares go as error^(d/(d+2)).
+    """
+    columns, cell = cells.means.shape[1], np.repeat(np.arange(len(sizes)), sizes)
+    before = np.arange(len(cell)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    claims = np.where(before, (cells.errors ** (columns / (columns + 2)))[cell] / (before + 0.5), np.inf)
+    return np.bincount(cell[np.lexsort((before, -claims))[:count]], minlength=len(sizes))
+
+
+def afk_mc2(sample: Sample, clusters: int, rng: np.random.Generator) -> Doubles:
+    """Each seed ends a short Markov chain whose limit is k-means++'s choice (Bachem et al., 2016).
+
+    Proposals go half by weight and half by error about the first seed. The device measures the sample against each
+    batch of seeds, which leaves the chains only the seeds of their own batch.
+    """
+    size, by_weight = len(sample.points), sample.weights / sample.weights.sum()
+    seeds, closest = np.empty(clusters, np.int64), np.full(size, np.inf)
+    seeds[0], measured, done = rng.choice(size, p=by_weight), 0, 1
+    engine = sample.table.engine(sample.frame, 1)
+    while done < clusters:
+        if measured == 1:
+            engine = sample.table.engine(sample.frame, _CHAINS_PER_BATCH)
+        engine.start(sample.points[seeds[measured:done]].astype(np.float64))
         engine.assign()
         engine.measure()
-        rows, weights = _importance_sample(engine.distances(), engine.labels(), clusters, size, rng)
-
-    # Greedy choices cannot be taken back. Choosing too many and joining the least useful undoes the poor ones.
-    spare = ceil_div(clusters, 2) if clusters**2 * table.columns <= _MAX_JOINING_WORK else 0
-    seeds = engine.choose_seeds(rows, weights, rng.random((clusters + spare, _TRIALS)))
-    means, masses = take_filled(table, frame, rows[seeds.positions]), np.zeros(clusters + spare)
-    step = ceil_div(_CHUNK, table.columns)
-    for piece in (slice(start, start + step) for start in range(0, len(rows), step)):
-        average_rows(take_filled(table, frame, rows[piece]), weights[piece], seeds.owners[piece], means, masses)
-    join_cheapest(means, masses, frame.gain, spare, np.full(len(means), -1), np.zeros(len(means)))
-    return means[masses >= 0]
-
-
-def _uniform_sample(frame: Frame, size: int, rng: np.random.Generator) -> Longs:
-    picks = np.sort(rng.choice(frame.usable_rows, size, replace=False, shuffle=False))
-    if frame.skipped is None:
-        return picks
-    skipped = np.flatnonzero(frame.skipped)
-    usable_before = skipped - np.arange(len(skipped))
-    return picks + np.searchsorted(usable_before, picks, side="right")
-
-
-def _importance_sample(
-    distances: Floats, labels: Ints, clusters: int, size: int, rng: np.random.Generator
-) -> tuple[Longs, Floats]:
-    """A sample of rows, with the weights that undo its bias.
-
-    Half of it goes by squared distance, for the clusters that the rough seeds missed. A quarter is split equally
-    among the rough clusters, for the small ones that they found. The rest is uniform.
-    """
-    chunks = [slice(start, start + _CHUNK) for start in range(0, len(labels), _CHUNK)]
-
-    def squares(chunk: slice) -> Doubles:
-        values = np.maximum(distances[chunk], 0).astype(np.float64)
-        return values * values
-
-    total_square = sum(float(squares(chunk).sum()) for chunk in chunks)
-    members = np.zeros(clusters, np.int64)
-    for chunk in chunks:
-        members += np.bincount(labels[chunk] + 1, minlength=clusters + 1)[1:]
-    by_label = 1 / members.sum() + 1 / (np.count_nonzero(members) * np.maximum(members, 1))
-    by_label = np.append(by_label / 4, 0)  # The last entry is that of label -1.
-    # One mark falls in each of `size` equal stretches of the rows' running importance, which ends at 1.
-    marks = (np.arange(size) + rng.random(size)) / size
-    rows, weights, reached = [], [], 0.0
-    for chunk in chunks:
-        importance = by_label.take(labels[chunk]) + squares(chunk) / (2 * total_square or 1)
-        running = reached + np.cumsum(importance)
-        first, last = np.searchsorted(marks, [reached, running[-1]])
-        hit, times = np.unique(np.searchsorted(running, marks[first:last], side="right"), return_counts=True)
-        rows.append(chunk.start + hit)
-        weights.append(times / importance[hit] / size)
-        reached = running[-1]
-    return np.concatenate(rows), np.concatenate(weights).astype(np.float32)
+        closest = np.minimum(closest, np.square(engine.distances(), dtype=np.float64))
+        if done == 1:
+            errors = by_weight * closest
+            running = np.cumsum(chances := by_weight + errors / (errors.sum() or 1))
+        measured, done = done, min(done + _CHAINS_PER_BATCH, clusters)
+        marks, draws = rng.random((2, done - measured, _CHAIN_LENGTH))
+        proposed = np.searchsorted(running, marks * running[-1])
+        run_chains(sample.points, by_weight / chances, closest, proposed, draws, seeds[measured:done])
+    return sample.points[seeds].astype(np.float64)

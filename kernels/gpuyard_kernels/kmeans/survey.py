@@ -1,36 +1,38 @@
 """A first look at the data: find bad values, and choose the frame in which distances are measured."""
 
 import math
+from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
 from gpuyard_kernels.arrays import Doubles, Flags, Longs
 from gpuyard_kernels.checks import MAX_MAGNITUDE
 from gpuyard_kernels.errors import BadInputError
-from gpuyard_kernels.kmeans.device import HAS_INFINITY, HAS_NAN, Frame, Moments, Table
+from gpuyard_kernels.kmeans.checks import CHUNK_ROWS
+from gpuyard_kernels.kmeans.device import HAS_INFINITY, HAS_NAN, LEAST_LENGTH, Frame, Moments, Table
+from gpuyard_kernels.kmeans.picking import weighted_chunks
 from gpuyard_kernels.kmeans.rounding import TOP_EXPONENT
+from gpuyard_kernels.memory import Budget
 
-_ORIGIN_ROWS = 255
+Missing = Literal["skip", "mean", "fail"]
+_TYPICAL_ROWS = 255
 
 
-def survey(table: Table, clusters: int, start: Doubles | None, missing: str, standardize: bool) -> Frame:
-    origin = _typical_row(table)
-    unit = np.ones(table.columns)
+def survey(table: Table, start: Doubles | None, missing: Missing, standardize: bool, budget: Budget) -> Frame:
+    """The frame of a fit under L2, with no weights."""
+    origin, unit = _medians(table.take(_spaced_rows(table))), np.ones(table.columns)
     moments = table.moments(origin, unit, None)
-    skipped = _find_skipped(table, moments, missing)
-    usable_rows = table.rows if skipped is None else table.rows - int(np.count_nonzero(skipped))
-    if clusters > usable_rows:
-        raise BadInputError(
-            f"{clusters:,} clusters is more than the {usable_rows:,} rows that have no missing value "
-            f"({table.rows - usable_rows:,} were skipped)"
-        )
+    skipped = _find_skipped(table, moments, missing, budget)
+    if not moments.present.all():
+        raise BadInputError(f"has no value in any of its {table.rows:,} rows", column=int(moments.present.argmin()))
     if skipped is not None:
         moments = table.moments(origin, unit, skipped)
+    rows = table.rows if skipped is None else int(moments.present[0])
+    if not rows:
+        raise BadInputError(f"each of the {table.rows:,} rows has a missing value")
 
-    magnitude = np.maximum(-moments.low, moments.high)
-    if magnitude.max() > MAX_MAGNITUDE:
-        problem = f"has a value of size {magnitude.max():.3g}, and distances overflow beyond {MAX_MAGNITUDE:g}"
-        raise BadInputError(problem, column=int(magnitude.argmax()))
+    magnitude = _magnitude(moments)
     # Sums of squares cancel about an origin outside the data, and underflow for a tiny column.
     inside = np.clip(origin, moments.low, moments.high)
     tiny = (magnitude > 0) & (magnitude < 1 / MAX_MAGNITUDE)
@@ -40,45 +42,110 @@ def survey(table: Table, clusters: int, start: Doubles | None, missing: str, sta
 
     mean = moments.total / moments.present
     # A filled value sits at the mean: it counts as a row and adds no spread.
-    deviation = np.sqrt(np.maximum(moments.squares - moments.total * mean, 0) / usable_rows) / unit
+    deviation = np.sqrt(np.maximum(moments.squares - moments.total * mean, 0) / rows) / unit
     scale = np.where(deviation > 1e-290, deviation, 1.0) if standardize else np.ones(table.columns)
-    reach = np.maximum(moments.high - origin, origin - moments.low)
-    if start is not None:
-        reach = np.maximum(reach, np.abs(start - origin).max(axis=0))
-        if (reach / (4 * MAX_MAGNITUDE) > scale).any():
-            raise BadInputError(f"a starting centroid is over {MAX_MAGNITUDE:g} standard deviations from the data")
-    zoom = math.ldexp(1.0, min(TOP_EXPONENT - math.frexp((reach / scale).max())[1], 1000))
-    gain = zoom / scale
-    variance = float(np.square(deviation * gain).mean())
-    return Frame(origin, gain, zoom, origin + mean / unit, scale, magnitude, variance, skipped, usable_rows)
+    zoom = _zoom(origin, scale, moments.low, moments.high, *([] if start is None else [start]))
+    variance = float(np.square(deviation * (zoom / scale)).mean())
+    return Frame(origin, zoom / scale, zoom, origin + mean / unit, scale, magnitude, variance, skipped, rows)
 
 
-def take_filled(table: Table, frame: Frame, rows: Longs) -> Doubles:
+def survey_for_model(
+    table: Table, centroids: Doubles, center: Doubles, scale: Doubles, missing: Missing, budget: Budget
+) -> Frame:
+    """The frame in which a fit's centroids label other rows."""
+    origin = _medians(centroids[:: max(len(centroids) // _TYPICAL_ROWS, 1)])
+    moments = table.moments(origin, np.ones(table.columns), None)
+    skipped = _find_skipped(table, moments, missing, budget)
+    if skipped is not None:
+        moments = table.moments(origin, np.ones(table.columns), skipped)
+    moments = moments._replace(low=np.minimum(moments.low, center), high=np.maximum(moments.high, center))
+    magnitude, zoom = _magnitude(moments), _zoom(origin, scale, moments.low, moments.high, centroids)
+    return Frame(origin, zoom / scale, zoom, center, scale, magnitude, 0.0, skipped, table.rows)
+
+
+def for_cosine(table: Table, frame: Frame, missing: Missing, budget: Budget) -> Frame:
+    """The frame in which each row is stretched to length 1, and a zero row is left out."""
+    stretch, rows = table.lengths(frame.center, 1 / frame.scale), 0
+    skipped = budget.zeros((table.rows,), np.uint8) if frame.skipped is None else frame.skipped
+    for chunk in budget.windows(stretch, skipped, step=CHUNK_ROWS):
+        zero = ~(stretch[chunk] >= LEAST_LENGTH)
+        if missing == "fail" and zero.any():
+            row = chunk.start + int(zero.argmax())
+            raise BadInputError(f"row {row} is all zeros, so it has no direction", row)
+        skipped[chunk] |= zero
+        stretch[chunk] = np.where(skipped[chunk], 0, 1 / np.where(zero, 1, stretch[chunk]))
+        rows += int(np.count_nonzero(stretch[chunk]))
+    frame = replace(frame, stretch=stretch, spherical=True, skipped=skipped if rows < table.rows else None)
+    spaced = _spaced_rows(table)
+    spaced = spaced[budget.take(stretch, spaced) > 0]
+    typical = take_filled(table, frame, spaced, budget) if len(spaced) else np.zeros((1, table.columns))
+    origin = _medians(typical)
+    zoom = _zoom(origin, frame.scale, -frame.scale, frame.scale)
+    gain, magnitude = zoom / frame.scale, 2 * frame.scale
+    variance = float((typical * gain).var(axis=0).mean())
+    return replace(frame, origin=origin, gain=gain, zoom=zoom, magnitude=magnitude, variance=variance, usable_rows=rows)
+
+
+def with_weights(frame: Frame, weights: Doubles, budget: Budget) -> tuple[Frame, float]:
+    """Also gives the total weight of the rows that are not skipped."""
+    frame, rows, total = replace(frame, weights=weights), 0, 0.0
+    for _, chunk in weighted_chunks(frame, len(weights), budget):
+        rows, total = rows + int(np.count_nonzero(chunk)), total + float(chunk.sum())
+    return replace(frame, usable_rows=rows), total
+
+
+def take_filled(table: Table, frame: Frame, rows: Longs, budget: Budget) -> Doubles:
+    """The rows as an engine reads them."""
     values = table.take(rows)
     np.copyto(values, frame.center, where=np.isnan(values))
+    if frame.stretch is not None:
+        values *= budget.take(frame.stretch, rows)[:, None]
     return values
 
 
-def _typical_row(table: Table) -> Doubles:
-    """Column medians of evenly spaced rows. Unlike the mean, a sentinel value cannot drag them off the data."""
-    count = min(table.rows, _ORIGIN_ROWS)
-    values = table.take(np.arange(count) * table.rows // count)
+def _spaced_rows(table: Table) -> Longs:
+    count = min(table.rows, _TYPICAL_ROWS)
+    return np.arange(count) * table.rows // count
+
+
+def _medians(values: Doubles) -> Doubles:
+    """Of each column. Unlike the mean, a sentinel value cannot drag them off the data."""
     usable = np.abs(values) <= MAX_MAGNITUDE
     ordered = np.sort(np.where(usable, values, np.inf), axis=0)
-    medians = ordered[usable.sum(axis=0) // 2, np.arange(table.columns)]
+    medians = ordered[usable.sum(axis=0) // 2, np.arange(values.shape[1])]
     return np.where(np.isfinite(medians), medians, 0.0)
 
 
-def _find_skipped(table: Table, moments: Moments, missing: str) -> Flags | None:
+def _magnitude(moments: Moments) -> Doubles:
+    magnitude = np.maximum(-moments.low, moments.high)
+    if magnitude.max() > MAX_MAGNITUDE:
+        problem = f"has a value of size {magnitude.max():.3g}, and distances overflow beyond {MAX_MAGNITUDE:g}"
+        raise BadInputError(problem, column=int(magnitude.argmax()))
+    return magnitude
+
+
+def _zoom(origin: Doubles, scale: Doubles, *extremes: Doubles) -> float:
+    """The power of two that brings the farthest of these points' values just under the top of the fast space."""
+    reach = np.max([np.abs(np.atleast_2d(points) - origin).max(axis=0) for points in extremes], axis=0)
+    if (reach / (4 * MAX_MAGNITUDE) > scale).any():
+        raise BadInputError(f"a centroid is over {MAX_MAGNITUDE:g} standard deviations from a row")
+    return math.ldexp(1.0, min(TOP_EXPONENT - math.frexp((reach / scale).max())[1], 1000))
+
+
+def _find_skipped(table: Table, moments: Moments, missing: Missing, budget: Budget) -> Flags | None:
     """Refuse what cannot be clustered, and mark the rows to leave out, if there are any."""
     if (moments.high == np.inf).any() or (moments.low == -np.inf).any():
-        row = int((table.flags() & HAS_INFINITY).argmax())
+        row = _first_flagged(table, HAS_INFINITY, budget)
         raise BadInputError("is infinite", row, int(np.isinf(table.take(np.array([row]))).argmax()))
-    if (moments.present == table.rows).all():
+    if (moments.present == table.rows).all() or missing == "mean":
         return None
     if missing == "fail":
-        row = int((table.flags() & HAS_NAN).argmax())
+        row = _first_flagged(table, HAS_NAN, budget)
         raise BadInputError("is missing", row, int(np.isnan(table.take(np.array([row]))).argmax()))
-    if not moments.present.all():
-        raise BadInputError(f"has no value in any of its {table.rows:,} rows", column=int(moments.present.argmin()))
-    return table.flags() if missing == "skip" else None
+    return table.flags()
+
+
+def _first_flagged(table: Table, flag: int, budget: Budget) -> int:
+    flags = table.flags()
+    chunk = next(chunk for chunk in budget.windows(flags, step=CHUNK_ROWS) if (flags[chunk] & flag).any())
+    return int(chunk.start + (flags[chunk] & flag).argmax())

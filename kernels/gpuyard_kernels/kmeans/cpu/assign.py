@@ -16,15 +16,14 @@ from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, Offsets, round_
 from gpuyard_kernels.cpu.jit import inlined, kernel
 from gpuyard_kernels.cpu.vectors import LANES, aligned_zeros, claim, pick_where_at_most, private_doubles
 from gpuyard_kernels.kmeans.cpu.panels import DOWN, UP, Centroids, at_least, at_most
-from gpuyard_kernels.kmeans.cpu.rows import Source, Space, read_fast_row, read_row, true_square
-from gpuyard_kernels.kmeans.cpu.tiles import TILE_ROWS, nearest_in_panels
+from gpuyard_kernels.kmeans.cpu.rows import Source, Space, read_fast_row, read_row, true_square, weight_of
+from gpuyard_kernels.kmeans.cpu.tiles import KEY_SLACK, TILE_ROWS, nearest_in_panels, products_with_panel
 from gpuyard_kernels.kmeans.rounding import FLOOR
 
 _PREFETCH_VALUES = 768
 _FAR = np.float32(np.inf)
 _FLOOR = np.float32(FLOOR)
-# Undoes the four bits that a tile drops from a squared distance, and the roundings of its root.
-_KEY_SLACK = np.float32(1 + 2.0**-18)
+_KEY_SLACK = np.float32(KEY_SLACK)
 
 
 class Bounds(NamedTuple):
@@ -156,10 +155,10 @@ def _search_group(centroids: Centroids, group: int, bounds: Floats, upper: Float
 
 @inlined
 def _nearest_in_float64(
-    centroids: Centroids, gain: Doubles, point: Doubles, own: int, reach: np.float32, lower: Floats
+    centroids: Centroids, gain: Doubles, scratch: Scratch, at: int, own: int, reach: np.float32, lower: Floats
 ) -> tuple[int, np.float32]:
     """The nearest centroid, given that it is within `reach`, and a bound on its distance. Renews `lower`."""
-    group_slots = LANES * centroids.group_panels
+    group_slots, products, farthest = LANES * centroids.group_panels, scratch.found, reach * reach * UP
     best, best_square, best_group, best_group_rest = -1, np.inf, 0, np.inf
     own_group = centroids.slot[own] // group_slots if own >= 0 else -1
     for group in range(len(lower)):
@@ -167,11 +166,16 @@ def _nearest_in_float64(
             continue
         least, next_least = np.inf, np.inf
         for slot in range(group * group_slots, min((group + 1) * group_slots, len(centroids.cluster))):
-            cluster = centroids.cluster[slot]
-            square = true_square(point, centroids.true[cluster], gain)
+            lane = slot & (LANES - 1)
+            if lane == 0:
+                products_with_panel(scratch.rows[at], centroids.panels[slot // LANES], len(scratch.true_row), products)
+            square: float = np.float64(products[lane] + (centroids.bias[slot] + scratch.bias[at]))
+            if square <= farthest:
+                cluster = centroids.cluster[slot]
+                square = true_square(scratch.true_row, centroids.true[cluster], gain)
+                if square < best_square or (square == best_square and cluster < best):
+                    best, best_square, best_group = cluster, square, group
             least, next_least = min(least, square), min(next_least, max(least, square))
-            if square < best_square or (square == best_square and cluster < best):
-                best, best_square, best_group = cluster, square, group
         lower[group] = at_most(least)
         if best_group == group:
             best_group_rest = next_least
@@ -212,11 +216,9 @@ def assign_blocks(
                     old_group = np.uint32(scratch.own_slot[at]) // group_slots
                     lower[old_group, row] = min(lower[old_group, row], scratch.own_low[at])
             else:
-                read_row(source, first_row + row, space.fill, scratch.true_row)
+                read_row(source, space, first_row + row, scratch.true_row)
                 reach = min(high, upper[row])
-                new, upper[row] = _nearest_in_float64(
-                    centroids, space.gain, scratch.true_row, old, reach, lower[:, row]
-                )
+                new, upper[row] = _nearest_in_float64(centroids, space.gain, scratch, at, old, reach, lower[:, row])
             if new != old:
                 labels[row] = new
                 moves.offset[block - first_block, moved], moves.old_label[block - first_block, moved] = row, old
@@ -226,20 +228,23 @@ def assign_blocks(
 
 @kernel
 def measure_blocks(
-    source: Source, space: Space, centroids: Centroids, bounds: Bounds, claimed: Longs, point: Doubles, totals: Doubles
-) -> None:
-    """Make `upper` the true distances, and sum their squares and themselves into `totals[block]`."""
+    source: Source, space: Space, centroids: Centroids, bounds: Bounds, first_block: int, claimed: Longs,
+    point: Doubles, totals: Doubles,
+) -> None:  # fmt: skip
+    """Make `upper` the true distances, and sum their squares and themselves into a line of `totals` for each block."""
     while True:
-        block = claim(claimed)
-        if block >= len(totals):
+        line = claim(claimed)
+        block = first_block + line
+        if line >= len(totals):
             return
         labels, upper = bounds.labels[block], bounds.upper[block]
         squares, distances = 0.0, 0.0
         for row in range(len(labels)):
             if labels[row] >= 0:
-                read_row(source, block * len(labels) + row, space.fill, point)
+                read_row(source, space, block * len(labels) + row, point)
                 square = true_square(point, centroids.true[np.uint32(labels[row])], space.gain)
                 upper[row] = at_least(square)
-                squares += square
-                distances += np.sqrt(square)
-        totals[block, 0], totals[block, 1] = squares, distances
+                weight = weight_of(source, block * len(labels) + row)
+                squares += weight * square
+                distances += weight * np.sqrt(square)
+        totals[line, 0], totals[line, 1] = squares, distances

@@ -1,81 +1,121 @@
-"""The state of a fit on the CPU, and how its kernels are shared out among threads."""
+"""The state of a fit on the CPU, and how its kernels are shared out among threads.
 
+A pass goes in waves of blocks. After each, its moves are applied in order and its part of any mapped file is
+released, so the answer does not depend on how long the waves are.
+"""
+
+from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, ceil_div, round_up
 from gpuyard_kernels.cpu.team import Team
 from gpuyard_kernels.cpu.vectors import LANES, aligned_zeros, private_doubles
-from gpuyard_kernels.kmeans.cpu import panels, seeds
+from gpuyard_kernels.kmeans.cpu import panels, seeds, sums
 from gpuyard_kernels.kmeans.cpu.assign import Bounds, Moves, Scratch, assign_blocks, measure_blocks, new_scratch
-from gpuyard_kernels.kmeans.cpu.rows import Source, Space
-from gpuyard_kernels.kmeans.cpu.sums import COUNT, apply_moves, changed_means, new_sums
-from gpuyard_kernels.kmeans.device import Frame, Seeds, Step, Totals
+from gpuyard_kernels.kmeans.cpu.rows import ROUNDED, Source, describe, new_space
+from gpuyard_kernels.kmeans.cpu.scans import round_rows
+from gpuyard_kernels.kmeans.device import Algorithm, Frame, Seeds, Step, Totals, onto_sphere
+from gpuyard_kernels.memory import row_bytes
+from gpuyard_kernels.settings import Settings
 
 # A block's rows, in float32, should stay in a core's L2 cache while every group passes over them.
 _BLOCK_VALUES = 2**17
 _MAX_BLOCK_ROWS = 1024
-# Moves are applied after this many rows, which caps the memory that lists them.
+# Caps the memory that lists the moves.
 _WAVE_ROWS = 2**20
 # Lower bounds get this many bytes, or an eighth of the data's if that is more.
 _BOUNDS_BYTES = 2**26
+# More would cost more to loosen at each iteration than they save.
+_MAX_GROUPS = 256
+
+
+def count_groups(rows: int, columns: int, clusters: int, algorithm: Algorithm) -> int:
+    """How many lower bounds each row keeps between iterations: 0 for Lloyd, and 1 is Hamerly's algorithm."""
+    if algorithm == "lloyd" or (algorithm == "auto" and clusters == 1):
+        return 0
+    return min(ceil_div(clusters, LANES), max(_BOUNDS_BYTES // (4 * rows), columns // 8, 1), _MAX_GROUPS)
 
 
 class CpuEngine:
-    def __init__(self, source: Source, frame: Frame, clusters: int, team: Team) -> None:
-        rows, columns = source.rows, source.columns
-        self._source, self._skipped, self._clusters, self._team = source, frame.skipped, clusters, team
-        vectors = np.zeros((3, round_up(columns, LANES)))
-        vectors[:, :columns] = frame.origin, frame.gain, frame.center
-        origin, gain, fill = vectors
-        self._space = Space(origin, gain, fill, ((fill - origin) * gain).astype(np.float32))
+    def __init__(
+        self, points: NDArray[Any], frame: Frame, clusters: int, team: Team, settings: Settings, algorithm: Algorithm
+    ) -> None:
+        self._rows, self._columns = rows, columns = points.shape
+        self._frame, self._clusters, self._team, self._budget = frame, clusters, team, settings.budget
+        self._space = new_space(frame.origin, frame.gain, frame.center, frame.zoom if frame.stretch is None else 0)
+        # A source, and the arrays whose addresses it holds.
+        self._exact = (describe(points, frame.stretch, frame.weights), (points, frame.stretch, frame.weights))
+        self._source, self._arrays = self._exact
+        self._rounded = None if settings.precision == "fp16" and points.itemsize > 2 else self._exact
+
         self._block_rows = round_up(min(_BLOCK_VALUES // columns + 1, _MAX_BLOCK_ROWS, rows), LANES)
-        self._blocks = ceil_div(rows, self._block_rows)
-        panel_count = ceil_div(clusters, LANES)
-        self._group_panels = ceil_div(panel_count, max(_BOUNDS_BYTES // (4 * rows), columns // 8, 1))
-        shape = (self._blocks, self._block_rows)
-        lower = aligned_zeros(self._blocks, ceil_div(panel_count, self._group_panels), self._block_rows)
-        self._bounds = Bounds(np.empty(shape, np.int32), np.empty(shape, np.float32), lower)
-        wave = (min(self._blocks, ceil_div(_WAVE_ROWS, self._block_rows)), self._block_rows)
+        shape, panel_count = (ceil_div(rows, self._block_rows), self._block_rows), ceil_div(clusters, LANES)
+        groups = count_groups(rows, columns, clusters, algorithm)
+        self._keeps_bounds, self._group_panels = groups > 0, ceil_div(panel_count, max(groups, 1))
+        groups, zeros = ceil_div(panel_count, self._group_panels), self._budget.zeros
+        self._bounds = Bounds(
+            zeros(shape, np.int32), zeros(shape, np.float32), zeros((shape[0], groups, shape[1]), np.float32)
+        )
+        wave_rows = min(self._budget.window_rows(row_bytes(points) + 4 * groups + 32), _WAVE_ROWS)
+        wave_rows = _WAVE_ROWS if self._budget.limit is None else wave_rows
+        wave = (min(shape[0], ceil_div(wave_rows, self._block_rows)), self._block_rows)
         self._moves = Moves(np.zeros(wave[0], np.int64), np.empty(wave, np.uint32), np.empty(wave, np.int32))
         self._scratch: dict[int, Scratch] = {}
 
     def choose_seeds(self, rows: Longs, weights: Floats, draws: Doubles) -> Seeds:
-        return seeds.choose_seeds(self._source, self._space, self._team, rows, weights, draws)
+        return seeds.choose_seeds(self._exact[0], self._space, self._team, rows, weights, draws)
 
     def start(self, centroids: Doubles) -> None:
         self._centroids = panels.arrange(centroids, self._space, self._group_panels)
-        self._sums = new_sums(*centroids.shape)
+        self._sums = sums.new_sums(*centroids.shape)
         self._changed, self._means = np.empty(self._clusters, np.int64), np.empty(centroids.shape)
-        self._bounds.labels.fill(-1)
-        self._bounds.lower.fill(0)
-        self._bounds.upper.fill(-np.inf)
-        self.distances()[slice(None) if self._skipped is None else self._skipped == 0] = np.inf
+        self._stale, skipped = True, self._frame.skipped
+        for blocks, rows in self._waves(skipped):
+            self._bounds.labels[blocks], self._bounds.upper[blocks] = -1, -np.inf
+            self.distances()[rows] = np.inf if skipped is None else np.where(skipped[rows], -np.inf, np.inf)
 
     def assign(self) -> None:
+        self._read_from(*self._exact)
         self._assign(keep_sums=False)
 
     def advance(self) -> Step:
-        moved = self._assign(keep_sums=True)
-        point = np.empty(self._source.columns)
-        count = changed_means(self._source, self._space, self._sums, self.labels(), point, self._changed, self._means)
-        shift = panels.place(self._centroids, self._space, self._changed[:count], self._means)
-        return Step(moved, shift, len(self.empty_clusters()))
+        self._rounded = self._rounded or self._round()
+        self._read_from(*self._rounded)
+        moved, worn = self._assign(keep_sums=True), np.empty(self._clusters, np.uint8)
+        if sums.clear_worn(self._sums, self._space.gain, worn):
+            state = (self._source, self._space, self._sums, worn, self.labels())
+            for _, rows in self._waves(*self._arrays):
+                sums.refill_worn(*state, rows.start, rows.stop, np.empty(self._columns))
+        count = sums.changed_means(self._sums, self._changed, self._means)
+        changed, means = self._changed[:count], self._means[:count]
+        if self._frame.spherical:
+            aimed = onto_sphere(means, self._frame.scale)
+            changed, means = changed[aimed], means[aimed]
+        return Step(moved, panels.place(self._centroids, self._space, changed, means), len(self.empty_clusters()))
 
     def measure(self) -> Totals:
-        totals, claimed, columns = np.empty((self._blocks, 2)), np.zeros(1, np.int64), self._source.columns
-        state = (self._source, self._space, self._centroids, self._bounds)
-        self._team.run(
-            lambda *_: measure_blocks(*state, claimed, private_doubles(columns), totals), self._reading_work()
-        )
+        self._read_from(*self._exact)
+        totals = np.empty((len(self._bounds.labels), 2))
+        for blocks, rows in self._waves(*self._arrays):
+            task = partial(self._measure_blocks, blocks.start, np.zeros(1, np.int64), totals[blocks])
+            self._team.run(task, self._reading_work(rows.stop - rows.start))
         return Totals(*map(float, totals.sum(axis=0)))
 
     def distances(self) -> Floats:
-        return self._bounds.upper.reshape(-1)[: self._source.rows]
+        return self._bounds.upper.reshape(-1)[: self._rows]
+
+    def labels(self) -> Ints:
+        return self._bounds.labels.reshape(-1)[: self._rows]
+
+    def centroids(self) -> Doubles:
+        return self._centroids.true.copy()
 
     def empty_clusters(self) -> Longs:
-        return np.flatnonzero(self._sums.tally[:, COUNT] == 0)
+        return np.flatnonzero(self._sums.tally[:, sums.COUNT] == 0)
 
     def relocate(self, clusters: Longs, places: Doubles) -> None:
         panels.place(self._centroids, self._space, clusters, places)
@@ -83,34 +123,62 @@ class CpuEngine:
     def results(self) -> tuple[Doubles, Ints]:
         return self._centroids.true, self.labels()
 
-    def labels(self) -> Ints:
-        return self._bounds.labels.reshape(-1)[: self._source.rows]
+    def _waves(self, *arrays: Any) -> Iterator[tuple[slice, slice]]:
+        """The blocks and the rows of each wave, which are then released from `arrays` and from the bounds."""
+        wave = len(self._moves.counts)
+        by_row = self._budget.windows(self.labels(), *arrays, step=wave * self._block_rows)
+        return zip(self._budget.windows(*self._bounds, step=wave), by_row, strict=True)
 
-    def _reading_work(self, rows: int | None = None) -> int:
+    def _read_from(self, source: Source, arrays: tuple[Any, ...]) -> None:
+        self._stale |= source is not self._source
+        self._source, self._arrays = source, arrays
+
+    def _round(self) -> tuple[Source, tuple[Any, ...]]:
+        halves = self._budget.zeros((self._rows, self._columns), np.float16)
+        factors, (points, stretch, weights) = self._budget.zeros((self._rows,), np.float64), self._exact[1]
+        for rows in self._budget.windows(points, stretch, halves, factors):
+            source = describe(points[rows], None if stretch is None else stretch[rows])
+            task = partial(self._round_rows, source, halves[rows].view(np.uint16), factors[rows])
+            self._team.run(task, self._reading_work(source.rows))
+        return describe(halves, factors, weights)._replace(kind=ROUNDED), (halves, factors, weights)
+
+    def _reading_work(self, rows: int) -> int:
         """What reading rows from memory costs, in multiply-adds."""
-        return 32 * (self._source.rows if rows is None else rows) * (self._source.columns + LANES)
+        return 32 * rows * (self._columns + LANES)
 
     def _assign(self, keep_sums: bool) -> int:
-        moved, wave = 0, len(self._moves.counts)
-        work = self._source.rows * (self._source.columns + LANES) * (self._clusters + LANES)
-        for first in range(0, self._blocks, wave):
-            end = min(first + wave, self._blocks)
-            self._team.run(partial(self._assign_blocks, first, end, np.zeros(1, np.int64)), work)
-            moves = int(self._moves.counts[: end - first].sum())
+        moved = 0
+        for blocks, rows in self._waves(*self._arrays):
+            if self._stale or not self._keeps_bounds:
+                upper = self._bounds.upper[blocks]
+                np.add(upper, np.inf, out=upper, where=upper >= 0)
+                self._bounds.lower[blocks] = 0
+            work = (rows.stop - rows.start) * (self._columns + LANES) * (self._clusters + LANES)
+            self._team.run(partial(self._assign_blocks, blocks, np.zeros(1, np.int64)), work)
+            moves = int(self._moves.counts[: blocks.stop - blocks.start].sum())
             if keep_sums:
-                self._team.run(partial(self._apply_moves, first, end), self._reading_work(moves))
+                self._team.run(partial(self._apply_moves, blocks), self._reading_work(moves))
             moved += moves
+        self._stale = False
         self._centroids.drift.fill(0)
         self._centroids.group_drift.fill(0)
         return moved
 
-    def _assign_blocks(self, first: int, end: int, claimed: Longs, member: int, _members: int) -> None:
+    def _assign_blocks(self, blocks: slice, claimed: Longs, member: int, _members: int) -> None:
         if member not in self._scratch:
-            self._scratch[member] = new_scratch(self._block_rows, self._source.columns)
+            self._scratch[member] = new_scratch(self._block_rows, self._columns)
         state = (self._source, self._space, self._centroids, self._bounds, self._moves)
-        assign_blocks(*state, first, end, claimed, self._scratch[member])
+        assign_blocks(*state, blocks.start, blocks.stop, claimed, self._scratch[member])
 
-    def _apply_moves(self, first: int, end: int, member: int, members: int) -> None:
+    def _apply_moves(self, blocks: slice, member: int, members: int) -> None:
         owned = (member * self._clusters // members, (member + 1) * self._clusters // members)
         state = (self._source, self._space, self._sums, self._bounds.labels, self._moves)
-        apply_moves(*state, first, end, *owned, private_doubles(self._source.columns))
+        sums.apply_moves(*state, blocks.start, blocks.stop, *owned, private_doubles(self._columns))
+
+    def _measure_blocks(self, first: int, claimed: Longs, totals: Doubles, *_: int) -> None:
+        state = (self._source, self._space, self._centroids, self._bounds)
+        measure_blocks(*state, first, claimed, private_doubles(self._columns), totals)
+
+    def _round_rows(self, source: Source, halves: Any, factors: Doubles, member: int, members: int) -> None:
+        spare = (private_doubles(self._columns), aligned_zeros(round_up(self._columns, LANES) + LANES))
+        round_rows(source, self._space, *spare, halves, factors, member, members)

@@ -1,62 +1,119 @@
-"""Turning spare seeds into better ones: average each seed's rows, then join the cheapest pairs by Ward's rule.
+"""Turning too many centroids into better ones: average each one's rows, then join the cheapest pairs by Ward's rule.
 
-This works on seeds and not on the data, so it runs on the host for either path.
+This works on a sample and its centroids, in the fast space, so it runs on the host for either path.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs
-from gpuyard_kernels.cpu.jit import inlined, kernel
-from gpuyard_kernels.kmeans.cpu.rows import true_square
+from gpuyard_kernels.cpu.jit import inlined, kernel, reduction
+from gpuyard_kernels.kmeans.cpu.ordering import neighbours_together
+
+# A centroid may join as many of those that follow it, with neighbours together, as this many steps allow for all.
+_JOINING_WORK = 2**29
+_LEAST_REACH = 256
+_RUN = 256
 
 
-@inlined
-def _absorb(means: Doubles, masses: Doubles, into: int, point: Doubles, mass: float) -> None:
-    masses[into] += mass
-    share, mean = mass / masses[into] if mass > 0 else 0.0, means[into]
+class Clusters(NamedTuple):
+    means: Doubles  # zeros where there is no mass
+    masses: Doubles
+    errors: Doubles  # the weighted sum of squared distances to the mean
+
+
+@reduction
+def squared_gap(one: Floats, other: Floats) -> np.float32:
+    total = np.float32(0)
+    for column in range(len(one)):
+        total += (one[column] - other[column]) * (one[column] - other[column])
+    return total
+
+
+@reduction
+def _absorb(mean: Doubles, point: Floats | Doubles, share: float) -> float:
+    """Move `mean` this share of the way to `point`, and return the square of the whole way."""
+    square = 0.0
     for column in range(len(mean)):
-        mean[column] = point[column] if share == 1 else mean[column] + share * (point[column] - mean[column])
+        gap = point[column] - mean[column]
+        mean[column] += share * gap
+        square += gap * gap
+    return square
 
 
 @kernel
-def average_rows(points: Doubles, weights: Floats, owners: Ints, means: Doubles, masses: Doubles) -> None:
-    """Add the points to their owners' running means."""
+def _average(points: Floats, weights: Doubles, owners: Ints, clusters: Clusters) -> None:
     for row in range(len(points)):
-        _absorb(means, masses, owners[row], points[row], weights[row])
+        owner, before = owners[row], clusters.masses[owners[row]]
+        clusters.masses[owner] += weights[row]
+        share = weights[row] / clusters.masses[owner]
+        clusters.errors[owner] += before * share * _absorb(clusters.means[owner], points[row], share)
+
+
+def summarize(points: Floats, weights: Doubles, owners: Ints, count: int) -> Clusters:
+    clusters = Clusters(np.zeros((count, points.shape[1])), np.zeros(count), np.zeros(count))
+    _average(points, weights, owners, clusters)
+    return clusters
 
 
 @inlined
-def _find_partner(means: Doubles, masses: Doubles, gain: Doubles, one: int, partners: Longs, costs: Doubles) -> None:
+def _find_partner(rough: Floats, masses: Doubles, one: int, reach: int, partners: Longs, costs: Doubles) -> None:
     """The later mean whose union with `one` adds least to the sum of squares."""
     costs[one] = np.inf
-    for other in range(one + 1, len(means)):
+    for other in range(one + 1, len(rough)):
         if masses[other] >= 0:
+            if other > one + reach and costs[one] < np.inf:
+                return
             product = masses[one] * masses[other]
-            factor = product / (masses[one] + masses[other]) if product > 0 else 0.0
-            cost = factor * true_square(means[one], means[other], gain)
+            cost = product / (masses[one] + masses[other]) * squared_gap(rough[one], rough[other]) if product else 0.0
             if cost < costs[one]:
                 partners[one], costs[one] = other, cost
 
 
+@inlined
+def _cheapest(costs: Doubles) -> int:
+    least = 0
+    for place in range(len(costs)):
+        least = place if costs[place] < costs[least] else least
+    return least
+
+
 @kernel
-def join_cheapest(means: Doubles, masses: Doubles, gain: Doubles, joins: int, partners: Longs, costs: Doubles) -> None:
-    """Join `joins` pairs, leaving a mass of -1 for each mean that is gone. `partners` starts as -1 and `costs` as 0.
+def _join(
+    means: Doubles, rough: Floats, masses: Doubles, joins: int, reach: int, partners: Longs, costs: Doubles,
+    run_costs: Doubles, joined: Longs,
+) -> None:  # fmt: skip
+    """Leaves a mass of -1 for each mean that is gone. All but the first five arguments start as zeros.
 
     Under Ward's rule no join makes another cheaper than the cheapest of those it replaces, so an outdated cost is
-    still a lower bound, and is renewed only when it comes to the top.
+    still a lower bound, and is renewed only when it comes to the top. So is the least cost of each run of costs.
     """
-    while joins:
-        one = 0
-        for other in range(len(costs)):
-            one = other if costs[other] < costs[one] else one
+    found, step = joined[len(means) :], 0
+    while step < joins:
+        run = _cheapest(run_costs)
+        one = run * _RUN + _cheapest(costs[run * _RUN : (run + 1) * _RUN])
         partner = partners[one]
-        if partner < 0:
-            _find_partner(means, masses, gain, one, partners, costs)
-            continue
-        # The union takes the earlier place: every mean that can see it could see both of its parts.
-        _absorb(means, masses, one, means[partner], masses[partner])
-        masses[partner], costs[partner] = -1.0, np.inf
-        for other in range(partner):
-            if partners[other] == one or partners[other] == partner:
-                partners[other] = -1
-        joins -= 1
+        if costs[one] > run_costs[run]:
+            run_costs[run] = costs[one]
+        elif partner == 0 or max(joined[one], joined[partner]) > found[one]:
+            _find_partner(rough, masses, one, reach, partners, costs)
+            found[one], run_costs[run] = step, min(run_costs[run], costs[one])
+        else:
+            # The union takes the earlier place: every mean that can see it could see both of its parts.
+            masses[one] += masses[partner]
+            _absorb(means[one], means[partner], masses[partner] / masses[one] if masses[partner] else 0.0)
+            for column in range(means.shape[1]):
+                rough[one, column] = means[one, column]
+            step += 1
+            masses[partner], costs[partner], joined[one], joined[partner] = -1.0, np.inf, step, step
+
+
+def join_cheapest(means: Doubles, masses: Doubles, keep: int) -> Doubles:
+    """The `keep` means that are left."""
+    count, reach = len(means), max(_JOINING_WORK // means.size, _LEAST_REACH)
+    order = neighbours_together(means.astype(np.float32)) if reach < count else np.arange(count)
+    means, masses = means[order], masses[order]
+    state = (np.zeros(count, np.int64), np.zeros(count), np.zeros(-(-count // _RUN)), np.zeros(2 * count, np.int64))
+    _join(means, means.astype(np.float32), masses, count - keep, reach, *state)
+    return means[masses >= 0]

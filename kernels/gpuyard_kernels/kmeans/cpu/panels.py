@@ -8,6 +8,7 @@ import numpy as np
 from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, ceil_div, round_up
 from gpuyard_kernels.cpu.jit import inlined, kernel
 from gpuyard_kernels.cpu.vectors import LANES, aligned_zeros
+from gpuyard_kernels.kmeans.cpu.ordering import neighbours_together
 from gpuyard_kernels.kmeans.cpu.rows import Space, true_square
 from gpuyard_kernels.kmeans.rounding import FLOOR, relative_error
 
@@ -67,7 +68,9 @@ def place(centroids: Centroids, space: Space, clusters: Longs, places: Doubles) 
 def arrange(start: Doubles, space: Space, group_panels: int) -> Centroids:
     clusters, columns = start.shape
     panels = ceil_div(clusters, LANES)
-    order = _neighbours_together((start - space.origin[:columns]) * space.gain[:columns]).astype(np.int32)
+    order = np.arange(clusters, dtype=np.int32)
+    if group_panels < panels:
+        order = order[neighbours_together(((start - space.origin[:columns]) * space.gain[:columns]).astype(np.float32))]
     centroids = Centroids(
         true=start.copy(),
         fast=aligned_zeros(clusters, round_up(columns, LANES)),
@@ -83,17 +86,3 @@ def arrange(start: Doubles, space: Space, group_panels: int) -> Centroids:
     )
     place(centroids, space, np.arange(clusters), start)
     return centroids
-
-
-def _neighbours_together(points: Doubles) -> Longs:
-    """An order in which each run of 16 is compact, by halving along the principal axis again and again."""
-    if len(points) <= LANES:
-        return np.arange(len(points))
-    # einsum, since a matrix product would wake BLAS's threads, and its result could depend on their number.
-    centred = points - points.mean(axis=0)
-    along = np.einsum("ij,j->i", centred, centred[np.einsum("ij,ij->i", centred, centred).argmax()])
-    for _ in range(4):
-        axis = np.einsum("ij,i->j", centred, along / (np.abs(along).max() or 1))
-        along = np.einsum("ij,j->i", centred, axis)
-    halves = np.split(np.argsort(along, kind="stable"), [ceil_div(len(points), LANES) // 2 * LANES])
-    return np.concatenate([half[_neighbours_together(points[half])] for half in halves])

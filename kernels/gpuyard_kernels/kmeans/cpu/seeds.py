@@ -35,7 +35,7 @@ class Sample(NamedTuple):
 def _pack(source: Source, space: Space, rows: Longs, spare: Doubles, point: Floats, panels: Floats) -> None:
     for position in range(len(rows)):
         ahead = rows[min(position + 1, len(rows) - 1)]
-        read_fast_row(source, space, rows[position], ahead, space.fast_fill, spare, point)
+        read_fast_row(source, space, rows[position], ahead, space.fast[2], spare, point)
         for column in range(source.columns):
             panels[position // LANES, column, position % LANES] = point[column]
 

@@ -9,11 +9,16 @@ from typing import Any
 
 from llvmlite import ir
 
-from gpuyard_kernels.cpu.vectors import F32, F64, I32, I64, LANES, Emitter, Value, intrinsic, types
+from gpuyard_kernels.cpu.vectors import F32, I32, I64, LANES, Emitter, Value, intrinsic, types
 
 TILE_ROWS = 8
 _FLOATS = ir.VectorType(F32, LANES)
 _INFINITY_BITS = 0x7F800000
+# A key's last eight bits hold its place in a run of this many panels.
+_RUN_PANELS = 16
+_RUN_SLOTS = _RUN_PANELS * LANES
+# Undoes the bits that a key drops from a squared distance, and the roundings of its root.
+KEY_SLACK = 1 + 2.0**-14
 
 
 def _tile(e: Emitter, rows: list[Value], panel: Value, columns: Value, subtract: bool) -> list[Value]:
@@ -37,9 +42,8 @@ def _merge(e: Emitter, left: tuple[Value, Value], right: tuple[Value, Value]) ->
     return e.lanewise("smin", left[0], right[0]), e.lanewise("smin", loser, e.lanewise("smin", left[1], right[1]))
 
 
-def _two_least(e: Emitter, keys: list[Value]) -> tuple[Value, Value]:
+def _two_least(e: Emitter, pairs: list[tuple[Value, Value]]) -> tuple[Value, Value]:
     """Each row's two least keys, a row to a lane. Every round halves the lanes of a row and packs two vectors."""
-    pairs = [(key, e.constant(I32, [2**31 - 1] * LANES)) for key in keys]
     for half in (8, 4, 2, 1):
         partners = pairs[1::2] or pairs
         low = [lane for lane in range(LANES * min(len(pairs), 2)) if lane // half % 2 == 0]
@@ -60,7 +64,7 @@ def nearest_in_panels(
 
     Panels hold -2c, and the biases hold squared norms less the error bound, so every result is a lower bound.
     `found[:8]` and `found[8:]` get the two distances, and `found_slot` the nearer one's slot. A squared distance
-    is compared as an integer whose last four bits are replaced by its lane, which carries the argmin for free.
+    is compared as an integer whose last bits are replaced by its place, which carries the argmin for free.
     """
 
     def emit(*site: Any) -> None:
@@ -71,24 +75,45 @@ def nearest_in_panels(
         lanes, far = e.constant(I32, range(LANES)), e.constant(I32, [_INFINITY_BITS] * LANES)
         least, runner_up = (e.variable(e.constant(I32, [_INFINITY_BITS] * TILE_ROWS)) for _ in range(2))
         winner = e.variable(e.constant(I32, [0] * TILE_ROWS))
-        with e.loop(first, end) as panel:
+        starts, never = [e.at(rows, b.mul(place, pitch)) for place in places], e.constant(I32, [2**31 - 1] * LANES)
+
+        def keys_of(run: Value, panel: Value) -> list[tuple[Value, Value]]:
             slot = b.mul(panel, I64(LANES))
-            starts = [e.at(rows, b.mul(place, pitch)) for place in places]
             products = _tile(e, starts, e.at(panels, b.mul(slot, columns)), columns, subtract=False)
             slots = b.add(e.splat(b.trunc(slot, I32)), lanes)
+            in_run = b.add(e.splat(b.trunc(b.mul(b.sub(panel, run), I64(LANES)), I32)), lanes)
             keys = []
             for place, product in zip(places, products, strict=True):
                 square = b.fadd(product, b.fadd(e.load(bias, slot), e.splat(e.scalar(row_bias, place))))
                 bits = e.lanewise("smax", b.bitcast(square, lanes.type), e.constant(I32, [0] * LANES))
-                key = b.or_(b.and_(bits, e.splat(I32(-LANES))), lanes)
-                keys.append(b.select(b.icmp_signed("==", slots, e.splat(e.scalar(own_slot, place))), far, key))
-            here, before = _two_least(e, keys), (b.load(least), b.load(runner_up))
-            lane_here = b.and_(here[0], e.splat(I32(LANES - 1), TILE_ROWS))
-            slot_here = b.add(lane_here, e.splat(b.trunc(slot, I32), TILE_ROWS))
+                key = b.or_(b.and_(bits, e.splat(I32(-_RUN_SLOTS))), in_run)
+                is_own = b.icmp_signed("==", slots, e.splat(e.scalar(own_slot, place)))
+                keys.append((b.select(is_own, far, key), never))
+            return keys
+
+        def finish(run: Value, pairs: list[tuple[Value, Value]]) -> None:
+            here, before = _two_least(e, pairs), (b.load(least), b.load(runner_up))
+            in_run = b.and_(here[0], e.splat(I32(_RUN_SLOTS - 1), TILE_ROWS))
+            slot_here = b.add(in_run, e.splat(b.trunc(b.mul(run, I64(LANES)), I32), TILE_ROWS))
             b.store(b.select(b.icmp_signed("<", here[0], before[0]), slot_here, b.load(winner)), winner)
             for value, variable in zip(_merge(e, here, before), (least, runner_up), strict=True):
                 b.store(value, variable)
-        both = b.and_(e.shuffle(b.load(least), b.load(runner_up), range(LANES)), e.splat(I32(-LANES)))
+
+        runs = b.udiv(b.add(b.sub(end, first), I64(_RUN_PANELS - 1)), I64(_RUN_PANELS))
+        with b.if_else(b.icmp_signed("==", b.sub(end, first), I64(1))) as (one_panel, several):
+            with one_panel:
+                finish(first, keys_of(first, first))
+            with several, e.loop(I64(0), runs) as number:
+                run = b.add(first, b.mul(number, I64(_RUN_PANELS)))
+                kept = [(e.variable(never), e.variable(never)) for _ in places]
+                with e.loop(run, e.lanewise("smin", end, b.add(run, I64(_RUN_PANELS)))) as panel:
+                    for pair, keys in zip(kept, keys_of(run, panel), strict=True):
+                        for value, variable in zip(
+                            _merge(e, keys, (b.load(pair[0]), b.load(pair[1]))), pair, strict=True
+                        ):
+                            b.store(value, variable)
+                finish(run, [(b.load(one), b.load(two)) for one, two in kept])
+        both = b.and_(e.shuffle(b.load(least), b.load(runner_up), range(LANES)), e.splat(I32(-_RUN_SLOTS)))
         e.store(e.lanewise("sqrt", b.bitcast(both, _FLOATS)), found, 0)
         e.store(b.load(winner), found_slot, 0)
 
@@ -115,38 +140,21 @@ def squares_to_panel(_: Any, rows: Any, panel: Any, columns: Any, out: Any, star
 
 
 @intrinsic
-def to_fast_space(
-    _: Any, row: Any, ahead: Any, columns: Any, origin: Any, gain: Any, fill: Any, centroid: Any, out: Any
-) -> Any:
-    """Write a float32 or float64 row to `out` in the fast space, and prefetch the row `ahead`.
+def products_with_panel(_: Any, row: Any, panel: Any, columns: Any, out: Any) -> Any:
+    """One row's dot products with a panel's points. The row is padded with zeros to whole vectors."""
 
-    Returns its squared norm and its squared distance to `centroid`. Arrays are padded with zeros to whole vectors.
-    """
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
-        e = Emitter(context, builder, signature, arguments)
+    def emit(*site: Any) -> None:
+        e = Emitter(*site)
         b = e.b
-        row, ahead, columns, origin, gain, fill, centroid, out = e.arguments
-        norm, square = (e.variable(ir.Constant(_FLOATS, None)) for _ in range(2))
+        row, panel, columns, out = e.arguments
+        # Four sums, so that none waits for the one before. A column past the end multiplies the last one by zero.
+        sums = [e.variable(ir.Constant(_FLOATS, None)) for _ in range(4)]
+        with e.loop(I64(0), b.udiv(b.add(columns, I64(3)), I64(4))) as four:
+            for offset, total in enumerate(sums):
+                column = b.add(b.mul(four, I64(4)), I64(offset))
+                points = e.load(panel, b.mul(e.lanewise("smin", column, b.sub(columns, I64(1))), I64(LANES)))
+                b.store(e.lanewise("fmuladd", points, e.splat(e.scalar(row, column)), b.load(total)), total)
+        one, two, three, last = map(b.load, sums)
+        e.store(b.fadd(b.fadd(one, two), b.fadd(three, last)), out, 0)
 
-        def convert(start: Value, mask: Value) -> None:
-            raw = e.load(row, start, mask=mask)
-            for line in range(0, LANES, 8 if raw.type.element == F64 else LANES):
-                e.prefetch(e.at(ahead, b.add(start, I64(line))))
-            wide = b.fpext(raw, ir.VectorType(F64, LANES)) if raw.type.element == F32 else raw
-            value = b.fptrunc(b.fmul(b.fsub(wide, e.load(origin, start)), e.load(gain, start)), _FLOATS)
-            value = b.select(b.fcmp_unordered("uno", value, value), e.load(fill, start), value)
-            e.store(value, out, start)
-            gap = b.fsub(value, e.load(centroid, start))
-            b.store(e.lanewise("fmuladd", value, value, b.load(norm)), norm)
-            b.store(e.lanewise("fmuladd", gap, gap, b.load(square)), square)
-
-        with e.loop(I64(0), b.udiv(columns, I64(LANES))) as vector:
-            convert(b.mul(vector, I64(LANES)), None)
-        rest = b.urem(columns, I64(LANES))
-        with b.if_then(b.icmp_signed(">", rest, I64(0))):
-            inside = b.icmp_signed("<", e.constant(I32, range(LANES)), e.splat(b.trunc(rest, I32)))
-            convert(b.sub(columns, rest), inside)
-        return context.make_tuple(b, signature.return_type, [e.total(b.load(norm)), e.total(b.load(square))])
-
-    return types.UniTuple(types.float32, 2)(row, ahead, types.int64, origin, gain, fill, centroid, out), emit
+    return types.void(row, panel, types.int64, out), emit
