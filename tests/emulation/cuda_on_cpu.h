@@ -29,7 +29,7 @@ struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(16) double2 { double x, y; };
-static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
+static struct { unsigned x, y; } threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulation {
 

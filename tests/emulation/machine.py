@@ -124,8 +124,9 @@ class Machine:
     def install(self, *capabilities, memory=2**32):
         """Replace the cards with one for each capability, such as 80."""
         self.cards = [EmulatedCard(number, each, memory) for number, each in enumerate(capabilities)]
-        for self.card in reversed(self.cards):
-            self.card.stream = Stream()
+        for card in reversed(self.cards):
+            self.card = card
+            card.stream = Stream()
         self.pool, self.pinned, self.allocations = Pool(), weakref.WeakSet(), 0
         self.refuses = lambda count: False  # Is asked about each allocation, with its number.
 

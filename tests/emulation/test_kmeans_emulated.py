@@ -5,7 +5,6 @@ import pytest
 
 from gpuyard_kernels import kmeans
 from gpuyard_kernels.cuda import build
-from gpuyard_kernels.kmeans.cuda import table
 from tests.emulation import emulator
 from tests.emulation.compiler import compile_for_cpu
 from tests.kernels.cases import CardArrayCases, FitCases
@@ -21,12 +20,6 @@ def test_matches_float64_lloyd_over_drawn_shapes(device):
     check_drawn_shapes(device, examples=30)
 
 
-def test_an_upload_in_pieces_arrives_whole(device, monkeypatch):
-    monkeypatch.setattr(table, "_UPLOAD_VALUES", 500)
-    points = blobs(333, 7)
-    assert_matches_lloyd(points, points[:5], device)
-
-
 def test_both_paths_choose_the_same_seeds_from_a_sample(device):
     points = blobs(10_000, 30)
     on_card, on_cpu = (kmeans.fit(points, 7, seed=2, max_iter=1, device=each) for each in (device, "cpu"))
@@ -37,17 +30,17 @@ def test_an_iteration_waits_for_the_card_once(device, monkeypatch):
     downloads, seen, get = [], [], emulator.Array.get
     monkeypatch.setattr(emulator.Array, "get", lambda array: downloads.append(array.shape) or get(array))
     kmeans.fit(
-        blobs(500, 2), 9, init="random", seed=0, device=device, on_iteration=lambda *_: seen.append(len(downloads))
+        blobs(500, 2), 9, init="random", refine=False, seed=0, device=device, on_iteration=lambda *_: seen.append(len(downloads))
     )
     assert set(np.diff(seen)) == {1}
 
 
 def test_a_dropped_barrier_is_caught(device, libraries, monkeypatch, tmp_path):
     source = next(source for source in build.sources() if source.name == "assign.cu")
-    shutil.copy(source.with_name("common.cuh"), tmp_path)
+    shutil.copy(source.with_name("scan.cuh"), tmp_path)
     broken = tmp_path / source.name
-    broken.write_text(source.read_text().replace("__syncthreads();", "", 1))
+    broken.write_text(source.read_text().replace("__syncthreads();\n", "\n", 1))
     monkeypatch.setitem(libraries, source, compile_for_cpu(broken))
-    points = blobs(300, 20)
+    points = blobs(300, 16)
     with pytest.raises(AssertionError, match="Arrays are not equal"):
         assert_matches_lloyd(points, points[:9], device)

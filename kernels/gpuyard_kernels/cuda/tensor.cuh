@@ -52,10 +52,18 @@ __device__ __forceinline__ Operand load_columns(const uint4* lines, int pitch) {
     return operand;
 }
 
+// The instruction wants two rows' values in alternate registers. Left alone, ptxas keeps them where the load put them,
+// and copies four registers before every product. Passing them through an operation that it cannot remove makes it
+// arrange them once. Grids have one dimension, so blockIdx.y is 0.
+__device__ __forceinline__ uint4 detached(uint4 piece) {
+    return {piece.x ^ blockIdx.y, piece.y ^ blockIdx.y, piece.z ^ blockIdx.y, piece.w ^ blockIdx.y};
+}
+
 // The whole warp must call it.
 __device__ __forceinline__ void multiply(float (&sums)[8], const Operand& rows, const Operand& columns) {
 #if __CUDA_ARCH__ >= 750
-    const uint4 top = rows.pieces[0], bottom = rows.pieces[1], left = columns.pieces[0], right = columns.pieces[1];
+    const uint4 top = detached(rows.pieces[0]), bottom = detached(rows.pieces[1]);
+    const uint4 left = columns.pieces[0], right = columns.pieces[1];
 #endif
 #if __CUDA_ARCH__ >= 800
     mma_m16n8k16(sums, top.x, bottom.x, top.y, bottom.y, left.x, left.y);

@@ -1,43 +1,56 @@
-// What the k-means kernels share.
+// What the k-means kernels share. A launch sees one chunk of rows, numbered from 0.
 #pragma once
-#include "basics.cuh"
+#include "table.cuh"
 
-// The fast space is stored as [tile][depth][TILE_ROWS], padded with zeros; depth is a multiple of DEPTH_STEP.
-constexpr int TILE_ROWS = 128;
-constexpr int DEPTH_STEP = 8;
+// Chunks start at multiples of STRIP rows, and no floating-point sum crosses a strip. So no answer depends on how
+// the rows are split between chunks or cards.
+constexpr int STRIP = 128;
+// The lanes that share a row when it is read in float64.
+constexpr int ROW_LANES = 8;
 
-// The input as it lies in memory: float32 or float64, with strides in bytes.
-struct Table {
-    const char* data;
-    i64 row_stride, column_stride;
-    int is_double, columns;
-
-    __device__ double raw(i64 row, int column) const {
-        const char* place = data + row * row_stride + column * column_stride;
-        return is_double ? *reinterpret_cast<const double*>(place) : *reinterpret_cast<const float*>(place);
-    }
-};
-#define TABLE_PARAMETERS const void *data, i64 row_stride, i64 column_stride, int is_double, int columns
-#define TABLE Table{static_cast<const char*>(data), row_stride, column_stride, is_double, columns}
-
-// The frame's origin, gain and fill for NaN, one after the other.
+// A vector of each kind, one after the other.
 struct Frame {
     const double* vectors;
     int columns;
 
+    __device__ double origin(int column) const { return vectors[column]; }
     __device__ double gain(int column) const { return vectors[columns + column]; }
-    __device__ double filled(double value, int column) const {
-        return value == value ? value : vectors[2 * columns + column];
-    }
-    __device__ float fast(double value, int column) const { return (value - vectors[column]) * gain(column); }
+    __device__ double center(int column) const { return vectors[2 * columns + column]; }
+    __device__ double scale(int column) const { return vectors[3 * columns + column]; }
+    // What 1 in a row that is kept as fp16 stands for.
+    __device__ double half_unit(int column) const { return vectors[4 * columns + column]; }
+
+    __device__ double fast(double value, int column) const { return (value - origin(column)) * gain(column); }
     // One column's share of the true squared distance.
     __device__ double square(double value, double centroid, int column) const {
-        const double gap = (filled(value, column) - centroid) * gain(column);
+        const double gap = (value - centroid) * gain(column);
         return gap * gap;
     }
 };
 
-// Where a row's first column is in the fast space. Its next one is TILE_ROWS further on.
-__device__ inline i64 tile_offset(i64 row, int depth) {
-    return row / TILE_ROWS * depth * TILE_ROWS + row % TILE_ROWS;
-}
+// The rows as a fit sees them: filled in and stretched, or brought back from fp16 if `compact`.
+struct Rows {
+    Table table;
+    Frame frame;
+    const double* stretch;
+    int compact;
+
+    __device__ __forceinline__ double value(i64 row, int column) const {
+        const double raw = table.raw(row, column);
+        if (compact) return fma(raw, frame.half_unit(column), frame.origin(column));
+        const double filled = raw == raw ? raw : frame.center(column);
+        return stretch ? __dmul_rn(filled, stretch[row]) : filled;
+    }
+
+    // The true squared distance, by ROW_LANES lanes; 0 if `cluster` is negative. The whole warp must call it.
+    __device__ __forceinline__ double square(i64 row, const double* centroids, i64 cluster) const {
+        double sum = 0;
+        for (int column = threadIdx.x % ROW_LANES; cluster >= 0 && column < table.columns; column += ROW_LANES) {
+            const double gap = (value(row, column) - centroids[cluster * table.columns + column]) * frame.gain(column);
+            sum = fma(gap, gap, sum);
+        }
+        return lane_sum(sum, ROW_LANES);
+    }
+};
+#define ROWS_PARAMETERS TABLE_PARAMETERS, const double *frame, const double *stretch, int compact
+#define ROWS Rows{TABLE, Frame{frame, columns}, stretch, compact}

@@ -1,140 +1,229 @@
-"""The state of a fit on a card, and the order of its launches. An iteration waits for the card once."""
+"""A fit on one or more cards. Each has all the centroids and a share of the rows.
 
+All memory is taken before a pass begins, so running out of it never leaves one half done. With its rows resident,
+an iteration waits for a card once.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, ceil_div, round_up
+from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs
 from gpuyard_kernels.cuda.card import CardArray
-from gpuyard_kernels.kmeans.cuda.launcher import BLOCK, DEPTH_STEP, TILE_ROWS, WARP, Launcher
-from gpuyard_kernels.kmeans.device import Frame, Seeds, Step, Totals
-from gpuyard_kernels.kmeans.rounding import FLOOR, relative_error
+from gpuyard_kernels.cuda.launcher import WARP
+from gpuyard_kernels.kmeans.cuda import seeds
+from gpuyard_kernels.kmeans.cuda.layout import STATE, Layout
+from gpuyard_kernels.kmeans.cuda.plan import Needs, Plan, plan
+from gpuyard_kernels.kmeans.cuda.residence import Residence, Share
+from gpuyard_kernels.kmeans.cuda.search import Search
+from gpuyard_kernels.kmeans.cuda.shape import WHOLE_SHRINK, Shape, group_nearby, portable_shape
+from gpuyard_kernels.kmeans.cuda.sums import CROWDED, MOVED, TALLIES, Ledger, wide_value
+from gpuyard_kernels.kmeans.cuda.tracks import in_turns
+from gpuyard_kernels.kmeans.device import Algorithm, Frame, Seeds, Step, Totals
 
-# As in the .cu files.
-_LIMB_BITS = 30
-_NEAREST_THREADS = 256
-_RECHECK_THREADS = 128
-_MEASURE_LANES = 8
-
-# Sums resolve 2^-240 of a column's largest value, and never less than 2^-110: room for a sentinel beside the data.
-_LEAST_LIMBS = 8
-_COARSEST_UNIT = -110
-# Fixed, and not taken from the card, so that the order of a sum is too.
-_MAX_LOOPING_BLOCKS = 2048
+# Each of a layout's arrays is rounded up to 512 bytes.
+_ROUNDING_BYTES = 24 << 10
+# A row that meets every centroid in float64 costs about this many that the portable kernel decides.
+_CROWDED_COST = 32
 
 
 class CudaEngine:
     def __init__(
-        self, launch: Launcher, source: tuple[Any, ...], skipped: CardArray, frame: Frame, clusters: int, to_host: bool
+        self,
+        residence: Residence,
+        frame: Frame,
+        clusters: int,
+        shapes: list[Shape],
+        algorithm: Algorithm,
+        compact: bool,
     ) -> None:
-        self._launch, self._card, self._to_host = launch, launch.card, to_host
-        empty = self._card.empty
-        rows, columns = source[0].shape
-        depth = round_up(columns, DEPTH_STEP)
-        # The wide tile is the faster, unless it would be mostly padding.
-        self._width = 64 if round_up(clusters, 64) < 0.8 * round_up(clusters, 128) else 128
-        pitch = round_up(clusters, self._width)
-        self._rows, self._depth, self._pitch = np.int64(rows), np.int32(depth), np.int32(pitch)
-        self._clusters, self._error = np.int32(clusters), np.float32(relative_error(columns))
-        vectors = launch.upload(np.stack([frame.origin, frame.gain, frame.center]))
-        self._input, self._shape = (*source, vectors), (vectors, np.int32(columns), self._clusters)
-
-        self._tiles = empty((ceil_div(rows, TILE_ROWS), depth, TILE_ROWS), np.float32)
-        self._norms, self._distances = empty((rows,), np.float32), empty((rows,), np.float32)
-        self._labels, self._counted = empty((rows,), np.int32), empty((rows,), np.int32)
-        self._doubtful, self._counter = empty((rows,), np.int64), empty((1,), np.uint64)
-        self._centroids, self._report = empty((clusters, columns), np.float64), empty((clusters + 1,), np.float64)
-        self._panels = empty((depth, pitch), np.float32)
-        self._bias, self._centroid_norms = empty((pitch,), np.float32), empty((pitch,), np.float32)
-
-        top = np.frexp(frame.magnitude)[1] + 1
-        limbs = max(_LEAST_LIMBS, ceil_div(int(top.max()) - _COARSEST_UNIT, _LIMB_BITS))
-        base = launch.upload((top - limbs * _LIMB_BITS).astype(np.int32))
-        self._sums, self._counts = empty((clusters, limbs, columns), np.uint64), empty((clusters,), np.uint64)
-        self._ledger = (base, np.int32(limbs), self._sums, self._counts, self._counter)
-        packed = (self._depth, self._tiles, self._norms)
-        launch("table.pack_rows", rows, *self._input, self._rows, skipped, *packed, block=TILE_ROWS)
+        self._residence, self._shares, self._frame, self._shapes = residence, residence.shares, frame, shapes
+        self._clusters, self._columns, self._algorithm, self._compact = clusters, len(frame.gain), algorithm, compact
+        with np.errstate(over="ignore"):  # Only compact rows use the last.
+            vectors = np.stack([frame.origin, frame.gain, frame.center, frame.scale, 1 / WHOLE_SHRINK / frame.gain])
+        self._vectors = self._on_each(lambda share: share.card.upload(vectors))
+        self._centroids = self._on_each(lambda share: share.card.empty((clusters, self._columns), np.float64))
+        self._ledgers: list[Ledger] = []
+        self.layouts: list[Layout] = []
+        self._saved: dict[str, NDArray[Any]] = {}
+        self._ungrouped: Doubles | None = None
+        self._orders: dict[int, Ints] = {}  # by the width of a group
+        self._fresh, self._crowded_passes = True, 0
+        self.tallies = np.zeros(TALLIES)
 
     def choose_seeds(self, rows: Longs, weights: Floats, draws: Doubles) -> Seeds:
-        launch, empty = self._launch, self._card.empty
-        (clusters, trials), size, tile_count = draws.shape, len(rows), ceil_div(len(rows), TILE_ROWS)
-        tiles = empty((tile_count, int(self._depth), TILE_ROWS), np.float32)
-        sample = (launch.upload(rows), np.int64(size), self._depth, tiles)
-        launch("table.pack_sample", size, *self._input, *sample, block=TILE_ROWS)
-
-        running = np.cumsum(weights, dtype=np.float64)
-        drawn = launch.upload(np.searchsorted(running, draws[0] * running[-1]).astype(np.int64))
-        weighted, all_draws = (np.int64(size), launch.upload(weights)), launch.upload(draws)
-        winner, seeds = empty((1,), np.int32), empty((clusters,), np.int64)
-        tried = (empty((size,), np.float32), empty((trials, size), np.float32), empty((trials, tile_count), np.float64))
-        owners = empty((size,), np.int32)
-        # The round after the last seed has no candidates, and only brings the owners up to date.
-        for seed in map(np.int32, range(clusters + 1)):
-            candidates = (seed, np.int32(trials if seed < clusters else 0), drawn, winner, owners)
-            launch("seeds.try_candidates", size, tiles, self._depth, *weighted, *candidates, *tried, block=TILE_ROWS)
-            following = (seed, np.int32(clusters), np.int32(trials), all_draws, drawn, winner, seeds)
-            if seed < clusters:
-                launch("seeds.keep_and_draw", WARP, *weighted, *tried, *following, block=WARP)
-        return Seeds(self._card.download(seeds), self._card.download(owners))
+        (share,) = self._shares
+        sample = (self._columns, rows, weights, draws)
+        return self._residence.retrying(lambda: seeds.choose_seeds(share.launch, lambda: self._lay_out()[0], *sample))
 
     def start(self, centroids: Doubles) -> None:
-        self._card.write(self._centroids, centroids)
-        self._card.fill_bytes(self._counted, 0xFF)
-        self._card.fill_bytes(self._sums, 0)
-        self._card.fill_bytes(self._counts, 0)
+        self._write(centroids)
+        self._fresh, self._ungrouped, self._orders = True, centroids, {}
+        for layout in self.layouts:
+            layout.use_bounds(None)
 
     def assign(self) -> None:
-        pitch, tiles = self._pitch, len(self._tiles)
-        packed = (self._panels, self._bias, self._centroid_norms)
-        layout = (self._depth, pitch, self._error)
-        self._launch("update.pack_centroids", int(pitch) * WARP, *self._shape, self._centroids, *layout, *packed)
-
-        self._card.fill_bytes(self._counter, 0)
-        # No distance is wanted until the next measurement, so that array holds the listed rows' reach.
-        listed = (self._distances, self._doubtful, self._counter)
-        self._launch(
-            f"assign.nearest_{self._width}", tiles * _NEAREST_THREADS, self._tiles, self._norms, self._rows,
-            self._depth, *packed, pitch, self._error, np.float32(FLOOR), self._labels, *listed, block=_NEAREST_THREADS,
-        )  # fmt: skip
-        self._launch(
-            "assign.recheck", min(4 * tiles, _MAX_LOOPING_BLOCKS) * _RECHECK_THREADS, *self._input, self._tiles,
-            self._depth, self._panels, self._bias, pitch, self._centroids, self._clusters, *listed, self._labels,
-            block=_RECHECK_THREADS,
-        )  # fmt: skip
+        in_turns([layout.assign(None, compact=False) for layout in self._ready()])
 
     def advance(self) -> Step:
-        self.assign()
-        self._card.fill_bytes(self._counter, 0)
-        labels = (self._rows, self._labels, self._counted)
-        self._launch("update.move_rows", int(self._rows), *self._input, *labels, *self._ledger)
-        outputs = (self._centroids, self._report)
-        self._launch("update.mean_centroids", int(self._clusters) * WARP, *self._shape, *self._ledger, *outputs)
-        report = self._card.download(self._report)
-        shifts = report[:-1]
-        return Step(int(report[-1]), float(shifts[shifts > 0].sum()), int((shifts < 0).sum()))
+        layouts, (first, *others) = self._ready_to_advance(), self._ledgers
+        lead = self._shares[0]
+        in_turns([layout.assign(ledger, self._compact) for layout, ledger in zip(layouts, self._ledgers, strict=True)])
+        # The first move is too far for bounds to survive, and the host can group the centroids while it waits.
+        self.group()
+        for other in others:
+            first.gather(other)
+        sizes = map(np.int32, (self._columns, self._clusters, self._frame.spherical))
+        lead.launch(
+            "update.mean_centroids", self._clusters * WARP, self._vectors[0], *sizes, *first.arguments, first.tallies,
+            np.int32(TALLIES), self._centroids[0], first.report,
+        )  # fmt: skip
+        self._shifts, self.tallies = np.split(lead.card.download(first.report), [self._clusters])
+        for share, centroids in zip(self._shares[1:], self._centroids[1:], strict=True):
+            share.card.copy(centroids, self._centroids[0])
+        self._give_way_if_crowded()
+        return Step(int(self.tallies[MOVED]), float(self._shifts[self._shifts > 0].sum()), len(self.empty_clusters()))
+
+    def group(self) -> None:
+        """Have the passes from now on keep bounds, where the plan has them."""
+        if self._ungrouped is None:
+            return
+        for layout in self._ready():
+            width = layout.search.shape.group_width
+            if layout.plan.groups and width not in self._orders:
+                self._orders[width] = group_nearby((self._ungrouped - self._frame.origin) * self._frame.gain, width)
+            layout.use_bounds(self._orders.get(width))
+        self._ungrouped = None
 
     def measure(self) -> Totals:
-        blocks = min(ceil_div(int(self._rows) * _MEASURE_LANES, BLOCK), _MAX_LOOPING_BLOCKS)
-        totals = self._card.empty((blocks, 2), np.float64)
-        state = (self._rows, self._labels, self._centroids, self._distances)
-        self._launch("table.measure", blocks * BLOCK, *self._input, *state, totals)
-        return Totals(*map(float, self._card.download(totals).sum(axis=0)))
+        layouts = self._ready()
+        in_turns([layout.measure() for layout in layouts])
+        return Totals(*map(float, wide_value(np.sum([each.share.card.download(each.totals) for each in layouts], 0))))
 
     def distances(self) -> Floats:
-        return self._card.download(self._distances)
+        return self._gather("distances")
+
+    def centroids(self) -> Doubles:
+        return self._shares[0].card.download(self._centroids[0])
 
     def labels(self) -> Ints:
-        return self._card.download(self._labels)
+        return self._gather("labels")
 
     def empty_clusters(self) -> Longs:
-        return np.flatnonzero(self._card.download(self._counts) == 0)
+        return np.flatnonzero(self._shifts < 0)
 
     def relocate(self, clusters: Longs, places: Doubles) -> None:
-        centroids = self._card.download(self._centroids)
+        centroids = self.centroids()
         centroids[clusters] = places
-        self._card.write(self._centroids, centroids)
+        self._write(centroids)
 
     def results(self) -> tuple[Any, Any]:
-        if self._to_host:
-            return self._card.download(self._centroids), self.labels()
-        return self._centroids, self._labels
+        if self._residence.came_on_card:
+            return self._residence.retrying(self._results_on_card)
+        return self.centroids(), self.labels()
+
+    def evict(self) -> None:
+        if self.layouts:
+            self._saved = {name: self._gather(name, self._saved.get(name)) for name in STATE}
+            self.layouts = []
+
+    def _on_each(self, make: Callable[[Share], Any]) -> list[Any]:
+        return self._residence.retrying(lambda: [make(share) for share in self._shares])
+
+    def _write(self, centroids: Doubles) -> None:
+        for share, array in zip(self._shares, self._centroids, strict=True):
+            share.card.write(array, centroids)
+
+    def _ready(self) -> list[Layout]:
+        return self.layouts or self._residence.retrying(self._lay_out)
+
+    def _ready_to_advance(self) -> list[Layout]:
+        if not self._ledgers:
+            sizes = (self._frame, self._clusters)
+            self._ledgers = self._on_each(lambda share: Ledger(share.launch, *sizes, self._gathers(share)))
+        for layout, ledger in zip(self._ready(), self._ledgers, strict=True):
+            carries = not self._fresh and ledger is self._ledgers[0]
+            layout.share.card.fill_bytes(ledger.tallies if carries else ledger.words, 0)
+            if self._fresh:
+                layout.state["counted"].fill_ones()
+        self._fresh = False
+        return self.layouts
+
+    def _gathers(self, share: Share) -> bool:
+        return share is self._shares[0] and len(self._shares) > 1
+
+    def _lay_out(self) -> list[Layout]:
+        if self.layouts:
+            return self.layouts
+        residence, rows = self._residence, len(self._residence.points)
+        residence.admit(self)
+        plans = [self._plan(share, shape) for share, shape in zip(self._shares, self._shapes, strict=True)]
+        if not self._saved and any(each.kept < share.count for each, share in zip(plans, self._shares, strict=True)):
+            self._saved = {name: residence.budget.zeros((rows,), dtype) for name, dtype in STATE.items()}
+        self.layouts = [
+            Layout(residence, share, self._frame, shape, each, vectors, centroids, self._saved)
+            for share, shape, each, vectors, centroids in zip(
+                self._shares, self._shapes, plans, self._vectors, self._centroids, strict=True
+            )
+        ]
+        for layout in self.layouts:
+            layout.use_bounds(self._orders.get(layout.search.shape.group_width))
+            if layout.plan.kept < layout.share.count:
+                residence.settings.note("The data did not fit in card memory, so it was streamed through in chunks.")
+            elif self._algorithm == "yinyang" and not layout.plan.groups:
+                residence.settings.note("Yinyang's bounds did not fit in card memory, so every distance was measured.")
+        return self.layouts
+
+    def _plan(self, share: Share, shape: Shape) -> Plan:
+        residence, frame = self._residence, self._frame
+        state = 12 + sum(each.itemsize for each in (frame.skipped, frame.weights, frame.stretch) if each is not None)
+        groups = shape.groups(self._algorithm, share.count)
+        packed, chunk = (
+            shape.depth * (2 if shape.half_rows else 4) + 8,
+            residence.max_chunk(residence.row_bytes + 2 * state),
+        )
+        needs = Needs(share.count, residence.row_bytes, state, packed, groups, self._compact, chunk)
+        room = residence.room(share) - _ROUNDING_BYTES - Search.size(shape, self._clusters, self._columns, groups)
+        if not self._ledgers:
+            room -= Ledger.size(frame, self._clusters, self._gathers(share))
+        ample = plan(needs, 2**62)
+        room = residence.allowed(ample.size, room)
+        return ample if room == ample.size else plan(needs, room)
+
+    def _give_way_if_crowded(self) -> None:
+        """Twice in a row, since equal starting centroids crowd one pass whatever the precision."""
+        crowded = _CROWDED_COST * self.tallies[CROWDED] > max(len(self._residence.points), 1024)
+        self._crowded_passes = self._crowded_passes + 1 if crowded else 0
+        if self._crowded_passes == 2 and any(shape.tensor for shape in self._shapes):
+            self.evict()
+            self._shapes = [portable_shape(self._columns, self._clusters, self._compact)] * len(self._shares)
+            self._ungrouped = self.centroids()
+            self._residence.settings.note("Tensor cores left too many rows in doubt, so the portable kernel took over.")
+
+    def _gather(self, name: str, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        budget = self._residence.budget
+        out = budget.zeros((len(self._residence.points),), STATE[name]) if out is None else out
+        for layout in self.layouts:
+            layout.state[name].download(out[layout.share.rows])
+        if not self.layouts:
+            budget.copy(self._saved[name], out)
+        return out
+
+    def _results_on_card(self) -> tuple[CardArray, CardArray]:
+        card, budget = self._shares[0].card, self._residence.budget
+        centroids = card.empty((self._clusters, self._columns), np.float64)
+        labels = card.empty((len(self._residence.points),), np.int32)
+        card.copy(centroids, self._centroids[0])
+        for index, share in enumerate(self._shares):
+            kept = self.layouts[index].plan.kept if self.layouts else 0
+            if kept:
+                share.card.finish()
+                card.copy(labels[share.rows][:kept], self.layouts[index].state["labels"].resident)
+            if kept < share.count:
+                host, target = self._saved["labels"][share.rows][kept:], labels[share.rows][kept:]
+                for rows in budget.windows(host):
+                    card.write(target[rows], host[rows])
+        card.finish()
+        return centroids, labels

@@ -5,7 +5,17 @@
 // squares[*winner]. Distances subtract before they square, so they do not cancel far from the origin.
 #include "common.cuh"
 
-constexpr int TOGETHER = 8;
+constexpr int TOGETHER = 8, TILE_ROWS = 128;
+
+// The sample is stored as [tile][depth][TILE_ROWS]. This is where a row's first column is.
+__device__ inline i64 tile_offset(i64 row, int depth) { return row / TILE_ROWS * depth * TILE_ROWS + row % TILE_ROWS; }
+
+// A thread for each row of the sample, which packs it if it is among the `count` rows of this chunk, from `first` on.
+extern "C" __global__ void pack_sample(ROWS_PARAMETERS, i64 first, i64 count, const i64* sample, i64 size, float* tiles) {
+    const i64 at = global_thread(), row = at < size ? sample[at] - first : -1;
+    for (i64 column = 0; row >= 0 && row < count && column < columns; ++column)
+        tiles[tile_offset(at, columns) + column * TILE_ROWS] = ROWS.frame.fast(ROWS.value(row, column), column);
+}
 
 // A block for each tile, a thread for each of its rows. `trials` is a multiple of TOGETHER.
 extern "C" __global__ void try_candidates(const float* tiles, int depth, i64 size, const float* weights, int seed,

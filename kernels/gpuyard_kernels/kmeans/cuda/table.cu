@@ -1,34 +1,46 @@
 // Passes over the input as it lies in memory.
 #include "common.cuh"
+#include "fixed.cuh"
 
 constexpr int HAS_NAN = 1, HAS_INFINITY = 2;
-constexpr int MEASURE_LANES = 8;
 
-// A thread for each value of `out`.
+// A thread for each value of `out`. Without a list of `rows`, it takes the first ones.
 extern "C" __global__ void take_rows(TABLE_PARAMETERS, const i64* rows, i64 count, double* out) {
     const i64 at = global_thread();
-    if (at < count * columns) out[at] = TABLE.raw(rows[at / columns], at % columns);
+    if (at < count * columns) out[at] = TABLE.raw(rows ? rows[at / columns] : at / columns, at % columns);
 }
 
-// A thread for each part and column; part p is rows p, p + parts, ..., so neighbours read neighbouring values.
-// `out` is [part][present, total, squares, low, high][column].
+// Greater for a greater value, and never 0.
+__device__ inline u64 in_order(double value) {
+    const u64 bits = __double_as_longlong(value);
+    return bits >> 63 ? ~bits : bits | 1ULL << 63;
+}
+
+// A thread for each strip and column. `out` is added to, and has these lines of `columns` words: the count, the
+// greatest of -value, the greatest value, the limbs of the total and the limbs of the squares.
 extern "C" __global__ void column_moments(TABLE_PARAMETERS, i64 rows, const double* origin, const double* unit,
-                                          const unsigned char* skipped, i64 parts, double* out) {
-    const i64 part = global_thread() / columns;
+                                          const unsigned char* skipped, u64* out) {
+    const i64 first = global_thread() / columns * STRIP, line = columns;
     const int column = global_thread() % columns;
-    if (part >= parts) return;
-    double moments[5] = {0, 0, 0, double_infinity(), -double_infinity()};
-    for (i64 row = part; row < rows; row += parts) {
+    double total = 0, squares = 0, low = double_infinity(), high = -double_infinity();
+    u64 present = 0;
+    for (i64 row = first; row < min(first + STRIP, rows); ++row) {
         const double value = TABLE.raw(row, column);
-        if (value != value || skipped[row]) continue;
+        if (value != value || (skipped && skipped[row])) continue;
         const double offset = (value - origin[column]) * unit[column];
-        moments[0] += 1;
-        moments[1] += offset;
-        moments[2] += offset * offset;
-        moments[3] = fmin(moments[3], value);
-        moments[4] = fmax(moments[4], value);
+        present += 1;
+        total += offset;
+        squares += offset * offset;
+        low = fmin(low, value);
+        high = fmax(high, value);
     }
-    for (int moment = 0; moment < 5; ++moment) out[(part * 5 + moment) * columns + column] = moments[moment];
+    if (!present) return;
+    out += column;
+    atomicAdd(out, present);
+    atomicMax(out + line, in_order(-low));
+    atomicMax(out + 2 * line, in_order(high));
+    add_value(out + 3 * line, line, total, WIDE_BASE);
+    add_value(out + (3 + WIDE_LIMBS) * line, line, squares, WIDE_BASE);
 }
 
 // A thread for each row.
@@ -43,61 +55,44 @@ extern "C" __global__ void row_flags(TABLE_PARAMETERS, i64 rows, unsigned char* 
     flags[row] = found;
 }
 
-// Writes a row of the input to place `at` of the fast space, or zeros if `row` is -1. Returns its squared norm.
-__device__ inline double pack(Table table, Frame frame, i64 row, i64 at, int depth, float* tiles) {
-    float* out = tiles + tile_offset(at, depth);
-    double norm = 0;
-    for (int column = 0; column < depth; ++column) {
-        const bool real = row >= 0 && column < table.columns;
-        const float value = real ? frame.fast(frame.filled(table.raw(row, column), column), column) : 0.0f;
-        out[column * TILE_ROWS] = value;
-        norm += static_cast<double>(value) * value;
+// ROW_LANES lanes for each row. It is measured against its largest value, so that no square overflows or vanishes.
+extern "C" __global__ void row_lengths(TABLE_PARAMETERS, i64 rows, const double* fill, const double* gain,
+                                       double* lengths) {
+    const i64 row = global_thread() / ROW_LANES;
+    const int lane = threadIdx.x % ROW_LANES, end = row < rows ? columns : 0;
+    const auto value = [&](int column) {
+        const double raw = TABLE.raw(row, column);
+        return (raw == raw ? raw : fill[column]) * gain[column];
+    };
+    double largest = 0, sum = 0;
+    for (int column = lane; column < end; column += ROW_LANES) largest = fmax(largest, fabs(value(column)));
+    for (int step = ROW_LANES / 2; step > 0; step /= 2)
+        largest = fmax(largest, __shfl_xor_sync(ALL_LANES, largest, step));
+    const double unit = largest > 1e100 ? ldexp(1.0, -600) : largest < 1e-100 ? ldexp(1.0, 600) : 1.0;
+    for (int column = lane; column < end; column += ROW_LANES) {
+        const double scaled = value(column) * unit;
+        sum = fma(scaled, scaled, sum);
     }
-    return norm;
+    sum = lane_sum(sum, ROW_LANES);
+    if (lane == 0 && row < rows) lengths[row] = sqrt(sum) / unit;
 }
 
-// A block for each tile, a thread for each of its rows. A norm of -1 marks a skipped row.
-extern "C" __global__ void pack_rows(TABLE_PARAMETERS, const double* frame, i64 rows, const unsigned char* skipped,
-                                     int depth, float* tiles, float* norms) {
-    const i64 row = global_thread();
-    const bool used = row < rows && !skipped[row];
-    const float norm = pack(TABLE, Frame{frame, columns}, used ? row : -1, row, depth, tiles);
-    if (row < rows) norms[row] = used ? norm : -1.0f;
-}
-
-// As pack_rows, for a list of rows.
-extern "C" __global__ void pack_sample(TABLE_PARAMETERS, const double* frame, const i64* rows, i64 count, int depth,
-                                       float* tiles) {
-    const i64 at = global_thread();
-    pack(TABLE, Frame{frame, columns}, at < count ? rows[at] : -1, at, depth, tiles);
-}
-
-// Each row's true distance to its centroid, MEASURE_LANES lanes to a row. `totals` is [block][squares, distances].
-// Every thread of a block runs the same number of rounds, so the shuffles always see whole warps.
-extern "C" __global__ void measure(TABLE_PARAMETERS, const double* frame, i64 rows, const int* labels,
-                                   const double* centroids, float* distances, double* totals) {
+// Each row's true distance to its centroid; a block for each strip. `totals` is [limb][squares, distances].
+extern "C" __global__ void measure(ROWS_PARAMETERS, i64 rows, const double* weights, const int* labels,
+                                   const double* centroids, float* distances, u64* totals) {
     __shared__ double spare[WARP];
-    const int lane = threadIdx.x % MEASURE_LANES;
-    const i64 block_rows = blockDim.x / MEASURE_LANES;
     double squares = 0, lengths = 0;
-    for (i64 first = blockIdx.x * block_rows; first < rows; first += gridDim.x * block_rows) {
-        const i64 row = first + threadIdx.x / MEASURE_LANES;
-        const i64 label = row < rows ? labels[row] : -1;
-        double square = 0;
-        for (int column = lane; label >= 0 && column < columns; column += MEASURE_LANES)
-            square += Frame{frame, columns}.square(TABLE.raw(row, column), centroids[label * columns + column], column);
-        square = lane_sum(square, MEASURE_LANES);
-        if (lane == 0 && row < rows) {
-            const double length = sqrt(square);
+    for (int at = threadIdx.x / ROW_LANES; at < STRIP; at += blockDim.x / ROW_LANES) {
+        const i64 row = static_cast<i64>(blockIdx.x) * STRIP + at, label = row < rows ? labels[row] : -1;
+        const double square = ROWS.square(row, centroids, label);
+        if (threadIdx.x % ROW_LANES == 0 && row < rows) {
+            const double length = sqrt(square), weight = weights ? weights[row] : 1.0;
             distances[row] = label >= 0 ? length : -1.0;
-            squares += square;
-            lengths += length;
+            squares += weight * square;
+            lengths += weight * length;
         }
     }
     squares = block_sum(squares, spare);
     lengths = block_sum(lengths, spare);
-    if (threadIdx.x == 0) {
-        totals[2 * blockIdx.x] = squares;
-        totals[2 * blockIdx.x + 1] = lengths;
-    }
+    if (threadIdx.x < 2) add_value(totals + threadIdx.x, 2, threadIdx.x ? lengths : squares, WIDE_BASE);
 }

@@ -1,67 +1,144 @@
-"""The input of a fit on a card."""
+"""The input of a fit on cards."""
 
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from gpuyard_kernels.arrays import Doubles, Flags, Longs, ceil_div
-from gpuyard_kernels.cuda.card import Card, CardArray
-from gpuyard_kernels.kmeans.checks import float_type_for
+from gpuyard_kernels.cuda.card import Card, CardArray, card_of, open_cards
+from gpuyard_kernels.cuda.table import describe
+from gpuyard_kernels.cuda.variants import Variant
+from gpuyard_kernels.kmeans.cuda import shape, trial
 from gpuyard_kernels.kmeans.cuda.engine import CudaEngine
-from gpuyard_kernels.kmeans.cuda.launcher import Launcher
-from gpuyard_kernels.kmeans.device import Frame, Moments
+from gpuyard_kernels.kmeans.cuda.plan import STRIP
+from gpuyard_kernels.kmeans.cuda.residence import Residence, Share, launcher_at
+from gpuyard_kernels.kmeans.cuda.search import ROW_LANES
+from gpuyard_kernels.kmeans.cuda.sums import WIDE_LIMBS, wide_value
+from gpuyard_kernels.kmeans.cuda.tracks import Track, in_turns, walk
+from gpuyard_kernels.kmeans.device import Algorithm, Frame, Moments
+from gpuyard_kernels.settings import Settings
 
-_UPLOAD_VALUES = 2**22
-_MOMENT_THREADS = 2**16
+TENSOR_CORES = Variant("k-means' tensor-core kernel", (7, 0), trial.try_tensor_cores)
+_TAKEN_VALUES = 2**21
+_TYPICAL_ROWS = 63
+_SIGN = np.uint64(1 << 63)
+# The table that is open on this thread, of which any other that opens is a sample.
+_outer: ContextVar[Residence | None] = ContextVar("outer", default=None)
+
+
+@contextmanager
+def open_table(points: Any, settings: Settings, algorithm: Algorithm) -> Iterator["CudaTable"]:
+    with open_cards(points, settings.cards, settings.card_memory) as cards:
+        outer = _outer.get()
+        # A sample comes under its table's limit, and not under another as large.
+        known = {(share.card.number, share.card.limit): share.card for share in outer.shares} if outer else {}
+        residence = Residence([known.get((card.number, card.limit), card) for card in cards], points, settings, outer)
+        token = _outer.set(outer or residence)
+        try:
+            with closing(CudaTable(residence, algorithm)) as table:
+                yield table
+        finally:
+            _outer.reset(token)
 
 
 class CudaTable:
-    def __init__(self, card: Card, points: Any) -> None:
-        self.rows, self.columns = points.shape
-        self._card, self._launch = card, Launcher(card)
-        self._from_host = isinstance(points, np.ndarray)
-        dtype = float_type_for(points.dtype)
-        if self._from_host:
-            points = self._upload(points, dtype)
-        elif points.dtype != dtype:
-            points = points.astype(dtype)
-        # TABLE_PARAMETERS of common.cuh. A kernel gets only an array's address, so the strides go with it.
-        self._source = (points, *map(np.int64, points.strides), np.int32(dtype.itemsize == 8), np.int32(self.columns))
+    def __init__(self, residence: Residence, algorithm: Algorithm) -> None:
+        self.rows, self.columns = residence.points.shape
+        self._residence, self._budget, self._algorithm = residence, residence.budget, algorithm
 
     def take(self, rows: Longs) -> Doubles:
-        out = self._card.empty((len(rows), self.columns), np.float64)
-        self._launch("table.take_rows", out.size, *self._source, self._launch.upload(rows), np.int64(len(rows)), out)
-        return self._card.download(out)
+        if self._residence.on_host:
+            return self._budget.take(self._residence.points, rows).astype(np.float64)
+        points, lead = self._residence.points, self._residence.shares[0]
+        launch = lead.launch if lead.card.number == card_of(points) else launcher_at(points, lead.card.limit)
+
+        def take_all() -> Doubles:
+            out = np.empty((len(rows), self.columns))
+            size = self._residence.allowed(8 * _TAKEN_VALUES, launch.card.room() // 2)
+            step = max(size // (8 * self.columns + 8), 1)
+            for done in range(0, len(rows), step):
+                some = launch.card.upload(rows[done : done + step].astype(np.int64))
+                values = launch.card.empty((len(some), self.columns), np.float64)
+                launch("table.take_rows", values.size, *describe(points), some, np.int64(len(some)), values)
+                out[done : done + step] = launch.card.download(values)
+                del some, values
+            return out
+
+        return self._residence.retrying(take_all)
 
     def moments(self, origin: Doubles, unit: Doubles, skipped: Flags | None) -> Moments:
-        parts = min(ceil_div(_MOMENT_THREADS, self.columns), ceil_div(self.rows, 16))
-        out = self._card.empty((parts, 5, self.columns), np.float64)
-        inputs = (self._launch.upload(origin), self._launch.upload(unit), self._mask(skipped), np.int64(parts))
-        self._launch("table.column_moments", parts * self.columns, *self._source, np.int64(self.rows), *inputs, out)
-        return Moments.merge(self._card.download(out))
+        def add_up(share: Share, out: CardArray) -> Iterator[None]:
+            card, vectors = share.card, (share.card.upload(origin), share.card.upload(unit))
+            raw, chunk = self._residence.input_of(share)
+            mask = None if skipped is None else Track.of(card, self._budget, skipped[share.rows], 0, chunk)
+            for _, (values, flags) in walk(self._budget, slice(0, share.count), share.count, [raw, mask]):
+                threads, count = ceil_div(len(values), STRIP) * self.columns, np.int64(len(values))
+                share.launch("table.column_moments", threads, *describe(values), count, *vectors, flags, out)
+                yield
+
+        def on_all() -> NDArray[np.uint64]:
+            lines = (3 + 2 * WIDE_LIMBS, self.columns)
+            pairs = [(share, share.card.zeros(lines, np.uint64)) for share in self._residence.shares]
+            in_turns([add_up(*pair) for pair in pairs])
+            return np.stack([share.card.download(out) for share, out in pairs])
+
+        parts = self._residence.retrying(on_all)
+        sums, keys = parts.sum(axis=0), parts[:, 1:3].max(axis=0)
+        low, high = np.where(keys > 0, np.where(keys & _SIGN, keys ^ _SIGN, ~keys).view(np.float64), -np.inf)
+        total, squares = map(wide_value, np.split(sums[3:], 2))
+        return Moments(sums[0].astype(np.float64), total, squares, -low, high)
 
     def flags(self) -> Flags:
-        flags = self._card.empty((self.rows,), np.uint8)
-        self._launch("table.row_flags", self.rows, *self._source, np.int64(self.rows), flags)
-        return self._card.download(flags)
+        return self._for_each_row("table.row_flags", 1, np.uint8)
+
+    def lengths(self, fill: Doubles, gain: Doubles) -> Doubles:
+        return self._for_each_row("table.row_lengths", ROW_LANES, np.float64, fill, gain)
 
     def engine(self, frame: Frame, clusters: int) -> CudaEngine:
-        return CudaEngine(self._launch, self._source, self._mask(frame.skipped), frame, clusters, self._from_host)
+        settings, shrink = self._residence.settings, shape.half_shrink(self._typical_rows(frame))
+        compact = settings.precision == "fp16" and shrink == shape.WHOLE_SHRINK
+        if settings.precision == "fp16" and not compact:
+            settings.note("A few values are too far from the rest for fp16 to hold both, so fp32 was used.")
+
+        def shape_for(card: Card) -> shape.Shape:
+            if self.columns in shape.TENSOR_COLUMNS and TENSOR_CORES.usable(card, settings.note):
+                return shape.tensor_shape(self.columns, clusters, card.capability, shrink)
+            return shape.portable_shape(self.columns, clusters, compact)
+
+        shapes = [shape_for(share.card) for share in self._residence.shares]
+        return CudaEngine(self._residence, frame, clusters, shapes, self._algorithm, compact)
 
     def close(self) -> None:
-        """The card's memory goes with the last reference to it."""
+        """The cards' memory goes with the last reference to it."""
+        for share in self._residence.shares:
+            share.raw = None
 
-    def _mask(self, skipped: Flags | None) -> CardArray:
-        if skipped is not None:
-            return self._launch.upload(skipped)
-        none = self._card.empty((self.rows,), np.uint8)
-        self._card.fill_bytes(none, 0)
-        return none
+    def _typical_rows(self, frame: Frame) -> Doubles:
+        """In the fast space."""
+        count = min(self.rows, _TYPICAL_ROWS)
+        rows = np.arange(count) * self.rows // count
+        if frame.skipped is not None:
+            rows = rows[self._budget.take(frame.skipped, rows) == 0]
+        values = self.take(rows)
+        values = np.where(np.isnan(values), frame.center, values)
+        if frame.stretch is not None:
+            values *= self._budget.take(frame.stretch, rows)[:, None]
+        return (values - frame.origin) * frame.gain
 
-    def _upload(self, points: Any, dtype: np.dtype[Any]) -> CardArray:
-        """In pieces, so that converting the type or the order never makes a second copy on the host."""
-        array = self._card.empty(points.shape, dtype)
-        step = ceil_div(_UPLOAD_VALUES, self.columns)
-        for start in range(0, self.rows, step):
-            self._card.write(array[start : start + step], np.require(points[start : start + step], dtype, ["C", "A"]))
-        return array
+    def _for_each_row(self, kernel: str, lanes: int, dtype: DTypeLike, *vectors: Doubles) -> NDArray[Any]:
+        out = self._budget.zeros((self.rows,), dtype)
+
+        def fill(share: Share) -> Iterator[None]:
+            given = [share.card.upload(vector) for vector in vectors]
+            raw, chunk = self._residence.input_of(share)
+            track = Track.of(share.card, self._budget, out[share.rows], 0, chunk, written=True)
+            for _, (values, part) in walk(self._budget, slice(0, share.count), chunk, [raw], [track]):
+                share.launch(kernel, lanes * len(values), *describe(values), np.int64(len(values)), *given, part)
+                yield
+
+        self._residence.retrying(lambda: in_turns([fill(share) for share in self._residence.shares]))
+        return out
