@@ -12,7 +12,7 @@ from tests.kernels.knn_reference import assert_same_bits, assert_same_ties, asse
 from tests.kernels.reference import blobs
 
 METRICS = pytest.mark.parametrize("metric", ["l2", "cosine"])
-# A card takes narrow rows through its portable kernel, and wide ones through its tensor cores.
+# A card takes narrow rows through its portable kernel, and wider ones through its tensor cores if it has them.
 WIDTHS = pytest.mark.parametrize("columns", [5, 37])
 _SHAPES = [(1, 1, 1, 1), (127, 1, 3, 5), (129, 7, 33, 129), (1025, 9, 130, 7), (777, 33, 4, 65), (300, 131, 65, 16)]
 

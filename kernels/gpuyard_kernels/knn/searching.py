@@ -8,8 +8,12 @@ from typing import Any
 import numpy as np
 
 from gpuyard_kernels import checks
-from gpuyard_kernels.errors import BadInputError, CudaError
+from gpuyard_kernels.cuda.card import is_on_card, open_cards
+from gpuyard_kernels.errors import BadInputError
 from gpuyard_kernels.knn.cpu.engine import search_on_cpu
+from gpuyard_kernels.knn.cuda.engine import CardSearch
+from gpuyard_kernels.knn.cuda.plan import NARROW
+from gpuyard_kernels.knn.selftest import TENSOR_CORES
 from gpuyard_kernels.knn.task import Task
 from gpuyard_kernels.settings import Device, Metric, Precision, check_settings, open_points
 
@@ -45,7 +49,9 @@ def search(
     if neighbors > MAX_NEIGHBORS:
         raise BadInputError(f"neighbors must be at most {MAX_NEIGHBORS:,}, not {neighbors:,}")
     checks.check_choice("metric", metric, "l2", "cosine")
-    settings = check_settings(points, device, precision, threads, cards, memory, card_memory)
+    settings = check_settings(
+        queries if is_on_card(queries) else points, device, precision, threads, cards, memory, card_memory
+    )
     points, same = open_points("the data", points, settings), queries is None
     queries = points if same else open_points("the array of queries", queries, settings)
     if queries.shape[1] != points.shape[1]:
@@ -55,12 +61,17 @@ def search(
         raise BadInputError(f"{neighbors:,} neighbors is more than the {rows} of the data")
 
     task = Task(points, queries, same, neighbors, metric == "cosine", settings, on_progress, on_note)
-    if settings.device == "gpu":
-        raise CudaError("this build has no kNN kernels for a card")
-    results = search_on_cpu(task)
+    results = _search_on_cards(task) if settings.device == "gpu" else search_on_cpu(task)
     if settings.budget.streamed:
         task.note(f"The search went a piece at a time, to stay within {memory:,} bytes of memory.")
     return results
+
+
+def _search_on_cards(task: Task) -> tuple[Any, Any]:
+    home = task.points if is_on_card(task.points) else task.queries
+    with open_cards(home, task.settings.cards, task.settings.card_memory) as cards:
+        tensor_cores = [task.columns > NARROW and TENSOR_CORES.usable(card, task.note) for card in cards]
+        return CardSearch(task, cards, tensor_cores).run()
 
 
 def warm() -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles, Longs, round_up
+from gpuyard_kernels.arrays import Doubles, ceil_div, round_up
 from gpuyard_kernels.checks import MAX_MAGNITUDE
 from gpuyard_kernels.cpu.vectors import LANES
 from gpuyard_kernels.kmeans.rounding import FLOOR, relative_error
@@ -26,9 +26,8 @@ class Space(NamedTuple):
     floor: float
 
 
-def sample_rows(rows: int, columns: int) -> Longs:
-    count = min(rows, _SAMPLE_ROWS, max(_SAMPLE_VALUES // columns, 7))
-    return np.arange(count) * rows // count
+def sample_rows(rows: int, columns: int) -> slice:
+    return slice(0, rows, ceil_div(rows, min(_SAMPLE_ROWS, max(_SAMPLE_VALUES // columns, 7))))
 
 
 def choose_space(sample: Doubles, cosine: bool) -> Space:

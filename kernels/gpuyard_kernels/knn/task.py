@@ -8,7 +8,6 @@ import numpy as np
 
 from gpuyard_kernels.arrays import Doubles, Longs
 from gpuyard_kernels.checks import MAX_MAGNITUDE
-from gpuyard_kernels.cuda.card import to_host
 from gpuyard_kernels.errors import BadInputError
 from gpuyard_kernels.settings import Settings
 
@@ -23,6 +22,7 @@ class Task:
     settings: Settings
     on_progress: Callable[[int, int], object] | None
     on_note: Callable[[str], object] | None
+    _reported: int = 0
 
     @property
     def rows(self) -> int:
@@ -39,14 +39,15 @@ class Task:
 
     def report(self, pairs: int) -> None:
         """Progress is in queries, also when each meets the rows a chunk at a time."""
+        self._reported = max(self._reported, pairs // self.rows)  # A batch may be begun again in smaller chunks.
         if self.on_progress:
-            self.on_progress(pairs // self.rows, len(self.queries))
+            self.on_progress(self._reported, len(self.queries))
 
     def host_results(self) -> tuple[Longs, Doubles]:
         shape, budget = (len(self.queries), self.neighbors), self.settings.budget
         return budget.zeros(shape, np.int64), budget.zeros(shape, np.float64)
 
-    def refuse_value(self) -> NoReturn:
+    def refuse_value(self, to_host: Callable[[Any], Any] = np.asarray) -> NoReturn:
         """Name the first value that is infinite or too large, once a kernel has met one."""
         budget = self.settings.budget
         for where, array in (("", self.points), ("of the queries ", self.queries)):

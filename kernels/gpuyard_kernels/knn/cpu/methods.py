@@ -53,7 +53,7 @@ class Scanner:
 
     def __init__(self, task: Task, team: Team) -> None:
         self._task, self._team, budget = task, team, task.settings.budget
-        sample = budget.take(task.points, sample_rows(task.rows, task.columns))
+        sample = budget.take(task.points, np.r_[sample_rows(task.rows, task.columns)])
         self._space = choose_space(sample.astype(np.float64), task.cosine)
         self._benches: dict[int, scan.Bench] = {}
         width = round_up(task.columns, LANES)
