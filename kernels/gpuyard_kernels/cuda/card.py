@@ -184,12 +184,6 @@ def open_cards(points: Any, numbers: Sequence[int] | None = None, limit: int | N
         yield cards
 
 
-@contextmanager
-def open_card(points: Any) -> Iterator[Card]:
-    with open_cards(points) as cards:
-        yield cards[0]
-
-
 def card_of(array: Any) -> int | None:
     """The number of the card that holds `array`, if one does."""
     if hasattr(array, "__dlpack_device__"):
