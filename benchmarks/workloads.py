@@ -9,6 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz")
+SIPU_FOLDER = Path(__file__).parents[2] / "shared" / "data" / "sipu"
+# Each set's clusters, and the inertia that Lloyd's iteration reaches from their true means.
+SIPU = {
+    "s1": (15, 8.917650007e12),
+    "s2": (15, 1.327919413e13),
+    "s3": (15, 1.688960252e13),
+    "s4": (15, 1.570556948e13),
+    "a1": (20, 1.214625752e10),
+    "a2": (35, 2.028673664e10),
+    "a3": (50, 2.893741510e10),
+    "unbalance": (8, 2.144920628e11),
+    "birch1": (100, 9.277285828e13),
+    "birch2": (100, 4.567244963e11),
+}
 # Data is made a piece at a time, so that making it does not set the process's peak memory.
 _PIECE_ROWS = 2048
 
@@ -41,6 +55,11 @@ def fashion_mnist() -> NDArray[np.float32]:
             piece = points[start : start + _PIECE_ROWS]
             piece[:] = np.frombuffer(file.read(piece.size), np.uint8).reshape(piece.shape) / 255
     return points
+
+
+def sipu(name: str) -> NDArray[np.float64]:
+    """One of the two-dimensional sets of Pasi Fränti's group."""
+    return np.loadtxt(SIPU_FOLDER / f"{name}.txt.gz")
 
 
 @dataclass(frozen=True)

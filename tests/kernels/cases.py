@@ -9,7 +9,14 @@ import pytest
 from gpuyard_kernels import kmeans, selftest
 from gpuyard_kernels.cuda import build, card
 from gpuyard_kernels.errors import BadInputError, CudaError
-from tests.kernels.reference import assert_consistent, assert_matches_lloyd, blobs, lloyd
+from tests.kernels.reference import (
+    assert_consistent,
+    assert_finds_groups,
+    assert_matches_lloyd,
+    blobs,
+    lloyd,
+    separate_groups,
+)
 
 _SHAPES = [(1, 1, 1), (127, 1, 3), (129, 7, 17), (1025, 9, 65), (777, 33, 129), (1301, 48, 100), (300, 131, 257)]
 
@@ -78,7 +85,7 @@ class FitCases:
         points = blobs(300, 3)
         assert len(set(kmeans.fit(points, 20, centroids=np.zeros((20, 3)), device=device).labels)) == 20
 
-    @pytest.mark.parametrize("init", ["kmeans++", "random"])
+    @pytest.mark.parametrize("init", ["kmeans++", "afkmc2", "random"])
     @pytest.mark.parametrize(("distinct", "copies", "clusters"), [(1, 50, 4), (3, 70, 8), (9, 30, 9), (40, 1, 40)])
     def test_no_more_distinct_rows_than_clusters_ends_with_no_error(self, device, init, distinct, copies, clusters):
         points = np.tile(blobs(distinct, 3, dtype=np.float64), (copies, 1))
@@ -103,7 +110,7 @@ class FitCases:
     def test_a_skipped_row_is_never_a_seed(self, device, init):
         points = blobs(60, 2)
         points[np.arange(60) % 6 != 3, 0] = np.nan
-        fit = kmeans.fit(points, 10, init=init, seed=0, max_iter=1, device=device)
+        fit = kmeans.fit(points, 10, init=init, seed=0, refine=False, max_iter=1, device=device)
         assert sorted(fit.labels[3::6]) == list(range(10))
 
     def test_nan_counts_as_the_column_mean_when_asked(self, device):
@@ -147,11 +154,8 @@ class FitCases:
 
     @pytest.mark.parametrize("columns", [2, 140])
     def test_seeding_puts_one_seed_in_each_of_many_separate_groups(self, device, columns):
-        rng = np.random.default_rng(0)
-        group = np.repeat(np.arange(40), 12)
-        points = (1000 * rng.standard_normal((40, columns))[group] + rng.standard_normal((480, columns))).astype("f4")
-        fit = kmeans.fit(points, 40, seed=0, max_iter=1, device=device)
-        assert len(set(zip(group, fit.labels, strict=True))) == len(set(fit.labels)) == 40
+        points, group = separate_groups(40, 12, columns)
+        assert_finds_groups(group, kmeans.fit(points, 40, seed=0, refine=False, max_iter=1, device=device))
 
     def test_seeding_on_a_sample_finds_a_few_distant_rows(self, device):
         points = blobs(60_000, 2, groups=3)
@@ -168,6 +172,8 @@ class FitCases:
             lambda points: (100 * points).astype(np.int16),
             lambda points: (1e9 * points).astype(np.int64),
             lambda points: points.astype(np.float16),
+            lambda points: (10 * points + 128).astype(np.uint8),
+            lambda points: (10 * points + 128).astype(np.uint8)[:, ::2],
         ],
     )
     def test_takes_any_order_and_real_type(self, device, arrange):

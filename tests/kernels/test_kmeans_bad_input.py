@@ -47,6 +47,23 @@ def test_data_that_cannot_be_clustered_is_refused_with_the_cause(points, message
         ("init", POINTS[:2], "init must"),
         ("missing", "drop", "missing must"),
         ("device", "cuda", "device must"),
+        ("restarts", 0, "restarts must"),
+        ("refine", "no", "refine must be True or False"),
+        ("metric", "l1", "metric must"),
+        ("algorithm", "elkan", "algorithm must"),
+        ("precision", "fp64", "precision must"),
+        ("memory", "1GiB", "memory must"),
+        ("card_memory", 0, "card_memory must"),
+        ("cards", [], "cards must be a list"),
+        ("cards", [0, 0], "cards must all differ"),
+        ("weights", [1] * 5, r"shape \(5,\), but 6 rows"),
+        ("weights", [1, 1, -1, 1, 1, 1], "row 2 has -1"),
+        ("weights", [1, np.nan, 1, 1, 1, 1], "row 1 has nan"),
+        ("weights", [np.inf] * 6, "row 0 has inf"),
+        ("weights", ["a"] * 6, "real numbers"),
+        ("weights", [0] * 6, "more than the 0 rows .* some weight"),
+        ("resume", {}, "checkpoint of k-means"),
+        ("resume", "state.npz", "checkpoint of k-means"),
         ("centroids", POINTS[:3], r"shape \(3, 2\).* need \(2, 2\)"),
         ("centroids", [[0, 0], [np.nan, 0]], "finite.*nan"),
         ("centroids", [["a", "b"]] * 2, "real numbers"),
@@ -55,6 +72,33 @@ def test_data_that_cannot_be_clustered_is_refused_with_the_cause(points, message
 def test_a_bad_parameter_is_refused_by_name(name, value, message):
     with pytest.raises(BadInputError, match=message):
         kmeans.fit(POINTS, **{"clusters": 2, name: value})
+
+
+def test_a_checkpoint_of_another_fit_is_refused():
+    saved = []
+    kmeans.fit(POINTS, 2, restarts=2, on_checkpoint=lambda save: saved.append(save()))
+    with pytest.raises(BadInputError, match=r"data with shape \(6, 2\), not \(5, 2\)"):
+        kmeans.fit(POINTS[:5], 2, resume=saved[0])
+    with pytest.raises(BadInputError, match=r"centroids have shape \(2, 2\)"):
+        kmeans.fit(POINTS, 3, resume=saved[0])
+    with pytest.raises(BadInputError, match="restart 2, but restarts is 1"):
+        kmeans.fit(POINTS, 2, resume=saved[-1])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"centroids": [[1, 2, 3]]}, "the data has 2 columns"),
+        ({"centroids": [[1, np.inf]]}, "finite"),
+        ({"centroids": [[1, 2], [0, 0]], "metric": "cosine"}, "number 1 is all zeros"),
+        ({"missing": "mean"}, "needs center"),
+        ({"scale": [1, 0]}, "must be positive"),
+        ({"points": [[1, np.inf]]}, "row 0, column 1 is infinite"),
+    ],
+)
+def test_predict_refuses_what_does_not_fit_the_model(options, message):
+    with pytest.raises(BadInputError, match=message):
+        kmeans.predict(**{"points": POINTS, "centroids": POINTS[1:3], **options})
 
 
 def test_a_start_too_far_away_to_standardize_is_refused():

@@ -13,6 +13,8 @@ from benchmarks.workloads import mixture
 from gpuyard_kernels import kmeans
 from gpuyard_kernels.kmeans.cpu import engine, table
 from tests.kernels.cases import FitCases
+from tests.kernels.course_cases import CourseCases, StartCases
+from tests.kernels.measure_cases import CosineCases, HalfCases, PredictCases, WeightCases
 from tests.kernels.properties import check_drawn_shapes
 from tests.kernels.reference import assert_matches_lloyd, blobs
 
@@ -22,7 +24,7 @@ def device():
     return "cpu"
 
 
-class TestOnTheCpu(FitCases):
+class TestOnTheCpu(FitCases, WeightCases, CosineCases, HalfCases, PredictCases, StartCases, CourseCases):
     pass
 
 

@@ -3,6 +3,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
+from gpuyard_kernels.kmeans.cpu import merge
 from gpuyard_kernels.kmeans.cpu.merge import join_cheapest
 
 
@@ -21,5 +22,13 @@ def test_joins_the_same_pairs_as_trying_them_all(seed):
         (a, mass_a), (b, mass_b) = groups[first], groups.pop(second)
         groups[first] = (mass_a * a + mass_b * b) / (mass_a + mass_b), mass_a + mass_b
 
-    join_cheapest(means, masses, np.ones(3), 25, np.full(40, -1), np.zeros(40))
-    np.testing.assert_allclose(means[masses >= 0], [mean for mean, _ in groups])
+    np.testing.assert_allclose(join_cheapest(means, masses, 15), [mean for mean, _ in groups])
+
+
+def test_too_many_to_try_all_pairs_still_joins_twins(monkeypatch):
+    monkeypatch.setattr(merge, "_JOINING_WORK", 1)
+    rng = np.random.default_rng(0)
+    grid = np.indices((40, 40)).reshape(2, -1).T.astype(float)
+    means = rng.permutation(np.vstack([grid, grid[::3] + 1e-3]))
+    left = join_cheapest(means, np.ones(len(means)), len(grid))
+    assert len(np.unique(left.round(), axis=0)) >= 0.995 * len(grid) == 0.995 * len(left)

@@ -34,6 +34,13 @@ if os.fork() == 0:
     kmeans.fit(frozen, 3, max_iter=3, init="random", missing="mean")
     kmeans.fit(np.ones((9, 1), int), 4)
     kmeans.fit(frozen[:1], 1)
+    kmeans.fit(frozen, 70, init="afkmc2", metric="cosine", precision="fp16", weights=points[:, 0], max_iter=2)
+    kmeans.fit((9 * points[6:]).astype(np.uint8), 1100, max_iter=1, memory=2**20)
+    saved = []
+    kmeans.fit(points, 3, restarts=2, max_iter=2, on_checkpoint=lambda save: saved.append(save()))
+    kmeans.fit(points, 3, restarts=2, max_iter=2, resume=saved[0])
+    kmeans.fit([[1e30], [0], [1], [1.6e30]], 2, centroids=[[0], [3e30]])
+    kmeans.predict(frozen, points[:5], metric="cosine")
     kmeans.fit(frozen, 2, centroids=frozen[:2], max_iter=1)
     print(json.dumps({**report, "late": sorted(loaded() - warm)}), flush=True)
     os._exit(0)
@@ -43,7 +50,9 @@ os.wait()
 _ONE_KERNEL = """
 import numpy as np
 from gpuyard_kernels.kmeans.cpu.table import CpuTable
-print(CpuTable(np.ones((10, 1)), 1).moments(np.zeros(1), np.ones(1), None).total[0])
+from gpuyard_kernels.settings import check_settings
+table = CpuTable(np.ones((10, 1)), check_settings(None, "cpu", "fp32", 1, None, None, None), "auto")
+print(table.moments(np.zeros(1), np.ones(1), None).total[0])
 """
 
 

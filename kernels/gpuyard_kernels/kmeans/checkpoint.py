@@ -52,7 +52,7 @@ def load(saved: Mapping[str, Any], shape: tuple[int, int], clusters: int, restar
     try:
         if (was := tuple(np.asarray(saved["shape"]).tolist())) != shape:
             raise BadInputError(f"the checkpoint is of data with shape {was}, not {shape}")
-        course = Course(**{each.name: type(each.default)(one(each.name)) for each in fields(Course)})  # type: ignore[call-arg,misc]
+        course = Course(**{each.name: type(each.default)(one(each.name)) for each in fields(Course)})  # type: ignore[misc]
         seed = int.from_bytes(np.asarray(saved["seed"], np.uint8).tobytes(), "little")
         progress = Progress(seed, int(one("restart")), centroids("centroids"), course)
         if progress.restart:

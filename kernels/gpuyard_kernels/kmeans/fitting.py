@@ -65,7 +65,7 @@ def fit(
     given, first moves centroids from where they help least to where the error is largest. The fit stops after
     `max_iter` iterations, or once the centroids' squared moves sum to at most `tolerance` times the mean variance of
     the columns. `memory` and `card_memory` are bytes. `on_iteration(iteration, moved_rows, shift)` follows the fit.
-    `on_checkpoint(save)` comes next; during it, `save()` gives what `resume` takes in a call that is otherwise the same.
+    `on_checkpoint(save)` comes next; during it, `save()` gives the `resume` of a call that is otherwise the same.
 
     Raises BadInputError for data or parameters that cannot be used, and CudaError if a card was asked for and
     cannot be had.

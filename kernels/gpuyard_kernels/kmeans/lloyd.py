@@ -29,6 +29,8 @@ def iterate(
     table: Table, frame: Frame, engine: Engine, course: Course, max_iter: int, tolerance: float, budget: Budget
 ) -> Iterator[Step]:
     """Carry `course` on, and give each step. The engine is left with its last centroids, but not their labels."""
+    # Stretching rounds, so on the sphere rows and centroids can trade last bits for ever.
+    enough = max(tolerance * frame.variance, (frame.zoom * 2.0**-48) ** 2 if frame.spherical else 0)
     while course.iteration < max_iter and not course.converged:
         course.iteration += 1
         step = engine.advance()
@@ -42,7 +44,7 @@ def iterate(
             if 0 < error < course.error_at_reseeding:
                 _reseed(table, frame, engine, budget)
                 course.error_at_reseeding, course.reseeded = error, True
-        course.converged = not course.reseeded and step.shift <= tolerance * frame.variance
+        course.converged = not course.reseeded and step.shift <= enough
         yield step
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from gpuyard_kernels.arrays import Doubles, Ints, ceil_div
 from gpuyard_kernels.kmeans.cpu.merge import Clusters, join_cheapest, summarize
-from gpuyard_kernels.kmeans.device import Engine
 from gpuyard_kernels.kmeans.sample import Sample
 
 ROWS_PER_CLUSTER = 64

@@ -95,7 +95,7 @@ class Sampler:
         """A uniform sample misses a small, distant cluster. A few rough seeds show which rows those are."""
         total = sum(float(weights.sum()) for _, weights in self._chunks())
         shares = ((chunk, weights, weights / total) for chunk, weights in self._chunks())
-        with self._open(*stratified(shares, _ROUGH_ROWS, self._rng)) as few:
+        with self._open(*stratified(shares, min(_ROUGH_ROWS, self.size(0)), self._rng)) as few:
             seeds = few.points[few.choose_seeds(min(self._clusters, _ROUGH_SEEDS), self._rng)]
         engine = self._table.engine(self._frame, len(seeds))
         engine.start(self.from_fast_space(seeds.astype(np.float64)))

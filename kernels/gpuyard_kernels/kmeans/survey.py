@@ -16,7 +16,7 @@ from gpuyard_kernels.kmeans.rounding import TOP_EXPONENT
 from gpuyard_kernels.memory import Budget
 
 Missing = Literal["skip", "mean", "fail"]
-_TYPICAL_ROWS = 255
+_TYPICAL_ROWS, _FEWEST_TYPICAL_ROWS, _TYPICAL_VALUES = 255, 31, 2**17
 
 
 def survey(table: Table, start: Doubles | None, missing: Missing, standardize: bool, budget: Budget) -> Frame:
@@ -104,7 +104,7 @@ def take_filled(table: Table, frame: Frame, rows: Longs, budget: Budget) -> Doub
 
 
 def _spaced_rows(table: Table) -> Longs:
-    count = min(table.rows, _TYPICAL_ROWS)
+    count = min(table.rows, _TYPICAL_ROWS, max(_TYPICAL_VALUES // table.columns, _FEWEST_TYPICAL_ROWS))
     return np.arange(count) * table.rows // count
 
 

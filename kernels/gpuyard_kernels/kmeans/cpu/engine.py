@@ -144,7 +144,7 @@ class CpuEngine:
 
     def _reading_work(self, rows: int) -> int:
         """What reading rows from memory costs, in multiply-adds."""
-        return 32 * rows * (self._columns + LANES)
+        return 32 * rows * (self._source.columns + LANES)
 
     def _assign(self, keep_sums: bool) -> int:
         moved = 0
