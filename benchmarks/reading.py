@@ -14,7 +14,7 @@ from pathlib import Path
 import duckdb
 import numpy as np
 
-from gpuyard_core.data import describe, read_matrix
+from gpuyard_core.data import describe, glance_at, read_matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 
@@ -43,7 +43,7 @@ def with_duckdb(path: Path) -> int:
 
 
 def glance(path: Path) -> int:
-    return describe([Source(path.name, path)], TableOptions()).rows
+    return describe(glance_at([Source(path.name, path)], TableOptions())).rows
 
 
 def measure(read: Callable[[Path], int], path: Path) -> tuple[float, int, int]:

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from gpuyard import RefusedError
+from gpuyard_core.kinds import KINDS
 from tests.yard import await_line, eventually, story
 from tests.yard.nvidia import GIB, UNKNOWN, Host
 from tests.yard.samples import HOLD, blobs, groups_as_blobs
@@ -25,7 +26,7 @@ def test_kmeans_runs_on_a_card_that_has_passed_its_self_test(yard, host):
     uuid = host.add_card()
     host.install_cupy()
     yard.add_worker("w", **host.variables)
-    assert yard.cards("w")[0].items() >= {"state": "ok", "kinds": ["kmeans", "script"], "sees_processes": True}.items()
+    assert yard.cards("w")[0].items() >= {"state": "ok", "kinds": list(KINDS), "sees_processes": True}.items()
     job = yard.client.submit("kmeans", data=blobs(), clusters=3).wait(60)
     (attempt,) = job.data["attempts"]
     assert (attempt["device"], attempt["simulated"], attempt["gpus"][0]["uuid"]) == ("gpu", False, uuid)

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,7 @@ import pytest
 from safetensors import safe_open
 
 from gpuyard import JobFailedError, RefusedError
+from gpuyard_kernels import kmeans
 from tests.yard.samples import TABLE, blobs, groups_as_blobs
 
 
@@ -113,4 +115,43 @@ def test_markup_in_names_stays_text_in_the_report(shared, tmp_path):
     job = shared.client.submit("kmeans", data=tmp_path / "t.csv", clusters=2, name="<b>bold</b>").wait()
     report = job.load("report.html")
     assert "&lt;script&gt;x" in report
-    assert not any(tag in report for tag in ("<script", "<b>", "<i>", "http"))
+    assert not any(tag in report for tag in ("<script", "<b>bold", "<i>", "http"))
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"init": "afkmc2", "restarts": 3, "refine": False},
+        {"metric": "cosine", "algorithm": "yinyang"},
+        {"precision": "fp16", "algorithm": "lloyd", "standardize": True},
+    ],
+)
+def test_job_gives_what_the_library_gives(shared, params):
+    points, weights = np.random.default_rng(2).random((900, 5)), np.random.default_rng(3).integers(0, 4, 900)
+    job = shared.client.submit("kmeans", data=points, weights=weights, clusters=12, seed=5, **params).wait()
+    fit = kmeans.fit(points, 12, weights=weights, seed=5, **params)
+    assert (job.result["inertia"], job.load("labels.npy").tolist()) == (fit.inertia, fit.labels.tolist())
+
+
+def test_weights_that_do_not_fit_are_named(shared):
+    with pytest.raises(RefusedError, match=r"299 rows of 1 number, and should have one weight for each row.*300"):
+        shared.client.submit("kmeans", data=blobs(), weights=np.ones(299), clusters=3)
+    job = shared.client.submit("kmeans", data=blobs(), weights=5 - np.arange(300), clusters=3).wait()
+    assert job.failure["message"] == "weights.npy, row 7: a weight should be 0 or more, not -1"
+
+
+def test_report_draws_each_cluster_and_says_what_marks_it_out(shared):
+    frame = pd.DataFrame(blobs(), columns=["east", "north"]).assign(noise=np.sin(np.arange(300)))
+    job = shared.client.submit("kmeans", data=frame, clusters=3).wait()
+    report = job.load("report.html")
+    assert [path.count("M") for path in re.findall(r'<path [^>]* d="([^"]*)"', report)] == [100] * 3
+    marks = {
+        int(re.search(r"<td>(\d+)", row)[1]): set(re.findall(r"(high|low) <b>(\w+)", row))
+        for row in report.split("<tr>")[2:]
+    }
+    assert [marks[label] for label in job.load("labels.npy")[:3]] == [
+        {("low", "east"), ("low", "north")},
+        {("high", "east"), ("low", "north")},
+        {("low", "east"), ("high", "north")},
+    ]
+    assert "<polyline" in report or job.result["iterations"] == 1

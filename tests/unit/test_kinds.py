@@ -4,14 +4,16 @@ import pytest
 
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.kinds.kmeans import KmeansParams
+from gpuyard_core.kinds.knn import KnnParams
 from gpuyard_core.spec import Resources
-from gpuyard_kernels import kmeans
+from gpuyard_kernels import kmeans, knn
 
 
-def test_schemas_defaults_are_the_kernels_own():
-    own = inspect.signature(kmeans.fit).parameters
-    names = set(KmeansParams.model_fields) - set(TableOptions.model_fields) - {"clusters", "seed"}
-    assert {name: KmeansParams.model_fields[name].default for name in names} == {n: own[n].default for n in names}
+@pytest.mark.parametrize(("schema", "kernel"), [(KmeansParams, kmeans.fit), (KnnParams, knn.search)])
+def test_schemas_defaults_are_the_kernels_own(schema, kernel):
+    own = inspect.signature(kernel).parameters
+    names = set(schema.model_fields) - set(TableOptions.model_fields) - {"clusters", "neighbors", "seed"}
+    assert {name: schema.model_fields[name].default for name in names} == {name: own[name].default for name in names}
 
 
 @pytest.mark.parametrize(
@@ -31,13 +33,7 @@ def test_values_may_be_written_as_people_do():
     params = KmeansParams.model_validate(
         {"clusters": "2", "seed": 1.0, "standardize": "yes", "header": "No", "tolerance": None}
     )
-    assert (params.clusters, params.seed, params.standardize, params.header, params.tolerance) == (
-        2,
-        1,
-        True,
-        False,
-        1e-4,
-    )
+    assert params == KmeansParams(clusters=2, seed=1, standardize=True, header=False)
     for wrong in (True, 2.5, "two"):
         with pytest.raises(ValueError, match="clusters"):
             KmeansParams.model_validate({"clusters": wrong})

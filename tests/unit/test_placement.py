@@ -243,3 +243,17 @@ def test_wait_for_a_share_says_how_much_is_left():
     half = Booking(job="j", owner="o", worker="lab", gpus=["lab-0"], gpu_share=32 * GIB, cpus=1)
     found = match(script(share=True, gpu_memory=16 * GIB), worker("lab", "A100"), [half])
     assert found.message == "needs 16.0 GiB of a shared GPU; it has 7.8 GiB left."
+
+
+def test_built_in_job_takes_the_smallest_card_that_holds_it_and_streams_only_if_none_is_free():
+    fleet = [worker(model, model) for model in ("GTX 1080", "T4", "V100", "A100")]
+    needs = Needs(kind="kmeans", device="gpu", gpu_memory=20 * GIB, least_gpu_memory=GIB)
+    queue = [Queued(str(order), "owner", needs, order) for order in range(4)]
+    assert [made.placement.workers[0] for made in plan(Fleet(fleet), queue, {})] == ["V100", "A100", "T4", "GTX 1080"]
+
+
+def test_built_in_job_larger_than_every_host_streams_through_half_of_one():
+    needs = Needs(kind="kmeans", device="cpu", gpus=0, memory=200 * GIB, least_memory=GIB)
+    small, large = worker("small", "T4"), worker("large", "T4", memory=256 * GIB, cpus=1)
+    assert match(needs, small, ()).memory == 32 * GIB
+    assert plan(Fleet([small, large]), [Queued("j", "owner", needs, 0)], {})[0].placement.workers == ["large"]

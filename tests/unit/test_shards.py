@@ -1,6 +1,10 @@
+import io
+
+import numpy as np
+import psutil
 import pytest
 
-from gpuyard_core.data import describe, read_like, read_matrix
+from gpuyard_core.data import describe, glance_at, read_matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError
 
@@ -18,7 +22,7 @@ def test_shards_are_joined_in_order_with_their_columns_matched_by_name(shards):
     assert matrix.values.tolist() == [[1.5, 10], [2.5, 30], [3.5, 50], [4.5, 70]]
     assert matrix.kept.to_pydict() == {"name": ["ann", "bob", "cy", "dee"]}
     assert "part-2 left out: it has no rows" in matrix.notes
-    assert describe(parts, TableOptions()).rows == 4
+    assert describe(glance_at(parts, TableOptions())).rows == 4
 
 
 def test_only_the_first_shard_needs_the_header(shards):
@@ -41,12 +45,12 @@ def test_shard_that_does_not_match_is_named(shards, second, cause):
 
 def test_second_input_is_matched_by_name_and_may_have_other_columns(read, source):
     other = source("extra,Y,x\n9,50,3.5\n8,70,4.5\n")
-    assert read_like(other, read(FIRST), TableOptions()).values.tolist() == [[3.5, 50], [4.5, 70]]
+    assert read_matrix([other], TableOptions(), like=read(FIRST)).values.tolist() == [[3.5, 50], [4.5, 70]]
 
 
 def test_description_gives_each_columns_type_and_missing_count(source):
     described = describe(
-        [source("id,name,x,v\n1,ann,NA,[1 2]\n2,,2.5,[3 4]\n3,cy,,[5 6]\n4,d,1,[7 8]\n")], TableOptions()
+        glance_at([source("id,name,x,v\n1,ann,NA,[1 2]\n2,,2.5,[3 4]\n3,cy,,[5 6]\n4,d,1,[7 8]\n")], TableOptions())
     )
     assert (described.rows, described.width, described.estimated) == (4, 3, False)
     assert [(c.name, c.type, c.used, c.missing) for c in described.columns] == [
@@ -71,3 +75,17 @@ def test_column_that_only_later_shards_fill_is_not_dropped(shards):
     with pytest.raises(BadInputError, match="part-1 has numbers where part-0 has none: c; choose with columns"):
         read_matrix(parts, TableOptions())
     assert read_matrix(parts, TableOptions(columns=["a", "c"])).values[2].tolist() == [3.5, 7]
+
+
+def test_shards_of_different_types_are_joined_in_the_widest(shards):
+    files = [io.BytesIO() for _ in range(3)]
+    for file, array in zip(files, (np.uint8([[1, 2]]), np.array([[0.1, 4]], ">f8"), np.int16([[5, -6]])), strict=True):
+        np.save(file, array)
+    joined = read_matrix(shards(*(file.getvalue() for file in files)), TableOptions())
+    assert joined.values.tolist() == [[1, 2], [0.1, 4], [5, -6]]
+
+
+def test_shards_hold_no_file_open(shards):
+    before = psutil.Process().num_fds()
+    matrix = read_matrix(shards(*[FIRST] * 30), TableOptions())
+    assert (len(matrix.kept), psutil.Process().num_fds() - before) == (60, 1)

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuyard_core.data import delimited, describe, read_matrix
+from gpuyard_core.data import delimited, describe, glance_at, read_matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
-from gpuyard_core.data.writing import with_column, write_table
+from gpuyard_core.data.writing import with_columns, write_table
 from gpuyard_core.errors import BadInputError
 
 VALUES = [[1200.5 + 37 * i, -0.25 * (i % 7) - 0.125] for i in range(60)]
@@ -207,7 +207,7 @@ def test_columns_are_chosen_whatever_their_case_and_kept_as_written(read):
 
 def test_large_file_is_described_from_its_start(tmp_path):
     (tmp_path / "t").write_text("x,y\n" + "1.5,2.5\n" * 300_000 + "never,read\n")
-    described = describe([Source("t", tmp_path / "t")], TableOptions())
+    described = describe(glance_at([Source("t", tmp_path / "t")], TableOptions()))
     assert (described.rows, described.width, described.rows_exact) == (pytest.approx(300_000, rel=0.01), 2, False)
 
 
@@ -226,7 +226,7 @@ def test_what_is_written_is_read_back_bit_for_bit(tmp_path_factory, width, rows,
 
 def test_cells_that_a_spreadsheet_would_run_stay_text(tmp_path):
     write_table(
-        tmp_path / "t", with_column(pa.table({"=name": ["=1+1", "@sum", "+x", "-2.5", "-"]}), "=name", np.arange(5))
+        tmp_path / "t", with_columns(pa.table({"=name": ["=1+1", "@sum", "+x", "-2.5", "-"]}), {"=name": np.arange(5)})
     )
     assert (tmp_path / "t").read_text().split() == ["'=name,'=name_2", "'=1+1,0", "'@sum,1", "'+x,2", "-2.5,3", "-,4"]
 

@@ -16,8 +16,10 @@ from gpuyard_core.kinds import KINDS
 from gpuyard_core.placement.retries import Sequel, sequel
 from gpuyard_core.store.jobs import JobRecord
 from gpuyard_worker import job_files
+from gpuyard_worker.checkpoints import Checkpoints
 from gpuyard_worker.inventory.tenant import Tenant
 from gpuyard_worker.lease import FENCED, EndedError, Ending, HeldLease
+from gpuyard_worker.offer import host_memory
 from gpuyard_worker.process.messages import BuiltIn
 from gpuyard_worker.script.script import Script
 from gpuyard_worker.shipper import LogShipper
@@ -109,7 +111,8 @@ class Attempt:
         self, record: JobRecord, supervisor: Supervisor, inputs: dict[str, list[Source]]
     ) -> Failure | None:
         job, booking, outputs = record.job, self._lease.booking, self._folder / "outputs"
-        outputs.mkdir()
+        checkpoints = Checkpoints(self._folder, None, self._lease, self._transfers, supervisor.pids, with_outputs=False)
+        limit = job.spec.resources.memory
         work = BuiltIn(
             job=job.id,
             name=job.name,
@@ -117,10 +120,18 @@ class Attempt:
             params=job.spec.params,
             inputs=inputs,
             outputs=outputs,
+            checkpoints=self._folder / "checkpoints",
             gpu_share=booking.gpu_share,
+            # An estimate may be too low, if it was made from a guess at the number of rows.
+            memory=limit or (booking.memory if booking.memory < job.needs.memory else host_memory()),
         )
+        for folder in (work.outputs, work.checkpoints):
+            folder.mkdir()
+        checkpoints.restore(self._site.store)
         gpus = [] if self._site.monitor.hardware.simulated else booking.gpus
-        exit_ = supervisor.run(work, gpus, job.spec.timeout, job.spec.resources.memory)
+        with checkpoints.saving():
+            exit_ = supervisor.run(work, gpus, job.spec.timeout, limit)
+        checkpoints.save_last(exit_)
         if not supervisor.report or exit_.status:
             self._lease.check()
             return supervisor.diagnose(exit_)

@@ -1,6 +1,6 @@
 """Saves a job's checkpoints while it runs, so that they outlive its worker.
 
-A job that resumes does not make its earlier outputs again, so those are saved too once it has a checkpoint.
+A script that resumes does not make its earlier outputs again, so those are saved too once it has a checkpoint.
 Files are named from the attempt's folder: checkpoints/NAME and outputs/NAME.
 """
 
@@ -34,9 +34,16 @@ Version = tuple[int, int, int]
 
 class Checkpoints:
     def __init__(
-        self, folder: Path, uid: int | None, lease: HeldLease, transfers: Transfers, pids: Callable[[], set[int]]
+        self,
+        folder: Path,
+        uid: int | None,
+        lease: HeldLease,
+        transfers: Transfers,
+        pids: Callable[[], set[int]],
+        with_outputs: bool = True,
     ) -> None:
         self._folder, self._uid, self._lease, self._transfers, self._pids = folder, uid, lease, transfers, pids
+        self._with_outputs = with_outputs
         self._saved: dict[str, Version] = {}
         # What was being written at the last look, and at the last look before the job was asked to stop.
         self._open: set[str] = set()
@@ -80,7 +87,7 @@ class Checkpoints:
         while not self._done.wait(_SCAN_SECONDS / 5):
             stopping, writing = self._lease.ending is not None, self._being_written()
             # Once the processes are gone nothing is open, which says nothing of how they left it.
-            if self._pids():
+            if (writing or self._open) and self._pids():
                 self._open = writing
                 if not stopping:
                     self._open_before_stop = writing
@@ -100,7 +107,9 @@ class Checkpoints:
         for name, file in plain_files(self._folder / "checkpoints", self._uid, []):
             has_checkpoint = True
             yield f"checkpoints/{name}", file
-        for name, file in plain_files(self._folder / "outputs", self._uid, []) if has_checkpoint else ():
+        for name, file in (
+            plain_files(self._folder / "outputs", self._uid, []) if has_checkpoint and self._with_outputs else ()
+        ):
             yield f"outputs/{name}", file
 
     def _save(self, unfinished: Callable[[], set[str]]) -> None:

@@ -63,7 +63,7 @@ def _cards(monitor: Monitor) -> Iterator[Finding]:
         yield Finding("driver", "ok", f"{reading.driver}{simulated}, for CUDA up to {reading.cuda or '10'}.")
     built_for = monitor.hardware.built_for(reading)
     if built_for == []:
-        remedy = "For k-means on a card, install gpuyard's cuda11, cuda12 or cuda13 extra."
+        remedy = "For k-means and kNN on a card, install gpuyard's cuda11, cuda12 or cuda13 extra."
         yield Finding("toolkit", "note", "No CuPy with kernels or NVRTC that this driver can use.", remedy)
     else:
         yield Finding(
@@ -96,6 +96,7 @@ def _cards(monitor: Monitor) -> Iterator[Finding]:
                 "ok",
                 f"{card.name} ({card.capability}, {memory}) passed its self-test, and runs {listed(card.kinds)}.",
             )
+        yield from (Finding("card", "note", f"{card.name}: {note}") for note in card.notes)
 
 
 def _redis(settings: WorkerSettings) -> Finding:

@@ -21,7 +21,6 @@ class Flag:
     convert: Callable[[Any], Any] = lambda value: value
     spelling: str | None = None
     metavar: str | None = None
-    positional: bool = False
 
     @property
     def key(self) -> str:
@@ -31,11 +30,7 @@ class Flag:
         name = self.place.rpartition(".")[2]
         word = self.spelling or name.replace("_", "-")
         flag = f"--{word}/--no-{word}" if self.type is bool else f"--{word}"
-        shown: dict[str, Any] = {"help": self.help, "show_default": False}
-        if self.positional:
-            info = typer.Argument(metavar=name.upper(), **shown)
-        else:
-            info = typer.Option(flag, metavar=self.metavar or _METAVARS.get(self.type), **shown)
+        info = typer.Option(flag, metavar=self.metavar or _METAVARS.get(self.type), help=self.help, show_default=False)
         return Parameter(self.key, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[self.type | None, info])
 
 
@@ -66,9 +61,8 @@ _TYPES = {"integer": int, "number": float, "boolean": bool, "string": str}
 
 def kind_flags(kind: Mapping[str, Any]) -> Iterator[Flag]:
     """One flag for each of a kind's inputs and parameters, as /v1/kinds describes them."""
-    for position, (name, described) in enumerate(kind["inputs"].items()):
-        positional = position == 0 and described["required"]
-        yield Flag(f"inputs.{name}", str, described["description"], metavar="FILE", positional=positional)
+    for name, described in kind["inputs"].items():
+        yield Flag(f"inputs.{name}", str, described["description"], metavar="FILE")
     for name, schema in kind["params"]["properties"].items():
         shape = schema.get("anyOf", [schema])[0]
         words = schema.get("description", "")

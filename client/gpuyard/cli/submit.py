@@ -44,7 +44,13 @@ def submit(context: typer.Context) -> None:
     kind = client.kinds[spec["kind"]]
     known = [*flags.kind_flags(kind), *flags.COMMON]
 
+    required = [name for name, described in kind["inputs"].items() if described["required"]]
+    in_order = typer.Argument(
+        metavar=" ".join(required).upper(), help="These inputs need no flags.", show_default=False
+    )
+
     def submit_kind(
+        paths: Annotated[list[str] | None, in_order] = None,
         file: Annotated[Path | None, typer.Option("--file", "-f", help="A spec in YAML or JSON.")] = None,
         out: Out = None,
         detach: Detach = False,
@@ -53,12 +59,23 @@ def submit(context: typer.Context) -> None:
         **values: Any,
     ) -> None:
         flags.fill(spec, known, values)
+        _fill_inputs(spec, [name for name in required if values[f"inputs_{name}"] is None], paths or [])
         send(client, spec, follower_of(kind["name"], client), out, detach, dry_run, as_json)
 
     command = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     helping = {"help_option_names": ["-h", "--help"]}
     command.command(help=kind["description"], context_settings=helping)(flags.attach(submit_kind, known))
     command(arguments, prog_name=f"gpuyard submit {kind['name']}")
+
+
+def _fill_inputs(spec: dict[str, Any], names: list[str], paths: list[str]) -> None:
+    """The last input takes all that are left, as when the shell has expanded a glob of shards."""
+    if paths and not names:
+        raise UsageError(f"{paths[0]} is one input too many. Each input has a flag: see --help.")
+    given: list[str | list[str]] = list(paths)
+    if len(paths) > len(names):
+        given[len(names) - 1 :] = [paths[len(names) - 1 :]]
+    spec["inputs"] = spec.get("inputs", {}) | dict(zip(names, given, strict=False))
 
 
 def send(

@@ -2,10 +2,10 @@
 
 import pyarrow as pa
 
-from gpuyard_core.data.description import describe
-from gpuyard_core.data.shards import read_like, read_matrix
+from gpuyard_core.data.description import describe, glance_at
+from gpuyard_core.data.shards import read_matrix
 
-__all__ = ["describe", "read_like", "read_matrix", "warm_readers"]
+__all__ = ["describe", "glance_at", "read_matrix", "warm_readers"]
 
 
 def warm_readers() -> None:

@@ -11,6 +11,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from gpuyard_core.data.columns import MOST_COLUMNS, Column, select
+from gpuyard_core.data.mapped import Growing, windows
 from gpuyard_core.data.matrix import Matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source, Start
@@ -84,9 +85,10 @@ def read_fvecs(source: Source, start: Start, options: TableOptions, glance: bool
     if not 0 < width <= MOST_COLUMNS or source.size % (4 * width + 4):
         raise source.damaged(f"it is not whole rows of {width} numbers")
     rows = np.memmap(source.path, "<f4", "r").reshape(-1, width + 1)
-    lengths = rows[: 1000 if glance else None, 0].view("<i4")
-    if len(odd := np.flatnonzero(lengths != width)):
-        raise source.damaged(f"row {odd[0] + 1} does not have {width} numbers")
+    lengths = rows[: 1000 if glance else None].view("<i4")
+    for run in windows(lengths):
+        if len(odd := np.flatnonzero(lengths[run, 0] != width)):
+            raise source.damaged(f"row {run.start + odd[0] + 1} does not have {width} numbers")
     return _matrix(".fvecs", source, rows[:, 1:], options, glance)
 
 
@@ -132,13 +134,13 @@ def _read(
         )
     source.check_unpacked(header.size, source.size)
     rows = min(shape[0], max(1, _GLANCE_BYTES // (width * dtype.itemsize))) if glance else shape[0]
-    values = np.empty(rows * width, dtype)
-    space, done = values.view(np.uint8).data, 0
-    while done < len(space) and (data := file.read(min(4 * MIB, len(space) - done))):
-        space[done : done + len(data)] = data
-        done += len(data)
-    if done < len(space) or rows == shape[0]:
-        _check_size(source, header, done + len(file.read(1)))
+    wanted = rows * width * dtype.itemsize
+    with Growing(1) as unpacked:
+        while unpacked.rows < wanted and (data := file.read(min(4 * MIB, wanted - unpacked.rows))):
+            unpacked.extend(np.frombuffer(data, np.uint8))
+        if unpacked.rows < wanted or rows == shape[0]:
+            _check_size(source, header, unpacked.rows + len(file.read(1)))
+        values = unpacked.array().reshape(-1).view(dtype)
     matrix = _matrix(format_, source, values.reshape((rows, *shape[1:]), order=header.order), options, glance)
     return replace(matrix, total_rows=shape[0]) if rows < shape[0] else matrix
 
@@ -148,7 +150,11 @@ def _matrix(format_: str, source: Source, array: NDArray[Any], options: TableOpt
     columns = [Column(index, str(index + 1), "number") for index in range(width)]
     used = select(source.name, columns, options).used
     shown = array[: max(1, _GLANCE_BYTES // (width * array.itemsize))] if glance else array
-    values = shown.reshape(len(shown), width)
-    if used != columns:
-        values = values.take([column.index for column in used], axis=1)
+    if used == columns and (shown.ndim <= 2 or shown.flags.c_contiguous):
+        values = shown.reshape(len(shown), width)
+    else:
+        with Growing(len(used)) as chosen:
+            for run in windows(shown):
+                chosen.extend(shown[run].reshape(-1, width).take([column.index for column in used], axis=1))
+            values = chosen.array()
     return Matrix(format_, values, columns, used, total_rows=rows if len(values) < rows else None)

@@ -40,7 +40,7 @@ class Selection:
 
 
 def select(file: str, columns: Sequence[Column], options: TableOptions) -> Selection:
-    ignored = {column.index for column in _find(file, columns, options.ignore, "ignore")}
+    ignored = {column.index for column in find_columns(file, columns, options.ignore, "ignore")}
     notes, doubtful = [], []
     if options.columns is None:
         candidates = [column for column in columns if column.index not in ignored]
@@ -53,14 +53,16 @@ def select(file: str, columns: Sequence[Column], options: TableOptions) -> Selec
             if kind not in types and (names := [column.name for column in candidates if column.type == kind]):
                 notes.append(f"{counted(len(names), f'{word} column')} left out: {listed(names, 100)}")
     else:
-        used = [column for column in _find(file, columns, options.columns, "columns") if column.index not in ignored]
+        used = [
+            column for column in find_columns(file, columns, options.columns, "columns") if column.index not in ignored
+        ]
     if not used:
         chosen = options.columns is not None or options.ignore
         raise BadInputError(f"{file} has no column of numbers" + (" among those chosen" if chosen else ""))
     if (width := sum(column.width for column in used)) > MOST_COLUMNS:
         raise BadInputError(f"{file} has {width:,} columns, and the limit is {MOST_COLUMNS:,}")
     if options.keep is not None:
-        return Selection(used, _find(file, columns, options.keep, "keep"), doubtful, notes)
+        return Selection(used, find_columns(file, columns, options.keep, "keep"), doubtful, notes)
     taken = {column.index for column in used}
     return Selection(used, [column for column in columns if column.index not in taken], doubtful, notes)
 
@@ -69,7 +71,7 @@ def fold(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
-def _find(file: str, columns: Sequence[Column], names: Sequence[str], parameter: str) -> list[Column]:
+def find_columns(file: str, columns: Sequence[Column], names: Sequence[str], parameter: str) -> list[Column]:
     by_name: dict[str, list[Column]] = {}
     for column in columns:
         by_name.setdefault(fold(column.name), []).append(column)

@@ -8,7 +8,7 @@ import pyarrow as pa
 from pydantic import BaseModel, Field
 
 from gpuyard_core.data.cells import is_missing
-from gpuyard_core.data.columns import ColumnType, select
+from gpuyard_core.data.columns import ColumnType, find_columns
 from gpuyard_core.data.matrix import Matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.shards import read_matrix
@@ -37,11 +37,16 @@ class Description(BaseModel):
     notes: list[str]
 
 
-def describe(sources: Sequence[Source], options: TableOptions) -> Description:
+def glance_at(sources: Sequence[Source], options: TableOptions, like: Matrix | None = None) -> Matrix:
     """Quick, whatever the input's size. Raises BadInputError only for what is certain."""
     # The columns that are left out are kept, to count their missing cells. `keep` is checked all the same.
-    matrix = read_matrix(sources, options.model_copy(update={"keep": None}), glance=True)
-    select(sources[0].name, matrix.columns, options)
+    matrix = read_matrix(sources, options.model_copy(update={"keep": None}), True, like)
+    find_columns(sources[0].name, matrix.columns, options.keep or (), "keep")
+    return matrix
+
+
+def describe(matrix: Matrix) -> Description:
+    """Of what `glance_at` gave."""
     rows = matrix.total_rows or len(matrix.values)
     looked_at = min(len(matrix.values), max(1, _COUNTED_CELLS // matrix.values.shape[1]))
     missing, used = _missing(matrix, looked_at), set(matrix.used)

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from gpuyard_core.data.cells import Mark, is_missing, is_number, is_text, readings
 from gpuyard_core.data.layout import Layout, Row
+from gpuyard_core.data.mapped import windows
 
 # How many of a table's last rows may be totals and footnotes.
 FOOTER_ROWS = 20
@@ -17,7 +18,6 @@ _SUMMARY = re.compile(
     re.IGNORECASE,
 )
 _SUBTOTAL = re.compile(r"sub-?total.*|(?!grand ).+ total", re.IGNORECASE)
-_ROWS_AT_ONCE = 1 << 14
 
 
 def is_footnote(row: Row, layout: Layout) -> bool:
@@ -45,18 +45,20 @@ def summarises(last: NDArray[np.float64], label: str | None, above: NDArray[np.f
     if not label and (len(above) < 4 or not stands_out):
         return False
     sums, squares, counts = np.zeros((3, len(last)))
-    for start in range(0, len(above), _ROWS_AT_ONCE):
-        block = above[start : start + _ROWS_AT_ONCE]
+    low, high = above[0], above[0]
+    for block in (above[run] for run in windows(above)):
         sums, counts = sums + np.nansum(block, axis=0), counts + (~np.isnan(block)).sum(axis=0)
-        squares += np.nansum(block * block, axis=0) if label else 0
+        if label:
+            squares += np.nansum(block * block, axis=0)
+            low, high = np.fmin(low, np.fmin.reduce(block)), np.fmax(high, np.fmax.reduce(block))
     if not label:
         return bool(np.allclose(last[given], sums[given], rtol=1e-4))
     means = sums / np.maximum(counts, 1)
     spread = np.maximum(squares - sums * means, 0)
     deviations = [np.sqrt(spread / np.maximum(counts - less, 1)) for less in (0, 1)]
     figures = {
-        "min": [np.fmin.reduce(above)],
-        "max": [np.fmax.reduce(above)],
+        "min": [low],
+        "max": [high],
         "count": [counts],
         "all": [sums, means],
         r"s.{0,3}d|standard": deviations,

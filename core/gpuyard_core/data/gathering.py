@@ -1,6 +1,5 @@
 """Gathers a table's rows, chunk by chunk, and reads it again if they belie the types that its start showed."""
 
-import mmap
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 from gpuyard_core.data.cells import NULLS, Mark, NotANumberError, as_cell, is_missing, to_number, vector
 from gpuyard_core.data.columns import Column, select
 from gpuyard_core.data.inference import typed_as
+from gpuyard_core.data.mapped import Growing
 from gpuyard_core.data.matrix import Matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError, NoRowsError
@@ -28,19 +28,6 @@ class OddCellError(BadInputError):
     def __init__(self, message: str, column: Column) -> None:
         super().__init__(message)
         self.column = column
-
-
-class Growing:
-    """Rows of floats. Growing in place remaps pages and copies nothing, so they need not be counted first."""
-
-    def __init__(self, width: int) -> None:
-        self.array: NDArray[Any] = np.empty((0, width), np.float32)
-
-    def extend(self, rows: NDArray[Any]) -> None:
-        self.array = self.array.astype(np.result_type(self.array, rows.dtype), copy=False)
-        start = len(self.array)
-        self.array.resize((start + len(rows), self.array.shape[1]), refcheck=False)
-        self.array[start:] = rows
 
 
 class Gatherer:
@@ -107,18 +94,21 @@ class Gatherer:
         return {new.index: new for old, new in found if new.type not in (old.type, "empty")}
 
     def matrix(self, format_: str, named: bool, notes: Sequence[str] = ()) -> Matrix:
-        if not len(self.values.array):
+        if not self.values.rows:
             raise NoRowsError(f"{self.file} has no rows of numbers")
         kept = pa.table({})
         if self._writer:
             self._writer.close()
             self._spill.flush()
-            kept = pa.ipc.open_stream(
-                pa.py_buffer(mmap.mmap(self._spill.fileno(), 0, access=mmap.ACCESS_READ))
-            ).read_all()
-        return Matrix(format_, self.values.array, self.columns, self.used, named, kept, [*self.selection.notes, *notes])
+            # Unlike Python's, Arrow's mapping holds no descriptor open, and an input may have thousands of shards.
+            with pa.memory_map(f"/proc/self/fd/{self._spill.fileno()}") as mapped:
+                kept = pa.ipc.open_stream(mapped).read_all()
+        return Matrix(
+            format_, self.values.array(), self.columns, self.used, named, kept, [*self.selection.notes, *notes]
+        )
 
     def close(self) -> None:
+        self.values.close()
         if self._spill:
             self._spill.close()
 

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuyard_core.data.columns import Column
+from gpuyard_core.data.mapped import sample_rows, take_rows
 
 _DOMINANT_SHARE = 0.9
-_SAMPLE_CELLS = 1 << 20
+_SAMPLE_CELLS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,16 @@ class Matrix:
         """One for each column of `values`."""
         return [name for column in self.used for name in column.parts]
 
-    def dominant_column(self) -> tuple[str, float] | None:
-        """A column that has nearly all the variance, and its share."""
-        sample = np.asarray(self.values[:: max(1, self.values.size // _SAMPLE_CELLS)], np.float64)
+    def dominance(self) -> str | None:
+        """A note, if one column has nearly all the variance."""
+        rows = sample_rows(len(self.values), max(100, _SAMPLE_CELLS // self.values.shape[1]))
+        sample = np.asarray(take_rows(self.values, rows), np.float64)
         with np.errstate(all="ignore"):
             known = np.isfinite(sample)
             means = np.sum(sample, axis=0, where=known) / known.sum(axis=0)
             variances = np.nan_to_num(np.sum((sample - means) ** 2, axis=0, where=known) / known.sum(axis=0))
             share = float(variances.max() / variances.sum())
-        varying = np.count_nonzero(variances)
-        return (self.names[int(variances.argmax())], share) if varying > 1 and share > _DOMINANT_SHARE else None
+        if np.count_nonzero(variances) < 2 or not share > _DOMINANT_SHARE:
+            return None
+        name = self.names[int(variances.argmax())]
+        return f"Column '{name}' has {int(100 * share)}% of the variance, so it decides the distances"

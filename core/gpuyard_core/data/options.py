@@ -32,3 +32,7 @@ class TableOptions(Request):
     """For a workbook, the sheet to read. By default, the first of those that start with the most rows of numbers."""
     array: str | None = None
     """For .npz, the array to read, where it has more than one matrix."""
+
+    def for_other_inputs(self) -> "TableOptions":
+        """The rest describe the main input alone."""
+        return TableOptions(decimal=self.decimal)

@@ -1,15 +1,15 @@
-"""Several files as one input, and one input read to match another."""
+"""Several files as one input."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from gpuyard_core.data.columns import Column, fold, select
+from gpuyard_core.data.columns import fold, select
 from gpuyard_core.data.formats import read_file
-from gpuyard_core.data.gathering import Growing
+from gpuyard_core.data.mapped import Growing
+from gpuyard_core.data.matching import check_width, options_like
 from gpuyard_core.data.matrix import Matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
@@ -19,10 +19,18 @@ from gpuyard_core.units import MIB
 from gpuyard_core.wording import counted, listed
 
 _MOST_NOTES = 40
+T = TypeVar("T")
 
 
-def read_matrix(sources: Sequence[Source], options: TableOptions, glance: bool = False) -> Matrix:
-    """The files' rows, in order. The first file settles the columns."""
+def read_matrix(
+    sources: Sequence[Source], options: TableOptions, glance: bool = False, like: Matrix | None = None
+) -> Matrix:
+    """The files' rows, in order. The first file settles the columns, unless they are to be `like` another input's."""
+    if like:
+        if options.columns is None:
+            found = _with_rows(iter(sources), [], lambda source: options_like(source, like, options, None))
+            options = next((chosen for _, chosen in found), options)
+        return check_width(sources[0].name, read_matrix(sources, options, glance), like)
     if len(sources) == 1:
         return read_file(sources[0], options, glance)
     remaining, notes = iter(sources), list[str]()
@@ -31,17 +39,23 @@ def read_matrix(sources: Sequence[Source], options: TableOptions, glance: bool =
         if glance and (first.total_rows or size > MIB):
             rows = (first.total_rows or len(first.values)) * size / source.size
             return replace(first, total_rows=round(rows), total_is_exact=False)
-        return _joined(first, source.name, remaining, options, notes + first.notes)
+        with Growing(first.values.shape[1]) as values:
+            return _joined(first, source.name, remaining, options, notes + first.notes, values)
     raise BadInputError(f"none of the {len(sources)} files has a row")
 
 
-def _joined(first: Matrix, name: str, others: Iterator[Source], options: TableOptions, notes: list[str]) -> Matrix:
+def _joined(
+    first: Matrix, name: str, others: Iterator[Source], options: TableOptions, notes: list[str], values: Growing
+) -> Matrix:
+    def read(source: Source) -> Matrix:
+        shard = read_file(source, options_like(source, first, options, kept), glance=False)
+        return check_width(source.name, shard, first)
+
     kept = [] if first.kept is None else select(name, first.columns, options).kept
     known = {fold(column.name) for column in first.columns if column.type != "empty"} | set(map(fold, options.ignore))
     tables, guessed = [first.kept], _guessed_marks(first)
-    values = Growing(first.values.shape[1])
     values.extend(first.values)
-    for source, shard in _with_rows(others, notes, lambda source: read_like(source, first, options, kept)):
+    for source, shard in _with_rows(others, notes, read):
         extra = [c.name for c in shard.columns if c.type in ("number", "vector") and fold(c.name) not in known]
         if extra and shard.named and first.named and options.columns is None:
             raise BadInputError(
@@ -54,7 +68,7 @@ def _joined(first: Matrix, name: str, others: Iterator[Source], options: TableOp
         notes += [f"{source.name}: {note}" for note in shard.notes if note not in first.notes]
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"{counted(len(notes) - _MOST_NOTES, 'more note')} left out"]
-    return replace(first, values=values.array, kept=_one_table(tables), notes=notes)
+    return replace(first, values=values.array(), kept=_one_table(tables), notes=notes)
 
 
 def _guessed_marks(matrix: Matrix) -> list[int]:
@@ -65,55 +79,7 @@ def _guessed_marks(matrix: Matrix) -> list[int]:
     return [at for at, column in enumerate(matrix.used) if column.mark is None and fractions[at]]
 
 
-def _glance_like(source: Source, model: Matrix, options: TableOptions) -> tuple[Matrix, TableOptions]:
-    """With the options that settle, as `model` has it, what the file itself leaves open."""
-    options = options.model_copy(update={"columns": None, "ignore": [], "keep": []})
-    marks = {column.mark for column in model.used}
-    if options.decimal == "auto" and marks in ({"."}, {","}) and model.format == "delimited text":
-        alike = options.model_copy(update={"decimal": "point" if "." in marks else "comma"})
-        # This fails where the file shows the other mark.
-        with suppress(BadInputError):
-            read_file(source, alike, glance=True)
-            options = alike
-    found = read_file(source, options, glance=True)
-    if model.named and not found.named and found.kept is not None and options.header is None:
-        with suppress(BadInputError):
-            headed = read_file(source, told := options.model_copy(update={"header": True}), glance=True)
-            if [column.name for column in headed.columns] == [column.name for column in model.columns]:
-                found, options = headed, told
-    return found, options
-
-
-def read_like(source: Source, model: Matrix, options: TableOptions, kept: Sequence[Column] = ()) -> Matrix:
-    """A file with `model`'s columns, in its order: by name where both name theirs, and else by position."""
-    found, options = _glance_like(source, model, options)
-    own, keep = {fold(column.name) for column in found.columns}, [column.name for column in kept]
-    if found.named and model.named:
-        # A column of lists may have been written out as a column for each entry.
-        names = model.names if own.issuperset(map(fold, model.names)) else [column.name for column in model.used]
-    elif len(found.columns) == len(model.columns):
-        names, keep = ([found.columns[column.index].name for column in chosen] for chosen in (model.used, kept))
-    else:
-        names, keep = [column.name for column in found.used], []
-    if absent := [name for name in (*names, *keep) if fold(name) not in own]:
-        raise BadInputError(
-            f"{source.name} lacks {counted(len(absent), 'column')} that it should have: {listed(absent)}"
-        )
-    matrix = read_file(source, options.model_copy(update={"columns": names, "ignore": [], "keep": keep}), glance=False)
-    if len(keep) != len(kept):
-        raise BadInputError(
-            f"{source.name} has {counted(len(found.columns), 'column')}, and should have {len(model.columns)}"
-        )
-    if (width := matrix.values.shape[1]) != model.values.shape[1]:
-        raise BadInputError(
-            f"{source.name} has {counted(width, 'column')} of numbers, and should have {model.values.shape[1]}"
-        )
-    return matrix
-
-
-def _with_rows(
-    sources: Iterator[Source], notes: list[str], read: Callable[[Source], Matrix]
-) -> Iterator[tuple[Source, Matrix]]:
+def _with_rows(sources: Iterator[Source], notes: list[str], read: Callable[[Source], T]) -> Iterator[tuple[Source, T]]:
     """Programs that write in parallel leave empty shards."""
     for source in sources:
         try:

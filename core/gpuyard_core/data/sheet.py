@@ -43,9 +43,7 @@ class Sheet:
                 left_out.append((row, what))
             else:
                 data.append(row)
-        numbers = np.array([self._numbers(row) for row in data], float).reshape(
-            len(data), gatherer.values.array.shape[1]
-        )
+        numbers = np.array([self._numbers(row) for row in data], float).reshape(len(data), gatherer.values.width)
         texts = [pa.array([row.cells[column.index] for row in data], pa.string()) for column in gatherer.others]
         return Chunk(numbers, texts, left_out)
 
@@ -56,7 +54,7 @@ class Sheet:
     def finish(self, format_: str, last_rows: Sequence[Row]) -> Matrix:
         """Adds the table's last rows, less any totals and footnotes, and returns the whole."""
         rows, footer, layout = list(last_rows), list[Row](), self.layout
-        while not layout.exact and rows and len(rows) + len(self.gatherer.values.array) > 1:
+        while not layout.exact and rows and len(rows) + self.gatherer.values.rows > 1:
             if (row := rows.pop()).filled:
                 footer.insert(0, row)
                 if not is_footnote(row, layout) and not summary_label(row, layout):
@@ -112,7 +110,7 @@ class Sheet:
             for c in self.gatherer.used
             for _ in range(c.width)
         ]
-        return summarises(np.array(last, float), summary_label(row, self.layout), self.gatherer.values.array)
+        return summarises(np.array(last, float), summary_label(row, self.layout), self.gatherer.values.array())
 
     def _note(self, left_out: Sequence[tuple[Row, str]]) -> None:
         self._left_out += len(left_out)

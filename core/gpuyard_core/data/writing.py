@@ -1,7 +1,7 @@
 """Output tables."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,9 @@ from gpuyard_core.data.cells import as_cell, is_number
 _ROWS_AT_ONCE = 1 << 14
 
 
-def with_column(table: Any, name: str, values: Any) -> Any:
-    """The table with one more column, under a name that none of the others has."""
-    return pa.table([*table.columns, values], _distinct([*table.column_names, name]))
+def with_columns(table: Any, more: Mapping[str, Any]) -> Any:
+    """The table with more columns, under names that none of the others has."""
+    return pa.table([*table.columns, *more.values()], _distinct([*table.column_names, *more]))
 
 
 def write_table(path: Path, table: Any) -> None:

@@ -5,10 +5,12 @@ from typing import Any
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.kinds.base import Kind
 from gpuyard_core.kinds.kmeans import KMEANS
+from gpuyard_core.kinds.knn import KNN
+from gpuyard_core.kinds.predict import PREDICT
 from gpuyard_core.kinds.script import SCRIPT
 from gpuyard_core.wording import suggest
 
-KINDS: dict[str, Kind[Any]] = {kind.name: kind for kind in (KMEANS, SCRIPT)}
+KINDS: dict[str, Kind[Any]] = {kind.name: kind for kind in (KMEANS, KNN, PREDICT, SCRIPT)}
 BUILT_IN = [name for name, kind in KINDS.items() if kind.built_in]
 
 

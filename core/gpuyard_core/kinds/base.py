@@ -8,15 +8,16 @@ from typing import Generic, TypeVar
 
 from pydantic import BaseModel, Field
 
-from gpuyard_core.data.description import Description
+from gpuyard_core.data.description import Description, glance_at
+from gpuyard_core.data.matrix import Matrix
+from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError, InvalidError
 from gpuyard_core.placement.fleet import Worker
 from gpuyard_core.placement.needs import Feature, Needs, round_up
-from gpuyard_core.placement.rules import CARD_MARGIN
 from gpuyard_core.spec import Spec
 from gpuyard_core.validation import Request, validate
-from gpuyard_core.wording import suggest
+from gpuyard_core.wording import listed, suggest
 
 P = TypeVar("P", bound=Request)
 
@@ -34,10 +35,13 @@ class Input(BaseModel):
 
 @dataclass(frozen=True)
 class Estimate:
-    """Peak bytes."""
+    """Peak bytes, with the data held whole, and the least through which it can stream."""
 
     memory: float = 0
+    least_memory: float = 0
+    # On one card. Several cards each need the least, and divide the rest.
     gpu_memory: float = 0
+    least_gpu_memory: float = 0
     disk: float = 0
     # How each input that the estimate rests on was read.
     inputs: Mapping[str, Description] = field(default_factory=dict)
@@ -55,7 +59,6 @@ class Kind(Generic[P]):
     features: Callable[[P], list[Feature]] = lambda _: []
     # Any other kind runs the user's own code, and takes inputs of any name.
     built_in: bool = True
-    max_gpus: int = 1
 
     def complete(self, spec: Spec) -> Spec:
         """The spec with the defaults filled in. Raises InvalidError with every field at fault."""
@@ -70,8 +73,6 @@ class Kind(Generic[P]):
         if spec.resources.share and not (self.built_in or spec.resources.gpu_memory):
             faults["resources.gpu_memory"] = "is required to share a card"
         faults |= {f"inputs.{n}": "is required" for n, i in self.inputs.items() if i.required and n not in spec.inputs}
-        if (spec.resources.gpus or 0) > self.max_gpus:
-            faults["resources.gpus"] = f"{self.name} uses at most {self.max_gpus}"
         try:
             params = validate(self.params, spec.params, within=["params"])
         except InvalidError as error:
@@ -86,22 +87,23 @@ class Kind(Generic[P]):
         """With no `sources`, as while an input is yet to be made, it has only what the spec asks for."""
         params, asked = self.params.model_validate(spec.params), spec.resources
         estimate = Estimate() if sources is None else self.examine(params, sources)
-        memory, gpu_memory = round_up(estimate.memory), round_up(estimate.gpu_memory)
-        if not all(described.rows_exact for described in estimate.inputs.values()):
-            # A guess at the number of rows is no ground for refusal. The job gets the largest there is, and a try.
-            memory = min(memory, max((worker.memory for worker in workers), default=memory))
-            cards = [card.memory - CARD_MARGIN for worker in workers for card in worker.gpus if self.name in card.kinds]
-            gpu_memory = min(gpu_memory, max(cards, default=gpu_memory)) if asked.device == "gpu" else gpu_memory
+        on_cpu, gpus = asked.device == "cpu", asked.gpus or 1
+        least = round_up(estimate.least_gpu_memory)
+        whole = round_up(estimate.least_gpu_memory + (estimate.gpu_memory - estimate.least_gpu_memory) / gpus)
+        memory = round_up(estimate.memory)
+        # What does not fit in memory goes to files.
+        spills = memory > (asked.memory or max((worker.memory for worker in workers), default=memory))
         inputs_size = sum(source.size for found in (sources or {}).values() for source in found)
-        on_cpu = asked.device == "cpu"
         needs = Needs(
             **asked.model_dump(exclude={"nodes", "gpus", "gpu_memory", "memory", "disk"}),
             kind=self.name,
             built_in=self.built_in,
-            gpus=0 if on_cpu else asked.gpus or 1,
-            gpu_memory=0 if on_cpu else max(asked.gpu_memory or 0, gpu_memory),
+            gpus=0 if on_cpu else gpus,
+            gpu_memory=0 if on_cpu else max(asked.gpu_memory or whole, least),
+            least_gpu_memory=None if on_cpu or asked.gpu_memory or not least else least,
             memory=asked.memory or memory,
-            disk=round_up(inputs_size + estimate.disk + (asked.disk or 0)),
+            least_memory=None if asked.memory else round_up(estimate.least_memory) or None,
+            disk=round_up(inputs_size + estimate.disk + spills * memory + (asked.disk or 0)),
             features=[*self.features(params), *([] if self.built_in or trusted else ["isolation"])],
         )
         return needs, estimate.inputs
@@ -114,3 +116,14 @@ def blaming(input_name: str) -> Iterator[None]:
         yield
     except BadInputError as error:
         raise InvalidError({error.field or f"inputs.{input_name}": str(error)}, code=error.code) from None
+
+
+def look_at(
+    name: str, sources: Mapping[str, Sequence[Source]], options: TableOptions, like: Matrix | None = None
+) -> Matrix:
+    with blaming(name):
+        return glance_at(sources[name], options, like)
+
+
+def files_of(sources: Sequence[Source]) -> str:
+    return listed((source.name for source in sources), 3)

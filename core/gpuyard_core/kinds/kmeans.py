@@ -1,4 +1,4 @@
-"""The `kmeans` kind's schema and memory estimate."""
+"""The `kmeans` kind's schema, and its checks at submit."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,23 +10,31 @@ from gpuyard_core.data import describe
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import InvalidError
-from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming
-from gpuyard_core.units import MIB
+from gpuyard_core.kinds import footprint
+from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, files_of, look_at
 from gpuyard_core.validation import Request
-from gpuyard_core.wording import counted, listed
-
-_PROCESS, _CUDA_CONTEXT = 256 * MIB, 512 * MIB
+from gpuyard_core.wording import counted
 
 
 class _Fit(Request):
     clusters: int = Field(ge=1, le=100_000)
     """How many clusters to find."""
-    init: Literal["kmeans++", "random"] = "kmeans++"
+    init: Literal["kmeans++", "afkmc2", "random"] = "kmeans++"
     """How to choose the starting centroids, where none are given."""
+    restarts: int = Field(1, ge=1, le=1000)
+    """How many starts to try. The lowest inertia wins."""
+    refine: bool | None = None
+    """Move centroids from where they help least to where the error is largest. On unless centroids are given."""
     max_iter: int = Field(300, ge=1, le=1_000_000)
     """The most iterations to run."""
     tolerance: float = Field(1e-4, ge=0)
     """Stop once the centroids' squared shift is below this share of the data's variance."""
+    metric: Literal["l2", "cosine"] = "l2"
+    """Cluster by Euclidean distance, or by direction."""
+    algorithm: Literal["auto", "lloyd", "yinyang"] = "auto"
+    """All give the same answer. Yinyang keeps bounds that skip work, and auto chooses by the data's shape."""
+    precision: Literal["fp32", "fp16"] = "fp32"
+    """With fp16, iterations use rows rounded to half precision. The final labels and inertia are exact."""
     standardize: bool = False
     """Scale each column to unit variance first."""
     missing: Literal["skip", "mean", "fail"] = "skip"
@@ -38,31 +46,36 @@ class KmeansParams(TableOptions, Seeded, _Fit):
 
 
 def _examine(params: KmeansParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:
-    with blaming("data"):
-        data = describe(sources["data"], params)
+    matrix = look_at("data", sources, params)
+    inputs, faults = {"data": (data := describe(matrix))}, {}
     if data.rows_exact and params.clusters > data.rows:
-        files = listed((source.name for source in sources["data"]), 3)
-        raise InvalidError(
-            {"params.clusters": f"{params.clusters} is more than the {counted(data.rows, 'row')} of {files}"}
-        )
-    inputs = {"data": data}
-    for source in sources.get("centroids", ()):
-        with blaming("centroids"):
-            start = inputs["centroids"] = describe([source], TableOptions(decimal=params.decimal))
-        if start.rows_exact and start.rows != params.clusters:
-            reason = f"{source.name} has {counted(start.rows, 'row')}, but clusters is {params.clusters}"
-            raise InvalidError({"inputs.centroids": reason})
-    return replace(_estimate(data.rows, data.width, data.itemsize, params.clusters), inputs=inputs)
+        rows = f"{counted(data.rows, 'row')} of {files_of(sources['data'])}"
+        faults["params.clusters"] = f"{params.clusters} is more than the {rows}"
+    if "centroids" in sources:
+        start = inputs["centroids"] = describe(look_at("centroids", sources, params.for_other_inputs(), like=matrix))
+        if start.rows_exact and (fault := start_fault(files_of(sources["centroids"]), start.rows, params.clusters)):
+            faults["inputs.centroids"] = fault
+    if "weights" in sources:
+        found = inputs["weights"] = describe(look_at("weights", sources, params.for_other_inputs()))
+        wanted = data.rows if data.rows_exact and found.rows_exact else found.rows
+        if fault := weights_fault(files_of(sources["weights"]), (found.rows, found.width), wanted):
+            faults["inputs.weights"] = fault
+    if faults:
+        raise InvalidError(faults)
+    return replace(footprint.of_kmeans(data, params.clusters, "weights" in sources, params.metric), inputs=inputs)
 
 
-def _estimate(rows: int, columns: int, itemsize: int, clusters: int) -> Estimate:
-    """Follows the allocations that docs/kernels.md lists."""
-    depth, data = 8 * -(-columns // 8), rows * columns * itemsize
-    sample = min(rows, max(16 * clusters, 8192, 2**18 // depth))
-    bounds = min(4 * rows * -(-clusters // 16), max(64 * MIB, rows * columns // 2, 4 * rows))
-    on_host = data + 10 * rows + bounds + 4 * sample * columns + 100 * clusters * (columns + 16)
-    on_card = data + (4 * depth + 25) * (rows + 128) + sample * (4 * depth + 56) + 96 * (clusters + 128) * depth
-    return Estimate(memory=on_host + _PROCESS, gpu_memory=on_card + _CUDA_CONTEXT)
+def start_fault(file: str, rows: int, clusters: int) -> str | None:
+    return None if rows == clusters else f"{file} has {counted(rows, 'row')}, but clusters is {clusters}"
+
+
+def weights_fault(file: str, shape: tuple[int, ...], rows: int) -> str | None:
+    if shape == (rows, 1):
+        return None
+    there = f"{counted(shape[0], 'row')} of {counted(shape[1], 'number')}"
+    return f"{file} has {there}, and should have one weight for each row of the data" + f" ({rows:,})" * (
+        shape[0] != rows
+    )
 
 
 KMEANS = Kind(
@@ -73,12 +86,13 @@ KMEANS = Kind(
             description="The rows to cluster: a file, or a folder or glob of shards.", required=True, shards=True
         ),
         "centroids": Input(description="Centroids to start from, one row for each cluster."),
+        "weights": Input(description="How much each row counts: one number for each, not negative.", shards=True),
     },
     params=KmeansParams,
     outputs={
         "centroids.npy": "One row for each cluster, in the data's own units.",
         "labels.npy": "Each row's cluster, or -1 for a skipped row.",
-        "model.safetensors": "The centroids and the preprocessing.",
+        "model.safetensors": "The centroids and the preprocessing, for `predict`.",
         "report.html": "A self-contained summary.",
         "centroids.csv": "For a table: the centroids, under its column names.",
         "labels.csv": "For a table: each row's cluster, beside the `keep` columns.",

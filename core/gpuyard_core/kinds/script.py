@@ -78,5 +78,4 @@ SCRIPT = Kind(
     examine=_examine,
     features=_features,
     built_in=False,
-    max_gpus=64,
 )

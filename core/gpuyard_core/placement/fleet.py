@@ -25,6 +25,7 @@ class Card(BaseModel):
     problem: str | None = Field(None, description="Why its state is not `ok`.")
     kinds: list[str] = []
     cannot: dict[str, str] = Field({}, description="For each kind that it cannot run, why.")
+    notes: list[str] = Field([], description="Fast kernels that failed their self-test on it, and are not used.")
 
 
 class Worker(BaseModel):

@@ -16,7 +16,9 @@ _OUT_OF_SERVICE = ("offline", "draining", "quarantined")
 class Fit:
     worker: Worker
     cards: tuple[Card, ...]
-    shares: bool
+    # Its share of each card, or None if it has them to itself.
+    gpu_share: int | None
+    memory: int
     cpus: int
     threads: int
     # Of several fits, the smallest is the best.
@@ -39,25 +41,25 @@ def match(needs: Needs, worker: Worker, booked: Sequence[Booking], shun: Collect
     free = [card for card in able if room[card.uuid] >= _wanted(needs, card)]
     if able and len(free) < needs.gpus:
         return _cards_busy(needs, able, free, booked, max(room.values()))
-    # Known memory takes the tightest card, and unknown memory the largest.
-    sign = 1 if needs.gpu_memory else -1
-    cards = tuple(sorted(free, key=lambda card: (card.uuid in shun, sign * room[card.uuid]))[: needs.gpus])
+    waste = {card.uuid: _waste(needs, room[card.uuid]) for card in free}
+    cards = tuple(sorted(free, key=lambda card: (card.uuid in shun, waste[card.uuid]))[: needs.gpus])
     here = [booking for booking in booked if booking.worker == worker.name]
     free_cpus = max(0, worker.cpus - sum(booking.cpus for booking in here))
     # A card never idles for want of cores, unless the job asks for a number of them.
     if (wanted := needs.cpus or (0 if cards else 1)) > free_cpus:
         message = f"needs {counted(wanted, 'core')}; it has {free_cpus} of {worker.cpus} free."
         return Misfit("busy", "cpus_busy", message, tuple(booking for booking in here if booking.cpus))
-    for name in ("memory", "disk"):
-        wanted, left = getattr(needs, name), getattr(worker, name) - sum(getattr(booking, name) for booking in here)
+    memory = needs.memory_on(worker.memory)
+    for name, wanted in (("memory", memory), ("disk", needs.disk)):
+        left = getattr(worker, name) - sum(getattr(booking, name) for booking in here)
         if wanted > max(0, left):
             message = f"needs {format_bytes(wanted)} of {name}; it has {format_bytes(max(0, left))} free."
             return Misfit("busy", f"{name}_busy", message, tuple(booking for booking in here if getattr(booking, name)))
     threads = needs.cpus or _default_cores(needs, worker, cards, shares, free_cpus)
-    fit_by = sign * sum(room[card.uuid] for card in cards) if cards else bool(worker.gpus)
-    return Fit(
-        worker, cards, shares, min(threads, free_cpus), threads, (worker.name in needs.avoid, fit_by, -free_cpus)
-    )
+    card_cost = max((waste[card.uuid] for card in cards), default=(False, bool(worker.gpus)))
+    cost = (worker.name in needs.avoid, card_cost[0], memory < needs.memory, card_cost[1], -free_cpus)
+    share = int(min(needs.gpu_memory, *(room[card.uuid] for card in cards))) if shares else None
+    return Fit(worker, cards, share, memory, min(threads, free_cpus), threads, cost)
 
 
 def settle_device(needs: Needs, workers: Iterable[Worker]) -> tuple[Needs, str | None]:
@@ -77,7 +79,13 @@ def settle_device(needs: Needs, workers: Iterable[Worker]) -> tuple[Needs, str |
 
 def _wanted(needs: Needs, card: Card) -> float:
     """A job that declares nothing is not sent to a card that another program has mostly taken."""
-    return max(needs.gpu_memory or card.memory / 2, needs.ruled_out.gpu_memory_up_to - CARD_MARGIN)
+    return max(needs.gpu_floor or card.memory / 2, needs.ruled_out.gpu_memory_up_to - CARD_MARGIN)
+
+
+def _waste(needs: Needs, room: float) -> tuple[bool, float]:
+    """A job takes the tightest card that holds it whole. One that must stream, or has not said, takes the largest."""
+    streams = room < needs.gpu_memory
+    return streams, room if needs.gpu_memory and not streams else -room
 
 
 def _shares(needs: Needs, cards: Sequence[Card]) -> bool:
@@ -105,12 +113,12 @@ def _cards_busy(
             return Misfit("busy", "used_by_others", f"other programs hold {held} of GPU memory{wanted}.", holders)
     message = f"needs {counted(needs.gpus, 'GPU')}; it has {len(free)} of {len(able)} free."
     if not free and most_room >= 0:
-        message = f"needs {format_bytes(needs.gpu_memory)} of a shared GPU; it has {format_bytes(most_room)} left."
+        message = f"needs {format_bytes(needs.gpu_floor)} of a shared GPU; it has {format_bytes(most_room)} left."
     return Misfit("busy", "gpus_busy", message, holders)
 
 
 def _default_cores(needs: Needs, worker: Worker, cards: Sequence[Card], shares: bool, free_cpus: int) -> int:
     if not cards:
         return free_cpus if needs.built_in else 1
-    held = sum(needs.gpu_memory / card.memory if shares else 1 for card in cards)
+    held = sum(min(1, needs.gpu_memory / card.memory) if shares else 1 for card in cards)
     return max(1, int(worker.cpus * held / len(worker.gpus)))

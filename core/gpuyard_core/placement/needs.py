@@ -25,6 +25,9 @@ class Needs(BaseModel):
     device: Device = "auto"
     gpus: int = 1
     gpu_memory: int = 0
+    # A built-in kind can stream its data through less than it needs to hold it whole.
+    least_gpu_memory: int | None = None
+    least_memory: int | None = None
     share: bool = False
     min_capability: str | None = None
     archs: list[str] = []
@@ -39,6 +42,15 @@ class Needs(BaseModel):
     ruled_out: RuledOut = RuledOut()
     # Workers to take only if no other is free.
     avoid: list[str] = []
+
+    @property
+    def gpu_floor(self) -> int:
+        return self.least_gpu_memory or self.gpu_memory
+
+    def memory_on(self, host_memory: int) -> int:
+        """What it books on a host. A job that must stream there leaves half to the page cache and to other jobs."""
+        streams = self.least_memory and self.memory > host_memory
+        return max(self.least_memory or 0, host_memory // 2) if streams else self.memory
 
 
 def round_up(size: float) -> int:

@@ -136,10 +136,10 @@ class _Board:
             worker=fit.worker.name,
             since=self._fleet.now,
             gpus=[card.uuid for card in fit.cards],
-            gpu_share=waiting.needs.gpu_memory if fit.shares else None,
+            gpu_share=fit.gpu_share,
             cpus=fit.cpus,
             threads=fit.threads,
-            memory=waiting.needs.memory,
+            memory=fit.memory,
             disk=waiting.needs.disk,
         )
 

@@ -66,7 +66,10 @@ def _check_host(needs: Needs, worker: Worker) -> Misfit | None:
             return _never(feature, worker.lacks[feature])
     if needs.cpus and needs.cpus > worker.cpus:
         return _never("cpus", f"needs {needs.cpus} cores; it has {worker.cpus}.")
-    for code, wanted, has in (("memory", needs.memory, worker.memory), ("disk", needs.disk, worker.disk)):
+    for code, wanted, has in (
+        ("memory", needs.memory_on(worker.memory), worker.memory),
+        ("disk", needs.disk, worker.disk),
+    ):
         if wanted > has:
             return _never(code, f"needs {format_bytes(wanted)} of {code}; it has {format_bytes(has)}.")
     if worker.memory <= needs.ruled_out.memory_up_to:
@@ -96,10 +99,10 @@ def _check_card(needs: Needs, card: Card) -> Misfit | None:
         return misfit
     if card.mig and needs.gpus > 1:
         return _never("mig", f"{card.name} is a MIG instance, which serves only jobs on one card.")
-    if needs.gpu_memory > card.memory - CARD_MARGIN:
-        margin = f", less {format_bytes(CARD_MARGIN)} for the driver" if needs.gpu_memory <= card.memory else ""
+    if needs.gpu_floor > card.memory - CARD_MARGIN:
+        margin = f", less {format_bytes(CARD_MARGIN)} for the driver" if needs.gpu_floor <= card.memory else ""
         there = f"{card.name} has {format_bytes(card.memory)}{margin}"
-        return _never("gpu_memory", f"needs {format_bytes(needs.gpu_memory)} of GPU memory; {there}.")
+        return _never("gpu_memory", f"needs {format_bytes(needs.gpu_floor)} of GPU memory; {there}.")
     if card.memory <= needs.ruled_out.gpu_memory_up_to:
         ran_out = f"the job ran out of GPU memory with {format_bytes(needs.ruled_out.gpu_memory_up_to)}"
         return _never("gpu_memory", f"{ran_out}; {card.name} has {format_bytes(card.memory)}.")

@@ -89,4 +89,5 @@ class Health:
             problem=problem,
             kinds=[kind for kind in KINDS if kind not in cannot and usable],
             cannot=cannot,
+            notes=list(passed.notes),
         )

@@ -39,6 +39,8 @@ class TestResult:
     sees_processes: bool = False
     # False if other programs left no room to run it.
     ran: bool = True
+    # A sentence for each fast variant of a kernel that failed, and gives way to the portable one.
+    notes: Sequence[str] = ()
 
 
 class Hardware(Protocol):

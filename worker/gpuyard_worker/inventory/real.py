@@ -44,11 +44,11 @@ class RealHardware:
         card_works = bool(reports and reports[0].result)
         sees = card_works and bool((reports[0].result or {})["sees_processes"])
         if exit_.status == 0 and reports and not reports[-1].failure:
-            return TestResult(sees_processes=sees)
+            return TestResult(sees_processes=sees, notes=reports[-1].notes)
         cause = f"it {exit_.describe()}" if not exit_.overdue else f"it hung for {SELF_TEST_SECONDS} s"
         cause = reports[-1].failure.message if reports and reports[-1].failure else cause
         code = (recognise(output.decode(errors="replace"), on_gpu=True) or [None])[0]
-        if code == "gpu_out_of_memory":
+        if "gpu_out_of_memory" in (code, reports and reports[-1].failure and reports[-1].failure.code):
             return TestResult(sees_processes=sees, ran=False)
         if card_works and code != "gpu_fault":
             return TestResult(kernel_fault=cause, sees_processes=sees)

@@ -1,20 +1,98 @@
 """What a kind's `run()` is given."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
+import psutil
+import pyarrow as pa
+from numpy.typing import NDArray
+from safetensors.numpy import load_file, save_file
+
+from gpuyard_core.data import read_matrix
+from gpuyard_core.data.mapped import windows
+from gpuyard_core.data.matrix import Matrix
+from gpuyard_core.data.options import TableOptions
+from gpuyard_core.errors import BadInputError
 from gpuyard_core.job import Progress
+from gpuyard_core.kinds.base import files_of
+from gpuyard_core.kinds.footprint import CUDA_CONTEXT
+from gpuyard_core.units import MIB
+from gpuyard_core.wording import counted
+from gpuyard_kernels import errors
 from gpuyard_worker.process.messages import BuiltIn, Event
+
+State = Mapping[str, NDArray[Any]]
+# A checkpoint is saved this often, unless that would upload more than so many bytes a second.
+_CHECKPOINT_SECONDS, _CHECKPOINT_RATE = 2, 4 * MIB
+# For code that is yet to be paged in, and for writing the outputs.
+_HEADROOM = 48 * MIB
 
 
 @dataclass
 class Context:
     task: BuiltIn
-    device: Literal["gpu", "cpu"]
+    gpus: int
     cpus: int
     emit: Callable[[Event], None]
     notes: list[str]
+    _checkpoint_due: float = field(default_factory=lambda: time.monotonic() + _CHECKPOINT_SECONDS)
 
     def progress(self, done: int, total: int | None, unit: str) -> None:
         self.emit(Event(progress=Progress(done=done, total=total, unit=unit)))
+
+    def files(self, name: str) -> str:
+        return files_of(self.task.inputs[name])
+
+    def read(self, name: str, options: TableOptions, like: Matrix | None = None) -> Matrix:
+        """The notes of any input but `data` start with its name."""
+        matrix = read_matrix(self.task.inputs[name], options, like=like)
+        self.notes += [note if name == "data" else f"{name}: {note}" for note in matrix.notes]
+        rows, columns = matrix.values.shape
+        print(f"Read {counted(rows, 'row')} of {counted(columns, 'column')} from {self.files(name)}.")
+        return matrix
+
+    def hardware(self) -> dict[str, Any]:
+        """The arguments that tell a kernel where to run, and what it may use on top of what this process holds."""
+        pa.default_memory_pool().release_unused()
+        limit, share = self.task.memory, self.task.gpu_share
+        host = {"threads": self.cpus, "memory": max(limit - psutil.Process().memory_info().rss - _HEADROOM, limit // 4)}
+        if not self.gpus:
+            return {**host, "device": "cpu"}
+        return {**host, "device": "gpu", "cards": range(self.gpus), "card_memory": share and share - CUDA_CONTEXT}
+
+    @contextmanager
+    def naming_faults(self, columns: list[str]) -> Iterator[None]:
+        """Puts what a kernel finds wrong in the user's terms: files, names of columns, and rows from 1."""
+        try:
+            yield
+        except errors.BadInputError as error:
+            name = next((name for name in self.task.inputs if error.problem.startswith(f"of the {name} ")), "data")
+            file, problem = self.files(name), error.problem.removeprefix(f"of the {name} ")
+            row = "" if error.row is None else f", row {error.row + 1}"
+            if error.column is None:
+                raise BadInputError(f"{file}{row}: {problem}") from None
+            raise BadInputError(f"{file}{row}, column '{columns[error.column]}' {problem}") from None
+
+    def save_array(self, name: str, array: NDArray[Any]) -> None:
+        with (self.task.outputs / name).open("wb") as file:
+            np.lib.format.write_array_header_1_0(
+                file, {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+            )
+            for run in windows(array):
+                file.write(np.ascontiguousarray(array[run]).data)
+
+    def checkpoint(self, state: Callable[[], State]) -> None:
+        """Asks for the state only if a checkpoint is due."""
+        if time.monotonic() >= self._checkpoint_due:
+            partial = self.task.checkpoints / "state.tmp"
+            save_file({name: np.array(value, order="C") for name, value in state().items()}, partial)
+            size = partial.replace(partial.with_suffix(".safetensors")).stat().st_size
+            self._checkpoint_due = time.monotonic() + max(_CHECKPOINT_SECONDS, size / _CHECKPOINT_RATE)
+
+    def last_checkpoint(self) -> dict[str, NDArray[Any]] | None:
+        path = self.task.checkpoints / "state.safetensors"
+        return load_file(path) if path.exists() else None

@@ -17,6 +17,8 @@ import pyarrow as pa
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.failures import Failure, failure, recognise
 from gpuyard_core.job import Report
+from gpuyard_core.units import MIB
+from gpuyard_kernels.cuda.card import CardMemoryError
 from gpuyard_worker.kinds import RUNNERS
 from gpuyard_worker.kinds.context import Context
 from gpuyard_worker.process import family, sandbox
@@ -51,14 +53,13 @@ def run_child(task: Task, output: int, events: int) -> None:
         report = Report()
         try:
             if isinstance(task.work, BuiltIn):
-                pa.set_cpu_count(task.cpus)
+                # Each thread that parses text holds a few copies of a block of it.
+                pa.set_cpu_count(max(1, min(task.cpus, task.work.memory // (256 * MIB))))
                 tempfile.tempdir = str(task.work.outputs.parent)
-                if task.work.gpu_share:
-                    os.environ["CUPY_GPU_MEMORY_LIMIT"] = str(task.work.gpu_share)
-                context = Context(task.work, "gpu" if task.gpus else "cpu", task.cpus, emit, report.notes)
+                context = Context(task.work, len(task.gpus), task.cpus, emit, report.notes)
                 report.result = RUNNERS[task.work.kind].run(context)
             else:
-                run_self_test(task.work, emit)
+                report.notes = run_self_test(task.work, emit)
         except Exception as error:
             report.failure = _diagnose(error, on_gpu=bool(task.gpus), testing=not isinstance(task.work, BuiltIn))
         emit(Event(report=report))
@@ -96,5 +97,7 @@ def _diagnose(error: Exception, on_gpu: bool, testing: bool) -> Failure:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return failure("disk_full", "The worker ran out of disk space.")
     said = " ".join(str(error).split())[:300]
+    if isinstance(error, CardMemoryError):
+        return failure("gpu_out_of_memory", f"Even the smallest pieces of the job did not fit on the card: {said}")
     found = None if testing else recognise(trace, on_gpu)
     return failure(*found) if found else failure("internal", said if testing else f"{type(error).__name__}: {said}")

@@ -25,7 +25,10 @@ class BuiltIn(BaseModel):
     params: dict[str, Any]
     inputs: dict[str, list[Source]]
     outputs: Path
+    checkpoints: Path
+    # Bytes to stay within, on each card and on the host.
     gpu_share: int | None
+    memory: int
 
 
 class Sandbox(BaseModel):

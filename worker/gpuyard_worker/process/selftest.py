@@ -13,12 +13,12 @@ from gpuyard_worker.process.messages import Event, SelfTest
 _BYTES, _PATTERN = 1 << 20, 0xA5
 
 
-def run_self_test(test: SelfTest, emit: Callable[[Event], None]) -> None:
+def run_self_test(test: SelfTest, emit: Callable[[Event], None]) -> list[str]:
+    """Returns notes on the kernels that gave way."""
     _fill_and_read_back()
     listed = [card.processes or {} for card in Nvml().read().cards if card.uuid == test.uuid]
     emit(Event(report=Report(result={"sees_processes": any(os.getpid() in processes for processes in listed)})))
-    if test.with_kernels:
-        check_card()
+    return (check_card() or []) if test.with_kernels else []
 
 
 def _fill_and_read_back() -> None:

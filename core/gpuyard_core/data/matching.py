@@ -1,0 +1,65 @@
+"""Finds, in one file, the columns that were read from another."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from gpuyard_core.data.columns import Column, fold
+from gpuyard_core.data.formats import read_file
+from gpuyard_core.data.matrix import Matrix
+from gpuyard_core.data.options import TableOptions
+from gpuyard_core.data.source import Source
+from gpuyard_core.errors import BadInputError
+from gpuyard_core.wording import counted, listed
+
+
+def options_like(source: Source, model: Matrix, options: TableOptions, kept: Sequence[Column] | None) -> TableOptions:
+    """Those that give `model`'s columns, in its order: by name where both name theirs, and else by position.
+
+    `kept` are the columns of `model` to keep too. With None, `options` says what is kept.
+    """
+    found, settled = _glance_like(source, model, options)
+    own, keep = {fold(column.name) for column in found.columns}, [column.name for column in kept or ()]
+    if found.named and model.named:
+        # A column of lists may have been written out as a column for each entry.
+        names = model.names if own.issuperset(map(fold, model.names)) else [column.name for column in model.used]
+    elif len(found.columns) == len(model.columns):
+        names, keep = ([found.columns[column.index].name for column in chosen] for chosen in (model.used, kept or ()))
+    elif kept:
+        raise BadInputError(
+            f"{source.name} has {counted(len(found.columns), 'column')}, and should have {len(model.columns)}"
+        )
+    else:
+        ignored = set(map(fold, options.ignore))
+        names = [column.name for column in found.used if fold(column.name) not in ignored]
+    if absent := [name for name in (*names, *keep) if fold(name) not in own]:
+        raise BadInputError(
+            f"{source.name} lacks {counted(len(absent), 'column')} that it should have: {listed(absent)}"
+        )
+    return settled.model_copy(update={"columns": names, "keep": options.keep if kept is None else keep})
+
+
+def check_width(name: str, matrix: Matrix, model: Matrix) -> Matrix:
+    if (width := matrix.values.shape[1]) != model.values.shape[1]:
+        raise BadInputError(
+            f"{name} has {counted(width, 'column')} of numbers, and should have {model.values.shape[1]}"
+        )
+    return matrix
+
+
+def _glance_like(source: Source, model: Matrix, options: TableOptions) -> tuple[Matrix, TableOptions]:
+    """With the options that settle, as `model` has it, what the file itself leaves open."""
+    options = options.model_copy(update={"columns": None, "ignore": [], "keep": []})
+    marks = {column.mark for column in model.used}
+    if options.decimal == "auto" and marks in ({"."}, {","}) and model.format == "delimited text":
+        alike = options.model_copy(update={"decimal": "point" if "." in marks else "comma"})
+        # This fails where the file shows the other mark.
+        with suppress(BadInputError):
+            read_file(source, alike, glance=True)
+            options = alike
+    found = read_file(source, options, glance=True)
+    if model.named and not found.named and found.kept is not None and options.header is None:
+        with suppress(BadInputError):
+            headed = read_file(source, told := options.model_copy(update={"header": True}), glance=True)
+            if [column.name for column in headed.columns] == [column.name for column in model.columns]:
+                found, options = headed, told
+    return found, options

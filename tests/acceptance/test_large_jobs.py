@@ -1,0 +1,82 @@
+"""Built-in jobs that outgrow their memory or outlive their worker."""
+
+import re
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gpuyard_kernels import kmeans
+from tests.yard import eventually, story
+from tests.yard.samples import blobs
+
+MIB = 1 << 20
+
+
+def peak_memory(yard, job):
+    """The largest resident size of the job's process, with the pages of the files that it maps."""
+    (process,), peak = eventually(lambda: yard.job_processes("w1")), 0
+    with suppress(OSError, TypeError):
+        while True:
+            peak = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) << 10
+            job.refresh(wait=0.01)
+    assert job.wait(120).state == "succeeded", job.failure
+    return peak
+
+
+def test_file_of_four_times_the_memory_limit_is_clustered_within_it(shared, tmp_path):
+    limit, block = 256 * MIB, np.tile(blobs(3 << 10), 16)
+    points = np.lib.format.open_memmap(tmp_path / "big.npy", "w+", np.float32, (2731 * len(block), 32))
+    points.reshape(-1, *block.shape)[:] = block
+    assert points.nbytes >= 4 * limit
+    job = shared.client.submit("kmeans", data=tmp_path / "big.npy", clusters=3, resources={"memory": limit})
+    assert peak_memory(shared, job) <= limit
+    labels = job.load("labels.npy").reshape(-1, 3)
+    assert (len(set(labels[0])), (labels == labels[0]).all()) == (3, True)
+    assert any("streamed" in note for note in job.notes)
+    job.delete()
+    (tmp_path / "big.npy").unlink()
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "dtype", "params"),
+    [
+        ("kmeans", (600_000, 128), "f4", {"clusters": 64, "max_iter": 3}),
+        ("kmeans", (6_000_000, 4), "f8", {"clusters": 100, "max_iter": 3, "metric": "cosine"}),
+        ("kmeans", (150_000, 784), "u1", {"clusters": 20, "max_iter": 3}),
+        ("knn", (20_000, 4), "f4", {"neighbors": 300}),
+    ],
+)
+def test_estimate_at_submit_is_a_little_above_the_true_peak(shared, kind, shape, dtype, params):
+    points = (255 * np.random.default_rng(0).random(shape, np.float32)).astype(dtype)
+    job = shared.client.submit(kind, data=points, **params)
+    peak = peak_memory(shared, job)
+    print(peak / MIB, job.data["needs"]["memory"] / MIB)
+    assert peak <= job.data["needs"]["memory"] <= 1.5 * peak + 128 * MIB
+    job.delete()
+
+
+def test_long_fit_resumes_on_another_worker_and_reaches_the_same_answer(yard):
+    doomed = yard.add_worker("doomed")
+    points, params = (
+        np.random.default_rng(0).random((60_000, 16), np.float32),
+        {"clusters": 50, "seed": 1, "refine": False},
+    )
+    job = yard.client.submit("kmeans", data=points, tolerance=0, resources={"cpus": 1}, **params)
+    # Held up until a checkpoint is due, and again once it is written, however fast this machine is.
+    process = yard.freeze_job("doomed")
+    while not list(yard.home.glob("workers/doomed/scratch/*/checkpoints/*.safetensors")):
+        process.send_signal(signal.SIGCONT)
+        time.sleep(0.01)
+        process.send_signal(signal.SIGSTOP)
+        time.sleep(0.1)
+    eventually(lambda: yard.redis().hlen(f"gy:checkpoints:{job.id}"))
+    doomed.kill()
+    yard.add_worker("spare")
+    assert story(job.wait(60)) == [(["doomed"], "worker_lost"), (["spare"], None)]
+    resumed = job.logs().partition("Resuming after ")[2]
+    assert f"Iteration {int(resumed.split()[0]) + 1}:" in resumed.splitlines()[1]
+    assert np.array_equal(job.load("labels.npy"), kmeans.fit(points, tolerance=0, **params).labels)

@@ -1,0 +1,35 @@
+"""Runs the `predict` kind."""
+
+from typing import Any
+
+from gpuyard_core.data.writing import with_columns, write_table
+from gpuyard_core.kinds.predict import PredictParams
+from gpuyard_core.models import KmeansModel, read_tensors
+from gpuyard_kernels import kmeans
+from gpuyard_worker.kinds import clusters, report
+from gpuyard_worker.kinds.context import Context
+
+warm = kmeans.warm
+
+
+def run(context: Context) -> dict[str, Any]:
+    params, (source,) = PredictParams.model_validate(context.task.params), context.task.inputs["model"]
+    model, tensors = KmeansModel.read(source), read_tensors(source)
+    data = context.read("data", params, like=model.table.as_matrix())
+    with context.naming_faults(data.names):
+        labels = kmeans.predict(
+            data.values,
+            tensors["centroids"],
+            center=tensors["center"],
+            scale=tensors["scale"],
+            metric=model.metric,
+            missing=model.missing,
+            **context.hardware(),
+        )
+    found = clusters.Clusters(data, labels, tensors["centroids"], tensors["scale"], model.metric)
+    context.notes += found.notes()
+    context.save_array("predictions.npy", labels)
+    if data.kept is not None:
+        write_table(context.task.outputs / "predictions.csv", with_columns(data.kept, {"prediction": labels}))
+    report.write(context, {"clusters": model.clusters, "rows": len(labels)}, **found.view())
+    return {"rows": len(labels)}
