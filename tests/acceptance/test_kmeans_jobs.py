@@ -154,4 +154,10 @@ def test_report_draws_each_cluster_and_says_what_marks_it_out(shared):
         {("high", "east"), ("low", "north")},
         {("low", "east"), ("high", "north")},
     ]
-    assert "<polyline" in report or job.result["iterations"] == 1
+
+
+def test_report_has_a_point_of_the_curve_for_each_iteration(shared):
+    points = np.random.default_rng(0).random((500, 2))
+    job = shared.client.submit("kmeans", data=points, centroids=points[:9], clusters=9).wait()
+    (curve,) = re.findall(r'<polyline points="([^"]*)"', job.load("report.html"))
+    assert len(curve.split()) == job.result["iterations"] > 2

@@ -92,5 +92,5 @@ class Clusters:
             "centres": list(zip(shown.tolist(), centres.tolist(), strict=True)),
             "points": len(points),
             "share": share,
-            "axes": self.data.names if points.shape[1] <= 2 else None,
+            "axes": [f"column {name}" for name in self.data.names] if points.shape[1] <= 2 else None,
         }
