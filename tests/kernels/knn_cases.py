@@ -14,7 +14,7 @@ from tests.kernels.reference import blobs
 METRICS = pytest.mark.parametrize("metric", ["l2", "cosine"])
 # A card takes narrow rows through its portable kernel, and wider ones through its tensor cores if it has them.
 WIDTHS = pytest.mark.parametrize("columns", [5, 37])
-_SHAPES = [(1, 1, 1, 1), (127, 1, 3, 5), (129, 7, 33, 129), (1025, 9, 130, 7), (777, 33, 4, 65), (300, 131, 65, 16)]
+_SHAPES = [(1, 1, 1, 1), (127, 1, 3, 5), (129, 7, 33, 129), (1025, 9, 130, 7), (777, 33, 8, 65), (300, 131, 65, 16)]
 
 
 def split(rows, queries, columns, **options):
@@ -37,11 +37,11 @@ class SearchCases:
         assert_search(points, neighbors, queries, metric, device=device)
 
     def test_takes_1024_neighbours(self, device):
-        points, queries = split(2500, 5, 6)
+        points, queries = split(2500, 7, 6)
         assert_search(points, 1024, queries, device=device)
 
     def test_takes_4096_columns(self, device):
-        points, queries = split(150, 5, 4096)
+        points, queries = split(150, 7, 4096)
         assert_search(points, 3, queries, device=device)
 
     @METRICS
@@ -71,7 +71,7 @@ class SearchCases:
         points = rng.standard_normal((600, columns))
         points *= (1 + 1e-12 * rng.permutation(600)[:, None]) / np.linalg.norm(points, axis=1, keepdims=True)
         centre = rng.standard_normal(columns)
-        assert_search(points + centre, 7, np.tile(centre, (5, 1)), device=device)
+        assert_search(points + centre, 7, np.tile(centre, (9, 1)), device=device)
 
     @WIDTHS
     @pytest.mark.parametrize("sentinel", [np.float32(-99999), np.float32(3e38), np.float64(1e139)])
@@ -103,7 +103,7 @@ class SearchCases:
         points = np.zeros((300, 6))
         points[:, 3:] = 1 + whole_numbers(300, 3, 9)
         points[100::50] = np.outer([7, 1, 49, 3], [1, 3, 5, 0, 0, 0])
-        indices, distances = knn.search(points, 8, queries=[[2, 6, 10, 0, 0, 0]] * 4, metric="cosine", device=device)
+        indices, distances = knn.search(points, 8, queries=[[2, 6, 10, 0, 0, 0]] * 9, metric="cosine", device=device)
         assert indices[0].tolist() == [100, 150, 200, 250, 0, 1, 2, 3]
         assert distances[0].tolist() == [0] * 4 + [1] * 4
 
@@ -135,7 +135,7 @@ class SearchCases:
     def test_any_real_type_in_any_order_is_read_and_left_unchanged(self, device, dtype):
         points = whole_numbers(400, 12, 2 if dtype == "?" else 99).astype(dtype)
         points.flags.writeable = False
-        assert_same_ties(points[::-2, ::2], 3, np.asfortranarray(points[:6, :6]), device=device)
+        assert_same_ties(points[::-2, ::2], 3, np.asfortranarray(points[:7, :6]), device=device)
 
     @METRICS
     def test_a_file_several_times_the_memory_gives_the_same_bits(self, device, metric, tmp_path):

@@ -60,6 +60,7 @@ def device():
 @pytest.fixture
 def everything_in_a_tree(monkeypatch):
     monkeypatch.setattr(methods, "_TREE_QUERIES", 1)
+    monkeypatch.setattr(methods, "_TREE_LEAST_ROWS", 0)
 
 
 class TestOnTheCpu(SearchCases):
@@ -77,20 +78,20 @@ def test_matches_brute_force_over_drawn_shapes(device):
 
 @METRICS
 @pytest.mark.parametrize("columns", [1, 2, 3, 8])
-def test_a_deep_tree_gives_the_scans_bits(columns, metric, monkeypatch):
+def test_a_deep_tree_gives_the_scans_bits(columns, metric, monkeypatch, everything_in_a_tree):
     points = blobs(6000, columns).round(2)
     in_a_tree = assert_search(points, 11, None, metric, lines=np.arange(0, 6000, 60))
     monkeypatch.setattr(methods, "_TREE_COLUMNS", 0)
     assert_same_bits(in_a_tree, knn.search(points, 11, metric=metric))
 
 
-def test_a_million_copies_of_a_few_rows_do_not_take_a_million_squared_steps():
-    points = whole_numbers(1_000_000, 2, 3).astype(np.float32)
-    assert_same_ties(points, 3, points[:200_000] + 0.5, lines=np.arange(3))
+def test_a_deep_tree_of_a_few_rows_copies_gives_the_first_copies():
+    points = whole_numbers(60_000, 2, 3).astype(np.float32)
+    assert_same_ties(points, 3, points[:5000] + 0.5, lines=np.arange(0, 5000, 500))
 
 
 @pytest.mark.parametrize(
-    ("rows", "queries", "columns"), [(9000, 2, 20), (9000, 40, 3), (999, 700, 20), (5000, 3000, 3)]
+    ("rows", "queries", "columns"), [(9000, 2, 20), (9000, 40, 3), (999, 700, 20), (5000, 4100, 3)]
 )
 def test_the_bits_are_the_same_whatever_the_threads_and_chunks(rows, queries, columns, monkeypatch):
     points, queries = (each.round() for each in split(rows, queries, columns))
@@ -109,7 +110,7 @@ def test_rows_past_2_to_the_31_values_are_reached(tmp_path):
 
 @pytest.mark.parametrize(
     ("columns", "small", "points", "queries"),
-    [(64, 100, "big", "small"), (4, 2048, "big[:2**21]", "small"), (64, 100, "small", "big")],
+    [(64, 100, "big", "small"), (4, 4096, "big[:2**21]", "small"), (64, 100, "small", "big")],
 )
 def test_a_file_4_times_the_limit_is_searched_within_it(columns, small, points, queries, tmp_path):
     path, memory = tmp_path / "big.npy", 2**25

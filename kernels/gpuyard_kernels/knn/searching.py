@@ -1,8 +1,7 @@
 """The public calls."""
 
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from gpuyard_kernels.cpu.jit import single_threaded_blas
 from typing import Any
 
 import numpy as np
@@ -83,15 +82,3 @@ def warm() -> None:
     with single_threaded_blas():
         search(points, 1, threads=1)
         search(points, 1, queries=points[:1], threads=1)
-
-
-@contextmanager
-def single_threaded_blas() -> Iterator[None]:
-    """Numba loads SciPy's OpenBLAS if it is installed, which would start a pool that no search uses."""
-    was_set = "OPENBLAS_NUM_THREADS" in os.environ
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    try:
-        yield
-    finally:
-        if not was_set:
-            del os.environ["OPENBLAS_NUM_THREADS"]

@@ -1,6 +1,6 @@
 """The fast space, in which distances get their lower bounds. docs/knn.md derives them.
 
-It is `(row - origin) * gain` in float32, held within 2^TOP_EXPONENT of 0. Holding values in can only shorten a
+It is `(row - origin) * gain` held within 2^48 of 0. Holding values in can only shorten a
 distance, so a space chosen from a few rows is right for all rows, and the data needs no pass of its own.
 """
 
@@ -12,18 +12,13 @@ import numpy as np
 from gpuyard_kernels.arrays import Doubles, ceil_div, round_up
 from gpuyard_kernels.checks import MAX_MAGNITUDE
 from gpuyard_kernels.cpu.vectors import LANES
-from gpuyard_kernels.kmeans.rounding import FLOOR, relative_error
 
-# Above the score of any row, and under the infinite one of padding and of rows that are left out.
-HIGHEST_BAR = 2.0**126
 _SAMPLE_ROWS, _SAMPLE_VALUES = 255, 2**16
 
 
 class Space(NamedTuple):
     origin: Doubles  # padded with zeros to whole vectors
     gain: float  # a power of two that brings a typical row near 1
-    error: float  # an estimate is within error * (|y|^2 + |q|^2) + floor
-    floor: float
 
 
 def sample_rows(rows: int, columns: int) -> slice:
@@ -43,9 +38,9 @@ def choose_space(sample: Doubles, cosine: bool) -> Space:
     if len(sample):
         origin[:columns] = np.sort(sample, axis=0)[len(sample) // 2]
         spread = _median_above_zero(np.abs(sample - origin[:columns]).max(axis=1))
-    # With a larger gain, what a true distance loses to underflow would pass the floor.
+    # With a larger gain, what a true distance loses to underflow would matter in the fast space.
     gain = math.ldexp(1.0, min(-math.frexp(spread)[1], 200 if cosine else 900))
-    return Space(origin, gain, relative_error(columns), FLOOR)
+    return Space(origin, gain)
 
 
 def _median_above_zero(values: Doubles) -> float:

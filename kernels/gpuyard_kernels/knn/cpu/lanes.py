@@ -1,17 +1,14 @@
-"""The vector micro-kernels. Workspace rows are padded with zeros to whole vectors; the input's rows are not."""
+"""Vector micro-kernels in float64. Workspace rows are padded with zeros to whole vectors; the input's rows are not."""
 
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 
-from gpuyard_kernels.cpu.vectors import F32, F64, I32, I64, LANES, Emitter, Value, intrinsic, types
-from gpuyard_kernels.kmeans.rounding import TOP_EXPONENT
+from gpuyard_kernels.cpu.vectors import F64, I32, I64, Emitter, Value, intrinsic, types
 
-STRIP = 12  # rows of a tile
-PANEL = 2 * LANES  # its queries, stored column by column
 SUMS = 8  # partial sums of a true distance
-_FLOATS, _DOUBLES = ir.VectorType(F32, LANES), ir.VectorType(F64, SUMS)
+_DOUBLES = ir.VectorType(F64, SUMS)
 
 
 def _each_vector(e: Emitter, columns: Value, body: Callable[[Value, Value], None]) -> None:
@@ -22,6 +19,11 @@ def _each_vector(e: Emitter, columns: Value, body: Callable[[Value, Value], None
     rest = b.urem(columns, I64(SUMS))
     with b.if_then(b.icmp_signed(">", rest, I64(0))):
         body(b.sub(columns, rest), b.icmp_signed("<", e.constant(I32, range(SUMS)), e.splat(b.trunc(rest, I32), SUMS)))
+
+
+def held(e: Emitter, value: Value, low: Value, high: Value) -> Value:
+    value = e.b.select(e.b.fcmp_ordered("<", value, high), value, high)
+    return e.b.select(e.b.fcmp_ordered(">", value, low), value, low)
 
 
 def _doubles(e: Emitter, row: Value, start: Value, mask: Value) -> Value:
@@ -96,61 +98,21 @@ def widen(_: Any, row: Any, ahead: Any, columns: Any, out: Any) -> Any:
 
 
 @intrinsic
-def to_fast_space(_: Any, row: Any, origin: Any, padded_columns: Any, gain: Any, out: Any) -> Any:
-    """Write a widened row to `out` in the fast space, and return its squared norm there."""
+def hold_in_box(_: Any, row: Any, low: Any, high: Any, columns: Any, out: Any) -> Any:
+    """Write to `out` the point of a box that is nearest to a widened row."""
 
-    def emit(*site: Any) -> Value:
+    def emit(*site: Any) -> None:
         e = Emitter(*site)
-        b = e.b
-        row, origin, columns, gain, out = e.arguments
-        norm = e.variable(ir.Constant(_FLOATS, None))
-        with e.loop(I64(0), b.udiv(columns, I64(LANES))) as vector:
-            start = b.mul(vector, I64(LANES))
-            value = b.fptrunc(b.fmul(b.fsub(e.load(row, start), e.load(origin, start)), e.splat(gain)), _FLOATS)
-            for inside, sign in (("<", 1), (">", -1)):
-                wall = e.splat(F32(sign * 2.0**TOP_EXPONENT))
-                value = b.select(b.fcmp_ordered(inside, value, wall), value, wall)
-            e.store(value, out, start)
-            b.store(e.lanewise("fmuladd", value, value, b.load(norm)), norm)
-        return e.total(b.load(norm))
+        row, low, high, columns, out = e.arguments
 
-    return types.float32(row, origin, types.int64, types.float64, out), emit
+        def hold(start: Value, mask: Value) -> None:
+            e.store(
+                held(e, e.load(row, start, SUMS), *(_doubles(e, end, start, mask) for end in (low, high))), out, start
+            )
 
+        _each_vector(e, columns, hold)
 
-@intrinsic
-def score_tile(_: Any, strip: Any, pitch: Any, bias: Any, panel: Any, columns: Any, bars: Any, scores: Any) -> Any:
-    """Fill `scores`, STRIP x PANEL, with each row's bias plus its product with each query.
-
-    Returns a bit for each query that has a score at or under its bar. The 24 accumulators fill AVX-512's registers;
-    with fewer or narrower ones the tile runs in four parts.
-    """
-
-    def emit(*site: Any) -> Value:
-        e = Emitter(*site)
-        b = e.b
-        strip, pitch, bias, panel, columns, bars, scores = e.arguments
-        halves = (0, LANES)
-        parts: list[tuple[range, tuple[int, ...]]] = [(range(STRIP), halves)]
-        if not e.has_avx512:
-            parts = [(range(first, first + STRIP // 2), (half,)) for first in (0, STRIP // 2) for half in halves]
-        least = {half: e.splat(F32(float("inf"))) for half in halves}
-        for rows, these in parts:
-            sums = {(row, half): e.variable(ir.Constant(_FLOATS, None)) for row in rows for half in these}
-            starts = {row: e.at(strip, b.mul(I64(row), pitch)) for row in rows}
-            with e.loop(I64(0), columns) as column:
-                queries = {half: e.load(panel, b.add(b.mul(column, I64(PANEL)), I64(half))) for half in these}
-                for row in rows:
-                    value = e.splat(e.scalar(starts[row], column))
-                    for half in these:
-                        b.store(e.lanewise("fmuladd", queries[half], value, b.load(sums[row, half])), sums[row, half])
-            for (row, half), total in sums.items():
-                score = b.fadd(b.load(total), e.splat(e.scalar(bias, row)))
-                e.store(score, scores, row * PANEL + half)
-                least[half] = b.select(b.fcmp_ordered("<", score, least[half]), score, least[half])
-        under = b.fcmp_ordered("<=", e.shuffle(least[0], least[LANES], range(PANEL)), e.load(bars, 0, PANEL))
-        return b.zext(b.bitcast(under, I32), I64)
-
-    return types.int64(strip, types.int64, bias, panel, types.int64, bars, scores), emit
+    return types.void(row, low, high, types.int64, out), emit
 
 
 @intrinsic

@@ -10,9 +10,9 @@ from gpuyard_kernels.arrays import ceil_div, round_up
 from gpuyard_kernels.cpu.team import Team
 from gpuyard_kernels.cpu.vectors import LANES, aligned_zeros
 from gpuyard_kernels.knn.cpu import lists, scan, tree
-from gpuyard_kernels.knn.cpu.lanes import PANEL, STRIP
 from gpuyard_kernels.knn.cpu.lists import Lists
 from gpuyard_kernels.knn.cpu.rows import Rows
+from gpuyard_kernels.knn.cpu.tiles import PANEL, STRIP, rounding
 from gpuyard_kernels.knn.space import choose_space, sample_rows, spreading_step
 from gpuyard_kernels.knn.task import Task
 
@@ -20,7 +20,8 @@ from gpuyard_kernels.knn.task import Task
 _BLOCK_VALUES, _LEAST_BLOCK, _MOST_BLOCK = 2**17, 128, 1024
 # With these a batch meets a chunk in about a second, so that progress shows and Ctrl-C is heard.
 _CHUNK_VALUES, _THREAD_WORK = 2**26, 2**36
-_TREE_COLUMNS, _TREE_QUERIES, _TREE_ROWS = 8, 2048, 2**24
+# It takes this many queries to repay building a tree, and the rows that it takes double with each column.
+_TREE_COLUMNS, _TREE_QUERIES, _TREE_LEAST_ROWS, _TREE_ROWS = 8, 4096, 256, 2**24
 _WALKS_AT_ONCE, _HOME_LEVELS = 256, 16
 
 
@@ -57,11 +58,13 @@ class Scanner:
         self._space = choose_space(sample.astype(np.float64), task.cosine)
         self._benches: dict[int, scan.Bench] = {}
         width = round_up(task.columns, LANES)
-        line_bytes = 12 * width + 16 * task.neighbors + 12
+        line_bytes = 10 * width + 16 * task.neighbors + 16
         lines = budget.window_rows(line_bytes) if budget.limit else team.threads * _MOST_BLOCK
         # A bench has one panel and one strip at least, so a small limit leaves threads idle.
         team.threads = max(min(team.threads, lines // (PANEL + STRIP)), 1)
-        most = min(max(_BLOCK_VALUES // width, _LEAST_BLOCK), _MOST_BLOCK, lines // team.threads - STRIP)
+        most = min(
+            max(_BLOCK_VALUES // (width + 4 * task.neighbors), _LEAST_BLOCK), _MOST_BLOCK, lines // team.threads - STRIP
+        )
         self._block = min(max(most // PANEL, 1) * PANEL, round_up(len(task.queries), PANEL))
         self.chunk_rows = max(_CHUNK_VALUES // width, 16 * task.neighbors)
         block_work = self._block * (min(task.rows, self.chunk_rows) + 512 * task.neighbors) * width
@@ -99,15 +102,18 @@ class Scanner:
         block, width, shape = self._block, len(self._space.origin), (self._block, self._task.neighbors)
         return scan.Bench(
             queries=_doubles(block, width),
-            panels=aligned_zeros(block // PANEL, self._task.columns, PANEL),
-            offsets=_doubles(block),
+            panels=aligned_zeros(block // PANEL, ceil_div(self._task.columns, 2), PANEL).view(np.int32),
+            scales=aligned_zeros(block),
+            squares=_doubles(block),
             bars=aligned_zeros(block),
             rows=_doubles(STRIP, width),
             # An odd number of cache lines, or the rows of a strip could all fall in one set of the cache.
-            strip=aligned_zeros(STRIP, width | LANES),
-            bias=aligned_zeros(LANES),
+            strip=aligned_zeros(STRIP, round_up(width // 2, LANES) | LANES).view(np.int32),
+            terms=aligned_zeros(STRIP, 2),
+            spare=aligned_zeros(width),
             scores=aligned_zeros(STRIP, PANEL),
             heaps=Lists(np.empty(shape, np.int64), np.empty(shape)),
+            rounding=rounding(self._task.columns),
         )
 
 
@@ -118,8 +124,8 @@ class TreeWalker:
         self._task, self._team, budget = task, team, task.settings.budget
         for array in (task.points, task.queries):
             budget.streams(array)  # A mapped file that fits takes its room before the tree does.
-        # A copy, an index, and a node for every 8 rows at most.
-        row_bytes = 10 * task.columns + 9
+        # A copy, an index, and a node for every 16 rows at most.
+        row_bytes = 9 * (task.columns + 1)
         self.chunk_rows = int(min(_TREE_ROWS, (budget.window_bytes + max(budget.room, 0)) / row_bytes + 1))
         self.batch_rows = min(budget.window_rows(20), team.threads * 2**22 // (task.neighbors + 4 * task.columns))
         self._points = np.empty((min(self.chunk_rows, task.rows), task.columns))
@@ -130,7 +136,8 @@ class TreeWalker:
 
     @staticmethod
     def suits(task: Task) -> bool:
-        return task.columns <= _TREE_COLUMNS and min(len(task.queries), task.rows) >= _TREE_QUERIES
+        narrow = task.columns <= _TREE_COLUMNS
+        return narrow and len(task.queries) >= _TREE_QUERIES and task.rows >= _TREE_LEAST_ROWS << task.columns
 
     def load(self, chunk: Rows) -> None:
         count = tree.gather(chunk, self._walks[0].query, self._points, self._indices)

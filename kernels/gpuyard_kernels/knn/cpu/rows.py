@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from gpuyard_kernels.arrays import Doubles, Flags
 from gpuyard_kernels.checks import MAX_MAGNITUDE
 from gpuyard_kernels.cpu.jit import inlined
@@ -64,7 +62,6 @@ def true_distance(left: Doubles, right: Doubles, columns: int, cosine: bool) -> 
 
 
 @inlined
-def square_of(distance: float, gain: float, cosine: bool) -> float:
-    """At least the squared Euclidean length, times gain^2, of any pair that is no further apart than `distance`."""
-    square = 2 * distance * gain * gain if cosine else np.square(distance * gain)
-    return float(square * (1 + 2.0**-20))
+def length_of(distance: float, cosine: bool) -> float:
+    """At least the Euclidean length between any two rows that are no further apart than `distance`."""
+    return (math.sqrt(2 * distance) if cosine else distance) * (1 + 2.0**-20)

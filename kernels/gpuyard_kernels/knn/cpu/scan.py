@@ -1,62 +1,76 @@
 """A block of queries against a run of rows, with no distance stored.
 
 Rows are converted a strip at a time and stay in the first cache while all the block's panels pass from the second.
-A panel holds -2q and a row's bias is |y|^2 less its share of the error bound, so a score is a lower bound on the
-squared distance, up to a constant of the query. Only a row that scores under the query's bar, which stands for its
-worst neighbour so far, is measured in float64.
+A score is the squared distance between two lines, up to a constant of the query. Only a row that scores under the
+query's bar, which stands for its worst neighbour so far and all that rounding can do, is measured in float64.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles, Floats
+from gpuyard_kernels.arrays import Doubles, Floats, Ints
 from gpuyard_kernels.cpu.jit import inlined, kernel
-from gpuyard_kernels.knn.cpu.lanes import PANEL, STRIP, lowest_bit, score_tile, to_fast_space
+from gpuyard_kernels.knn.cpu.lanes import lowest_bit
 from gpuyard_kernels.knn.cpu.lists import Lists, mark_missing, replace_worst, sort_heap, would_enter
-from gpuyard_kernels.knn.cpu.rows import Rows, read_row, square_of, true_distance
-from gpuyard_kernels.knn.space import HIGHEST_BAR, Space
+from gpuyard_kernels.knn.cpu.rows import Rows, length_of, read_row, true_distance
+from gpuyard_kernels.knn.cpu.tiles import PANEL, SHORTEST, STRIP, score_tile, to_line
+from gpuyard_kernels.knn.space import Space
 
 GROUP = 8 * STRIP
 # Up to this many queries, measuring every pair costs less than a tile that is mostly padding.
-_FEW_QUERIES = 3
+_FEW_QUERIES = 6
+# What float32's few steps can do to a score and a bar, as a share of the two lines' squared lengths.
+_ERROR = 2.0**-19
+# Above the score of any row, and under the infinite one of padding and of rows that are left out.
+_HIGHEST_BAR = 1e37
 
 
 class Bench(NamedTuple):
-    """One thread's workspace."""
+    """One thread's workspace. An int32 holds two columns of a line."""
 
     queries: Doubles  # (block, padded columns)
-    panels: Floats  # (block / PANEL, columns, PANEL)
-    offsets: Doubles  # what a bar lacks of a squared distance
+    panels: Ints  # (block / PANEL, pairs of columns, PANEL)
+    scales: Floats  # times -2
+    squares: Doubles  # of the lengths of the queries' lines
     bars: Floats
     rows: Doubles  # (STRIP, padded columns)
-    strip: Floats  # (STRIP, pitch): the same in the fast space
-    bias: Floats
+    strip: Ints  # their lines
+    terms: Floats  # each one's scale and bias
+    spare: Floats
     scores: Floats  # (STRIP, PANEL)
     heaps: Lists
+    rounding: float
 
 
 @inlined
 def _set_bar(bench: Bench, space: Space, line: int, cosine: bool) -> None:
-    bench.bars[line] = min(
-        square_of(bench.heaps.distances[line, 0], space.gain, cosine) + bench.offsets[line], HIGHEST_BAR
-    )
+    # A row within `reach` of the query is at most `reach` longer, which bounds what rounding did to its line.
+    reach = length_of(bench.heaps.distances[line, 0], cosine) * space.gain
+    outer = reach * (1 + bench.rounding) + 2 * bench.rounding * math.sqrt(bench.squares[line]) + SHORTEST
+    bench.bars[line] = min(outer * outer - (1 - _ERROR) * bench.squares[line], _HIGHEST_BAR)
 
 
 @inlined
 def _load_queries(queries: Rows, space: Space, bench: Bench) -> None:
-    fast = bench.strip[0]
     for line in range(len(bench.bars)):
         bench.bars[line] = -np.inf
     for line in range(queries.size):
         if read_row(queries, line, line + 1, bench.queries[line]):
-            norm = to_fast_space(bench.queries[line], space.origin, len(space.origin), space.gain, fast)
-            for column in range(queries.columns):
-                bench.panels[line // PANEL, column, line % PANEL] = -2 * fast[column]
-            bench.offsets[line] = space.floor - (1 - space.error) * norm
+            scale, square = _to_line(bench.queries[line], space, bench, 0)
+            for pair in range(bench.panels.shape[1]):
+                bench.panels[line // PANEL, pair, line % PANEL] = bench.strip[0, pair]
+            bench.scales[line], bench.squares[line] = -2 * scale, square
             _set_bar(bench, space, line, queries.cosine)
         else:
             mark_missing(bench.heaps, line)
+
+
+@inlined
+def _to_line(row: Doubles, space: Space, bench: Bench, place: int) -> tuple[float, float]:
+    scale, square = to_line(row, space.origin, len(row), space.gain, bench.spare, bench.strip[place])
+    return scale, square
 
 
 @inlined
@@ -74,13 +88,13 @@ def _offer(data: Rows, queries: Rows, same: bool, bench: Bench, line: int, place
 @inlined
 def _sweep(data: Rows, queries: Rows, same: bool, space: Space, bench: Bench, start: int, ahead: int) -> None:
     for place in range(STRIP):
-        bench.bias[place] = np.inf
+        bench.terms[place, 1] = np.inf
         if start + place < data.size and read_row(data, start + place, ahead + place, bench.rows[place]):
-            norm = to_fast_space(bench.rows[place], space.origin, len(space.origin), space.gain, bench.strip[place])
-            bench.bias[place] = (1 - space.error) * norm
+            scale, square = _to_line(bench.rows[place], space, bench, place)
+            bench.terms[place, 0], bench.terms[place, 1] = scale, (1 - _ERROR) * square
     for first in range(0, queries.size, PANEL):
-        panel, bars = bench.panels[first // PANEL], bench.bars[first:]
-        hits = score_tile(bench.strip, bench.strip.shape[1], bench.bias, panel, data.columns, bars, bench.scores)
+        panel, scales, bars = bench.panels[first // PANEL], bench.scales[first:], bench.bars[first:]
+        hits = score_tile(bench.strip, bench.strip.shape[1], bench.terms, panel, len(panel), scales, bars, bench.scores)
         while hits:
             lane = lowest_bit(hits)
             hits &= hits - 1

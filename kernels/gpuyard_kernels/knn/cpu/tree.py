@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuyard_kernels.arrays import Doubles, Longs
 from gpuyard_kernels.cpu.jit import inlined, kernel
-from gpuyard_kernels.knn.cpu.lanes import sum_of_squared_gaps
+from gpuyard_kernels.knn.cpu.lanes import SUMS, hold_in_box, sum_of_squared_gaps
 from gpuyard_kernels.knn.cpu.lists import (
     Lists,
     is_nearer,
@@ -22,9 +22,9 @@ from gpuyard_kernels.knn.cpu.lists import (
     start_heap,
     would_enter,
 )
-from gpuyard_kernels.knn.cpu.rows import Rows, read_row, square_of, true_distance
+from gpuyard_kernels.knn.cpu.rows import Rows, length_of, read_row, true_distance
 
-LEAF_ROWS = 32
+LEAF_ROWS = 64
 MAX_LEVELS = 32
 
 
@@ -115,13 +115,11 @@ def grow(tree: Tree, level: int, first: int, end: int) -> None:
 
 @inlined
 def _bound(tree: Tree, node: int, walk: Walk, cosine: bool) -> float:
-    columns = tree.points.shape[1]
-    for column in range(columns):
-        walk.corner[column] = min(max(walk.query[column], tree.boxes[node, 0, column]), tree.boxes[node, 1, column])
+    hold_in_box(walk.query, tree.boxes[node, 0], tree.boxes[node, 1], tree.points.shape[1], walk.corner)
     if not cosine:
-        return true_distance(walk.query, walk.corner, columns, False)
+        return true_distance(walk.query, walk.corner, SUMS, False)
     # A corner is not of unit length, so only the chord will do. Wide angles are measured otherwise, and need slack.
-    half = sum_of_squared_gaps(walk.query, walk.corner, columns, 1.0) / 2
+    half = sum_of_squared_gaps(walk.query, walk.corner, SUMS, 1.0) / 2
     return float(half if half < 0.25 else half * (1 - 2.0**-20))
 
 
@@ -134,6 +132,12 @@ def find_homes(tree: Tree, queries: Rows, levels: int, walk: Walk, homes: np.nda
         for _ in range(levels):
             node = 2 * node + (_bound(tree, 2 * node + 1, walk, False) < _bound(tree, 2 * node, walk, False))
         homes[line] = node - (1 << levels)
+
+
+@inlined
+def _bar(heap: Lists, cosine: bool) -> float:
+    """Above the sum of squared gaps of any row that could enter, also where that sum underflows."""
+    return length_of(heap.distances[0, 0], cosine) ** 2 + 2.0**-1000
 
 
 @inlined
@@ -151,14 +155,14 @@ def _search(tree: Tree, walk: Walk, own: int, cosine: bool) -> None:
             walk.waiting[depth + 1], walk.bounds[depth + 1] = 2 * node + (right < left), min(left, right)
             depth += 2
             continue
-        bar = square_of(heap.distances[0, 0], 1.0, cosine) + 2.0**-1000
+        bar = _bar(heap, cosine)
         for row in range(_start(tree, tree.levels, node), _start(tree, tree.levels, node + 1)):
             point = tree.points[np.uint64(row)]
             if sum_of_squared_gaps(walk.query, point, columns, 1.0) <= bar and tree.indices[row] != own:
                 distance = true_distance(walk.query, point, columns, cosine)
                 if would_enter(heap, 0, distance, tree.indices[row]):
                     replace_worst(heap, 0, heap.indices.shape[1], distance, tree.indices[row])
-                    bar = square_of(heap.distances[0, 0], 1.0, cosine) + 2.0**-1000
+                    bar = _bar(heap, cosine)
 
 
 @kernel

@@ -1,0 +1,108 @@
+"""Vector micro-kernels on lines: rows of the fast space rounded to 16-bit integers, times a scale of their own.
+
+Products of such integers sum with no error, and x86-64 takes twice as many of them at once as of float32.
+"""
+
+import math
+from typing import Any
+
+from llvmlite import ir
+
+from gpuyard_kernels.cpu.vectors import F32, I32, I64, LANES, Emitter, Value, intrinsic, types
+from gpuyard_kernels.knn.cpu.lanes import held
+
+STRIP = 12  # rows of a tile
+PANEL = 2 * LANES  # its queries, stored two columns at a time
+# A line has this length, so that no value leaves 16 bits and no product of lines leaves 32.
+_LENGTH = 32_000
+_WALL = 2.0**48
+# A row that is shorter than this in the fast space is scaled as if it had this length.
+SHORTEST = 2.0**-48
+_FLOATS, _SUMS, _SHORTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES), ir.IntType(16)
+
+
+def rounding(columns: int) -> float:
+    """How far a line can be from its row, as a share of its length: half a step in each column, and float32's part."""
+    return 1.1 * (math.sqrt(columns) / 2 / _LENGTH + 2.0**-21)
+
+
+@intrinsic
+def to_line(_: Any, row: Any, origin: Any, width: Any, gain: Any, spare: Any, line: Any) -> Any:
+    """Write the line of a widened row. Returns its scale, and its squared length in the fast space."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
+        e = Emitter(context, builder, signature, arguments)
+        b = e.b
+        row, origin, width, gain, spare, line = e.arguments
+        rough, exact = e.variable(ir.Constant(_FLOATS, None)), e.variable(ir.Constant(_SUMS, None))
+        with e.loop(I64(0), b.udiv(width, I64(LANES))) as vector:
+            start = b.mul(vector, I64(LANES))
+            value = b.fptrunc(b.fmul(b.fsub(e.load(row, start), e.load(origin, start)), e.splat(gain)), _FLOATS)
+            value = held(e, value, e.splat(F32(-_WALL)), e.splat(F32(_WALL)))
+            e.store(value, spare, start)
+            b.store(e.lanewise("fmuladd", value, value, b.load(rough)), rough)
+        length = e.lanewise("sqrt", b.fadd(e.total(b.load(rough)), F32(SHORTEST**2)))
+        scale, inverse = b.fmul(length, F32(1 / _LENGTH)), e.splat(b.fdiv(F32(_LENGTH), length))
+        with e.loop(I64(0), b.udiv(width, I64(LANES))) as vector:
+            start = b.mul(vector, I64(LANES))
+            whole = b.fptosi(e.lanewise("rint", b.fmul(e.load(spare, start), inverse)), _SUMS)
+            e.store(
+                b.trunc(whole, ir.VectorType(_SHORTS, LANES)),
+                line,
+                b.udiv(start, I64(2)),
+            )
+            b.store(b.add(b.load(exact), b.mul(whole, whole)), exact)
+        square = b.sitofp(e.call(f"llvm.vector.reduce.add.v{LANES}i32", I32, b.load(exact)), F32)
+        return context.make_tuple(b, signature.return_type, [scale, b.fmul(b.fmul(square, scale), scale)])
+
+    return types.UniTuple(types.float32, 2)(row, origin, types.int64, types.float64, spare, line), emit
+
+
+def _pair_products(e: Emitter, left: Value, right: Value) -> Value:
+    """In each lane, the sum of the products of its two 16-bit halves. LLVM knows this pattern as one instruction."""
+    wide = [
+        e.b.sext(e.b.bitcast(side, ir.VectorType(_SHORTS, PANEL)), ir.VectorType(I32, PANEL)) for side in (left, right)
+    ]
+    products = e.b.mul(*wide)
+    return e.b.add(*(e.shuffle(products, products, range(half, PANEL, 2)) for half in (0, 1)))
+
+
+@intrinsic
+def score_tile(
+    _: Any, strip: Any, pitch: Any, terms: Any, panel: Any, pairs: Any, scales: Any, bars: Any, scores: Any
+) -> Any:
+    """Fill `scores`, STRIP x PANEL, with each row's bias plus its product with each query, times both their scales.
+
+    `terms` has a scale and a bias for each row. Returns a bit for each query that has a score at or under its bar.
+    The 24 accumulators fill AVX-512's registers; with fewer or narrower ones the tile runs in six parts.
+    """
+
+    def emit(*site: Any) -> Value:
+        e = Emitter(*site)
+        b = e.b
+        strip, pitch, terms, panel, pairs, scales, bars, scores = e.arguments
+        halves = (0, LANES)
+        parts: list[tuple[range, tuple[int, ...]]] = [(range(STRIP), halves)]
+        if not e.has_avx512:
+            parts = [(range(first, first + 4), (half,)) for first in range(0, STRIP, 4) for half in halves]
+        least = {half: e.splat(F32(math.inf)) for half in halves}
+        for rows, these in parts:
+            sums = {(row, half): e.variable(ir.Constant(_SUMS, None)) for row in rows for half in these}
+            starts = {row: e.at(strip, b.mul(I64(row), pitch)) for row in rows}
+            with e.loop(I64(0), pairs) as pair:
+                queries = {half: e.load(panel, b.add(b.mul(pair, I64(PANEL)), I64(half))) for half in these}
+                for row in rows:
+                    value = e.splat(e.scalar(starts[row], pair))
+                    for half in these:
+                        total = sums[row, half]
+                        b.store(b.add(b.load(total), _pair_products(e, queries[half], value)), total)
+            for (row, half), total in sums.items():
+                scale, bias = (e.splat(e.scalar(terms, 2 * row + term)) for term in (0, 1))
+                product = b.fmul(b.sitofp(b.load(total), _FLOATS), scale)
+                score = e.lanewise("fmuladd", product, e.load(scales, half), bias)
+                e.store(score, scores, row * PANEL + half)
+                least[half] = b.select(b.fcmp_ordered("<", score, least[half]), score, least[half])
+        under = b.fcmp_ordered("<=", e.shuffle(least[0], least[LANES], range(PANEL)), e.load(bars, 0, PANEL))
+        return b.zext(b.bitcast(under, I32), I64)
+
+    return types.int64(strip, types.int64, terms, panel, types.int64, scales, bars, scores), emit
