@@ -1,8 +1,10 @@
 """Nearest neighbours on the CPU beside FAISS's flat index, on the same cores, each checked against float64."""
 
 import argparse
+import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,11 +107,20 @@ def report(name: str, repeats: int) -> bool:
     return all(targets.values())
 
 
+def give_faiss_its_best_blas() -> None:
+    """Its wheel has an old OpenBLAS, which takes a newer processor for one of 2007. Call this before importing it."""
+    flags = Path("/proc/cpuinfo").read_text().split()
+    for flag, kernels in (("avx2", "Haswell"), ("avx512vl", "SkylakeX")):
+        if flag in flags:
+            os.environ["OPENBLAS_CORETYPE"] = kernels
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.knn", description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
+    give_faiss_its_best_blas()
     print(f"BLAS code in use: {describe_blas()}.")
     knn.warm()
     print(f"{granted_cores()} cores; the best of {options.repeats} runs; ratios are to gpuyard.")

@@ -74,6 +74,17 @@ class SearchCases:
         assert_search(points + centre, 7, np.tile(centre, (9, 1)), device=device)
 
     @WIDTHS
+    @pytest.mark.parametrize("grid", ["fp16", "16-bit integers"])
+    def test_near_rows_that_the_filter_rounds_apart_are_found(self, device, columns, grid):
+        # Each value lies midway between two of the grid's, and the many rows of zeros put the origin at 0.
+        centre = np.full(columns, 1 + 2.0**-11 if grid == "fp16" else 32_000 // np.sqrt(columns) - 0.5)
+        if grid != "fp16":
+            centre[0] = np.sqrt(32_000**2 - np.square(centre[1:]).sum())
+        rng = np.random.default_rng(0)
+        near = centre * (1 + 1e-6 * rng.standard_normal((340, columns)))
+        assert_search(np.vstack([np.zeros((400, columns)), near[40:]]), 30, near[:40], device=device)
+
+    @WIDTHS
     @pytest.mark.parametrize("sentinel", [np.float32(-99999), np.float32(3e38), np.float64(1e139)])
     def test_sentinel_values_blur_nothing(self, device, columns, sentinel):
         points, queries = split(500, 20, columns, dtype=sentinel.dtype)

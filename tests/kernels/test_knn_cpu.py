@@ -1,4 +1,6 @@
 import json
+import os
+import platform
 
 import numpy as np
 import pytest
@@ -122,6 +124,16 @@ def test_a_file_4_times_the_limit_is_searched_within_it(columns, small, points, 
 def test_a_second_process_warms_from_disk_with_no_thread_and_then_loads_nothing_more():
     knn.warm()
     assert json.loads(run_python(_FORK_SERVER)) == {"threads": 0, "cupy": False, "compiled": [], "late": []}
+
+
+def test_a_processor_without_avx512_gives_the_same_bits():
+    program = (
+        "import numpy as np; from gpuyard_kernels import knn;"
+        "print([each.tolist() for each in knn.search(np.random.default_rng(0).random((300, 37)), 3)])"
+    )
+    plain = {"NUMBA_CPU_NAME": platform.machine().replace("x86_64", "x86-64").replace("aarch64", "generic")}
+    found = json.loads(run_python(program, env={**os.environ, **plain, "NUMBA_CPU_FEATURES": ""}))
+    assert_same_bits([*map(np.array, found)], knn.search(np.random.default_rng(0).random((300, 37)), 3))
 
 
 def test_fp16_is_exact_on_the_cpu_and_says_so():

@@ -1,12 +1,12 @@
 """The public calls."""
 
 from collections.abc import Callable, Sequence
-from gpuyard_kernels.cpu.jit import single_threaded_blas
 from typing import Any
 
 import numpy as np
 
 from gpuyard_kernels import checks
+from gpuyard_kernels.cpu.jit import single_threaded_blas
 from gpuyard_kernels.cuda.card import is_on_card, open_cards
 from gpuyard_kernels.errors import BadInputError
 from gpuyard_kernels.knn.cpu.engine import search_on_cpu

@@ -11,10 +11,10 @@ from gpuyard_kernels.arrays import Doubles, Flags, Longs
 from gpuyard_kernels.checks import float_type_for
 from gpuyard_kernels.cpu.team import Team
 from gpuyard_kernels.knn.cpu.lists import Lists
-from gpuyard_kernels.knn.cpu.methods import Scanner, TreeWalker
+from gpuyard_kernels.knn.cpu.methods import Scanner, TreeWalker, even
 from gpuyard_kernels.knn.cpu.rows import Rows
 from gpuyard_kernels.knn.task import Task
-from gpuyard_kernels.memory import row_bytes
+from gpuyard_kernels.memory import Budget, row_bytes
 
 
 def search_on_cpu(task: Task) -> tuple[Longs, Doubles]:
@@ -26,9 +26,12 @@ def search_on_cpu(task: Task) -> tuple[Longs, Doubles]:
         found.indices[lines], found.distances[lines] = -1, np.inf
     with closing(Team(task.settings.threads)) as team:
         method = TreeWalker(task, team) if TreeWalker.suits(task) else Scanner(task, team)
-        for chunk in _pieces(task, task.points, method.chunk_rows, refused):
+        # Both generators have names, so that after Ctrl-C their buffers outlive the threads that read them.
+        chunks = _pieces(task, team, task.points, method.chunk_rows, refused)
+        for chunk in chunks:
             method.load(chunk)
-            for batch in _pieces(task, task.queries, method.batch_rows, refused, *found):
+            batches = _pieces(task, team, task.queries, method.batch_rows, refused, *found)
+            for batch in batches:
                 lines = slice(batch.first, batch.first + batch.size)
                 method.meet(batch, Lists(found.indices[lines], found.distances[lines]))
                 if refused[0]:
@@ -42,7 +45,9 @@ def search_on_cpu(task: Task) -> tuple[Longs, Doubles]:
     return found.indices, found.distances
 
 
-def _pieces(task: Task, array: NDArray[Any], most: int, refused: Flags, *beside: NDArray[Any]) -> Iterator[Rows]:
+def _pieces(
+    task: Task, team: Team, array: NDArray[Any], most: int, refused: Flags, *beside: NDArray[Any]
+) -> Iterator[Rows]:
     """Runs of at most `most` rows: in place if the kernels can read them, else in one buffer. `beside` go along."""
     budget, dtype = task.settings.budget, float_type_for(array.dtype)
     in_place = (
@@ -57,6 +62,16 @@ def _pieces(task: Task, array: NDArray[Any], most: int, refused: Flags, *beside:
         piece = array[rows]
         if not in_place:
             piece = buffer[: len(piece)]
-            budget.copy(array[rows], piece)
+            _convert(budget, team, array[rows], piece)
         layout = (piece.ctypes.data, piece.strides[0], dtype.itemsize == 8, len(piece), task.columns)
         yield Rows(*layout, rows.start, task.cosine, refused)
+
+
+def _convert(budget: Budget, team: Team, values: NDArray[Any], out: NDArray[Any]) -> None:
+    def convert(member: int, members: int) -> None:
+        out[even(len(out), member, members)] = values[even(len(out), member, members)]
+
+    if budget.streams(values):
+        budget.copy(values, out)
+    else:
+        team.run(convert, 32 * out.size)

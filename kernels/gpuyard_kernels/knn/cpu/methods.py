@@ -36,7 +36,7 @@ def _share(team: Team, items: int, work: int, job: Callable[[int, int], object])
     team.run(serve, work)
 
 
-def _even(count: int, part: int, parts: int) -> slice:
+def even(count: int, part: int, parts: int) -> slice:
     return slice(count * part // parts, count * (part + 1) // parts)
 
 
@@ -86,7 +86,7 @@ class Scanner:
         def job(member: int, item: int) -> None:
             number, part = divmod(item, parts)
             lines = slice(number * block, (number + 1) * block)
-            rows, mine = _cut(chunk, _even(chunk.size, part, parts)), Lists(found[0][lines], found[1][lines])
+            rows, mine = _cut(chunk, even(chunk.size, part, parts)), Lists(found[0][lines], found[1][lines])
             bench = self._benches.get(member) or self._benches.setdefault(member, self._new_bench())
             with locks[number]:
                 lists.start_heaps(bench.heaps, mine)
@@ -150,7 +150,7 @@ class TreeWalker:
         parts = min(nodes, 4 * self._team.threads)
 
         def job(_: int, part: int) -> None:
-            run = _even(nodes, part, parts)
+            run = even(nodes, part, parts)
             tree.grow(self._tree, level, nodes + run.start, nodes + run.stop)
 
         _share(self._team, parts, 512 * len(self._tree.indices), job)
@@ -160,7 +160,7 @@ class TreeWalker:
         levels, work = min(self._tree.levels, _HOME_LEVELS), batch.size * 2**14
 
         def find_homes(member: int, part: int) -> None:
-            run = _even(batch.size, part, threads)
+            run = even(batch.size, part, threads)
             tree.find_homes(self._tree, _cut(batch, run), levels, self._walks[member], homes[run])
 
         def walk(member: int, item: int) -> None:
