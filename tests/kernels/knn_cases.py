@@ -76,13 +76,15 @@ class SearchCases:
     @WIDTHS
     @pytest.mark.parametrize("grid", ["fp16", "16-bit integers"])
     def test_near_rows_that_the_filter_rounds_apart_are_found(self, device, columns, grid):
-        # Each value lies midway between two of the grid's, and the many rows of zeros put the origin at 0.
-        centre = np.full(columns, 1 + 2.0**-11 if grid == "fp16" else 32_000 // np.sqrt(columns) - 0.5)
+        # The grid is the whole numbers: fp16's from 1,024 on, or the CPU's for a row of length 32,000. Each value is
+        # almost half a step from it, on the worse side. The many rows of zeros put the origin at 0.
+        middle, gap = (1152.5, 100) if grid == "fp16" else (29_000 // np.sqrt(columns) + 0.5, 900)
+        away = (-1) ** np.arange(columns)
+        both = middle + away * (gap + np.random.default_rng(0).uniform(0.01, 0.02, (309, columns)))
+        both[:9] = middle - 0.01 * away
         if grid != "fp16":
-            centre[0] = np.sqrt(32_000**2 - np.square(centre[1:]).sum())
-        rng = np.random.default_rng(0)
-        near = centre * (1 + 1e-6 * rng.standard_normal((340, columns)))
-        assert_search(np.vstack([np.zeros((400, columns)), near[40:]]), 30, near[:40], device=device)
+            both[:, 0] = np.sqrt(32_000**2 - np.square(both[:, 1:]).sum(axis=1))
+        assert_search(np.vstack([np.zeros((400, columns)), both[9:]]), 9, both[:9], device=device)
 
     @WIDTHS
     @pytest.mark.parametrize("sentinel", [np.float32(-99999), np.float32(3e38), np.float64(1e139)])
