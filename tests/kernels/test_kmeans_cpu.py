@@ -38,11 +38,24 @@ def test_bounds_skip_no_row_that_should_move_in_a_long_fit():
 
 
 @pytest.mark.parametrize("groups", [1, 3])
-def test_short_of_memory_for_bounds_and_moves_the_answer_is_the_same(monkeypatch, groups):
-    points = mixture(5000, 6, 130)
-    monkeypatch.setattr(engine, "_BOUNDS_BYTES", 4 * len(points) * groups)
+def test_with_few_bounds_and_short_waves_the_answer_is_the_same(monkeypatch, groups):
+    points = mixture(3000, 6, 300)
+    monkeypatch.setattr(engine, "count_groups", lambda *_: groups)
     monkeypatch.setattr(engine, "_WAVE_ROWS", 2000)
-    assert_matches_lloyd(points, points[:130], "cpu", iterations=20)
+    assert_matches_lloyd(points, points[:300], "cpu", iterations=12)
+
+
+def test_auto_keeps_more_bounds_for_more_clusters_and_columns():
+    shapes = [(2, 50), (2, 1024), (128, 1024)]
+    assert [engine.count_groups(10**5, *shape, "auto") for shape in shapes] == [1, 7, 60]
+    assert [engine.count_groups(10**5, 2, 1024, name) for name in ("lloyd", "yinyang")] == [0, 64]
+
+
+def test_fp16_iterates_on_rows_rounded_to_eleven_bits():
+    points = blobs(400, 20)
+    fit = kmeans.fit(points, 400, centroids=points, max_iter=1, precision="fp16")
+    error = np.abs(fit.centroids - points) / np.abs(points - np.sort(points, axis=0)[200]).max()
+    assert 2.0**-14 < error.max() <= 2.0**-11
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

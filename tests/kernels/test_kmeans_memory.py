@@ -1,7 +1,5 @@
 """Resident memory, as the kernel of the operating system counts it."""
 
-import os
-
 import numpy as np
 import pytest
 
@@ -69,7 +67,7 @@ def test_an_array_that_does_not_fit_is_a_file_with_no_name_and_keeps_its_values(
     small, large = budget.zeros((2**15,), np.int64), budget.zeros((2**20,), np.int64)
     for rows in budget.windows(large):
         large[rows] = np.arange(rows.start, rows.stop)
-    assert (budget.streams(small), budget.streams(large), os.listdir(tmp_path)) == (False, True, [])
+    assert (budget.streams(small), budget.streams(large), list(tmp_path.iterdir())) == (False, True, [])
     assert budget.take(large, np.array([999_999, 3, 70_000, 3])).tolist() == [999_999, 3, 70_000, 3]
 
 

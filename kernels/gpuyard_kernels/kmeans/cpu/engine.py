@@ -4,6 +4,7 @@ A pass goes in waves of blocks. After each, its moves are applied in order and i
 released, so the answer does not depend on how long the waves are.
 """
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -27,17 +28,21 @@ _BLOCK_VALUES = 2**17
 _MAX_BLOCK_ROWS = 1024
 # Caps the memory that lists the moves.
 _WAVE_ROWS = 2**20
-# Lower bounds get this many bytes, or an eighth of the data's if that is more.
-_BOUNDS_BYTES = 2**26
-# More would cost more to loosen at each iteration than they save.
-_MAX_GROUPS = 256
+# Lower bounds get this many bytes, or half of the data's in float32, or four for each row: whichever is most.
+_BOUNDS_BYTES, _LEAST_AFFORDABLE_GROUPS = 2**27, 4
 
 
 def count_groups(rows: int, columns: int, clusters: int, algorithm: Algorithm) -> int:
-    """How many lower bounds each row keeps between iterations: 0 for Lloyd, and 1 is Hamerly's algorithm."""
-    if algorithm == "lloyd" or (algorithm == "auto" and clusters == 1):
+    """How many lower bounds each row keeps between iterations: 0 for Lloyd, and 1 is Hamerly's algorithm.
+
+    A bound costs the same to keep whatever it covers, and one that fails costs its centroids times the columns.
+    The two balance near the root of their product. Even one bound beats Lloyd at every shape that was measured.
+    """
+    if algorithm == "lloyd":
         return 0
-    return min(ceil_div(clusters, LANES), max(_BOUNDS_BYTES // (4 * rows), columns // 8, 1), _MAX_GROUPS)
+    wanted = max(math.isqrt(clusters * columns) // 6, 1) if algorithm == "auto" else clusters
+    affordable = max(_BOUNDS_BYTES // (4 * rows), columns // 8, _LEAST_AFFORDABLE_GROUPS)
+    return min(wanted, affordable, ceil_div(clusters, LANES))
 
 
 class CpuEngine:
