@@ -21,7 +21,7 @@ from gpuyard_kernels.arrays import Longs, round_up
 # Touching one byte of a file can map this much around it.
 _FOLIO = 2**21
 _MAX_WINDOW = 2**26
-# Of a limit, this much is left for windows and workspaces, or half if that is less.
+# Windows and workspaces get this much of a limit, but at least a quarter and at most half of it.
 _WORKSPACE = 2**28
 
 
@@ -31,7 +31,8 @@ class Budget:
     def __init__(self, limit: int | None = None) -> None:
         self.limit = limit
         self.window_bytes = _MAX_WINDOW if limit is None else min(limit // 8, _MAX_WINDOW)
-        self.room = math.inf if limit is None else limit - min(limit // 2, _WORKSPACE)  # for arrays that are kept
+        self.workspace = math.inf if limit is None else min(max(_WORKSPACE, limit // 4), limit // 2)
+        self.room = math.inf if limit is None else limit - self.workspace  # for arrays that are kept
         self.streamed = False
         self._kept: weakref.WeakKeyDictionary[mmap.mmap, bool] = weakref.WeakKeyDictionary()
 

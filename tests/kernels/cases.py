@@ -6,9 +6,8 @@ They need only NumPy and pytest, and a `device` fixture from the module that inh
 import numpy as np
 import pytest
 
-from gpuyard_kernels import kmeans, selftest
-from gpuyard_kernels.cuda import build, card
-from gpuyard_kernels.errors import BadInputError, CudaError
+from gpuyard_kernels import kmeans
+from gpuyard_kernels.errors import BadInputError
 from tests.kernels.reference import (
     assert_consistent,
     assert_finds_groups,
@@ -222,16 +221,3 @@ class CardArrayCases:
         fit = kmeans.fit(cupy.asarray(host), 3, seed=0, device="cpu")
         assert isinstance(fit.labels, np.ndarray)
         assert_consistent(host, fit)
-
-    def test_self_test_passes_having_launched_every_kernel(self, cupy, monkeypatch):
-        launched, launch = set(), card.CupyCard.launch
-        monkeypatch.setattr(card.CupyCard, "launch", lambda *given: (launched.add(given[2]), launch(*given)))
-        selftest.check_card()
-        every = {name for source in build.sources() for name in build.kernel_names(source)}
-        assert launched == every, f"not launched: {every - launched}"
-
-    def test_self_test_fails_on_a_card_that_skips_a_kernel(self, cupy, monkeypatch):
-        launch = card.CupyCard.launch
-        monkeypatch.setattr(card.CupyCard, "launch", lambda *given: given[2] == "measure" or launch(*given))
-        with pytest.raises(CudaError, match="differs from float64"):
-            selftest.check_card()

@@ -81,6 +81,8 @@ def test_a_checkpoint_of_another_fit_is_refused():
         kmeans.fit(POINTS[:5], 2, resume=saved[0])
     with pytest.raises(BadInputError, match=r"centroids have shape \(2, 2\)"):
         kmeans.fit(POINTS, 3, resume=saved[0])
+    with pytest.raises(BadInputError, match="far outside the data"):
+        kmeans.fit(POINTS / 1e20, 2, resume=saved[0])
     with pytest.raises(BadInputError, match="restart 2, but restarts is 1"):
         kmeans.fit(POINTS, 2, resume=saved[-1])
 

@@ -21,9 +21,9 @@ class Team:
         self.threads = threads
         self._pool = ThreadPoolExecutor(max(threads - 1, 1), thread_name_prefix="gpuyard-kernel")
 
-    def run(self, task: Callable[[int, int], object], work: int) -> None:
-        """Call `task(member, members)` on as many threads as `work` multiply-adds are worth."""
-        members = max(1, min(self.threads, work // _WORK_PER_THREAD))
+    def run(self, task: Callable[[int, int], object], work: int, pieces: int | None = None) -> None:
+        """Call `task(member, members)` on as many threads as `work` multiply-adds are worth, and `pieces` allow."""
+        members = max(1, min(pieces or self.threads, self.threads, work // _WORK_PER_THREAD))
         others = [self._pool.submit(task, member, members) for member in range(1, members)]
         task(0, members)
         for other in others:

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from gpuyard_kernels.arrays import Doubles
 from gpuyard_kernels.errors import BadInputError
 from gpuyard_kernels.kmeans.checks import check_finite
+from gpuyard_kernels.kmeans.device import Frame
 from gpuyard_kernels.kmeans.lloyd import Course
+from gpuyard_kernels.kmeans.rounding import TOP_EXPONENT
 
 Checkpoint = dict[str, NDArray[Any]]
 
@@ -65,3 +67,10 @@ def load(saved: Mapping[str, Any], shape: tuple[int, int], clusters: int, restar
     if not 0 <= progress.restart < restarts:
         raise BadInputError(f"the checkpoint is of restart {progress.restart + 1}, but restarts is {restarts}")
     return progress
+
+
+def check_reach(progress: Progress, frame: Frame) -> None:
+    """Centroids from other data could overflow the fast space."""
+    for centroids in (progress.centroids, progress.best and progress.best.centroids):
+        if centroids is not None and (np.abs(centroids - frame.origin) > 2.0 ** (TOP_EXPONENT + 1) / frame.gain).any():
+            raise BadInputError("the checkpoint's centroids lie far outside the data, so it is of another fit")

@@ -8,7 +8,6 @@ import numpy as np
 
 from gpuyard_kernels.arrays import Doubles
 from gpuyard_kernels.checks import MAX_MAGNITUDE, check_real
-from gpuyard_kernels.checks import float_type_for as float_type_for
 from gpuyard_kernels.errors import BadInputError
 from gpuyard_kernels.kmeans.device import LEAST_WEIGHT, onto_sphere
 from gpuyard_kernels.memory import Budget
@@ -16,8 +15,11 @@ from gpuyard_kernels.settings import to_host_array
 
 # Rows of per-row state that the host works on at a time. It is fixed, so that the order of a sum is too.
 CHUNK_ROWS = 2**16
-# The most that the host holds for each value of a centroid, in all its copies and sums.
-CENTROID_BYTES = 80
+
+
+def centroid_bytes(clusters: int, columns: int) -> int:
+    """The most that the host holds for the centroids: their copies and sums, and the least sample that seeds them."""
+    return clusters * (128 * columns + 1280)
 
 
 def check_tolerance(value: object) -> float:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from gpuyard_kernels.kmeans import checkpoint, checks, survey
 from gpuyard_kernels.kmeans.device import Algorithm, Frame
 from gpuyard_kernels.kmeans.opening import open_table
 from gpuyard_kernels.kmeans.run import Init, OnCheckpoint, OnIteration, Run
-from gpuyard_kernels.settings import Device, Metric, Precision, Settings, check_settings, open_points
+from gpuyard_kernels.settings import Device, Metric, Precision, check_settings, open_points
 
 
 @dataclass(frozen=True)
@@ -88,37 +88,29 @@ def fit(
     progress = checkpoint.Progress(seed)
     if resume is not None:
         progress = checkpoint.load(resume, (rows, columns), clusters, restarts)
-    budget.reserve(checks.CENTROID_BYTES * clusters * columns)
+    budget.reserve(checks.centroid_bytes(clusters, columns))
     if budget.room < 0:
         settings.note(f"{clusters:,} centroids of {columns:,} columns may need more memory than the limit allows.")
     weights, unit = (None, 1.0) if weights is None else checks.check_weights(weights, rows, budget)
 
-    samples = refine or (start is None and init != "random")
-    for_table, for_samples = _share_card_memory(settings) if samples else (settings, settings)
-    with open_table(points, for_table, algorithm) as table:
+    with open_table(points, settings, algorithm) as table:
         frame = survey.survey(table, start if metric == "l2" else None, missing, standardize, budget)
         if metric == "cosine":
             frame = survey.for_cosine(table, frame, missing, budget)
             start = None if start is None else checks.check_directions("the starting centroids", start, frame.scale)
         frame, mass = (frame, frame.usable_rows) if weights is None else survey.with_weights(frame, weights, budget)
         _check_enough_rows(frame, rows, clusters)
+        checkpoint.check_reach(progress, frame)
         run = Run(
-            table, frame, for_samples, clusters, start, init, refine, max_iter, tolerance, on_iteration, on_checkpoint
+            table, frame, settings, clusters, start, init, refine, max_iter, tolerance, on_iteration, on_checkpoint
         )
-        engine, totals, best = run.best_of(restarts if samples or start is None else 1, progress)
+        engine, totals, best = run.best_of(restarts if refine or start is None else 1, progress)
         found, labels = engine.results()
     if budget.streamed:
         settings.note(f"The data streamed from disk, to stay within {(memory or 0) / 2**20:,.0f} MiB of memory.")
     inertia = totals.squared_distance / frame.zoom / frame.zoom * unit
     summary = (inertia, totals.distance / mass / frame.zoom, best.iterations, best.converged)
     return Fit(found, labels, *summary, frame.center, frame.scale, settings.notes)
-
-
-def _share_card_memory(settings: Settings) -> tuple[Settings, Settings]:
-    if settings.card_memory is None:
-        return settings, settings
-    quarter = max(settings.card_memory // 4, 1)
-    return replace(settings, card_memory=3 * quarter), replace(settings, card_memory=quarter)
 
 
 def _check_enough_rows(frame: Frame, rows: int, clusters: int) -> None:

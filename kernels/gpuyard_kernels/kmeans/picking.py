@@ -13,9 +13,10 @@ from gpuyard_kernels.memory import Budget
 
 def weighted_chunks(frame: Frame, rows: int, budget: Budget, *others: Any) -> Iterator[tuple[slice, Doubles]]:
     """Each chunk with its rows' weights, 0 for a skipped one. It is released from `others` too."""
-    every = np.broadcast_to(1.0, rows) if frame.weights is None else frame.weights
-    for chunk in budget.windows(every, frame.skipped, *others, step=CHUNK_ROWS):
-        yield chunk, every[chunk] if frame.skipped is None else np.where(frame.skipped[chunk], 0, every[chunk])
+    ones = np.ones(min(rows, CHUNK_ROWS))
+    for chunk in budget.windows(np.broadcast_to(0, rows), frame.weights, frame.skipped, *others, step=CHUNK_ROWS):
+        weights = ones[: chunk.stop - chunk.start] if frame.weights is None else frame.weights[chunk]
+        yield chunk, weights if frame.skipped is None else np.where(frame.skipped[chunk], 0, weights)
 
 
 def largest(scores: Iterable[tuple[slice, Any]], count: int) -> Longs:
@@ -29,23 +30,3 @@ def largest(scores: Iterable[tuple[slice, Any]], count: int) -> Longs:
         rows, kept = rows[order], kept[order]
         bar = kept[-1] if len(kept) == count else 0.0
     return rows
-
-
-def stratified(
-    shares: Iterable[tuple[slice, Doubles, Doubles]], size: int, rng: np.random.Generator
-) -> tuple[Longs, Doubles]:
-    """About `size` rows, each as likely as its share, and the weights that undo that bias.
-
-    `shares` gives each chunk with its rows' weights and shares, which sum to 1 over all chunks. One mark falls in each
-    of `size` equal stretches of their running sum.
-    """
-    marks = (np.arange(size) + rng.random(size)) / size
-    rows, weights, reached = [], [], 0.0
-    for chunk, weight, share in shares:
-        running = reached + np.cumsum(share)
-        first, last = np.searchsorted(marks, [reached, running[-1]])
-        hit, times = np.unique(np.searchsorted(running, marks[first:last], side="right"), return_counts=True)
-        rows.append(chunk.start + hit)
-        weights.append(times * weight[hit] / share[hit] / size)
-        reached = running[-1]
-    return np.concatenate(rows), np.concatenate(weights)

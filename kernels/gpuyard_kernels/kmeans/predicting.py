@@ -48,7 +48,7 @@ def predict(
     if scale.min() < 1e-290:
         raise BadInputError(f"the values of scale must be positive, but one is {scale.min()}")
 
-    budget.reserve(checks.CENTROID_BYTES * centroids.size)
+    budget.reserve(checks.centroid_bytes(*centroids.shape))
     with open_table(points, replace(settings, precision="fp32"), "lloyd") as table:
         frame = survey.survey_for_model(table, centroids, center, scale, missing, budget)
         if metric == "cosine":

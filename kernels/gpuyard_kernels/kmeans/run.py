@@ -22,7 +22,7 @@ OnCheckpoint = Callable[[Callable[[], Checkpoint]], object]
 class Run:
     table: Table
     frame: Frame
-    settings: Settings  # those of the samples
+    settings: Settings
     clusters: int
     start: Doubles | None
     init: Init

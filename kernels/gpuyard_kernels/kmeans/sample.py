@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, ceil_div
+from gpuyard_kernels.kmeans.cpu.drawing import Shares, hit_marks, tally_rows
 from gpuyard_kernels.kmeans.device import LEAST_WEIGHT, Frame, Table, onto_sphere
 from gpuyard_kernels.kmeans.opening import open_table
-from gpuyard_kernels.kmeans.picking import stratified, weighted_chunks
+from gpuyard_kernels.kmeans.picking import weighted_chunks
 from gpuyard_kernels.kmeans.survey import take_filled
 from gpuyard_kernels.memory import Budget
 from gpuyard_kernels.settings import Settings
@@ -23,6 +24,9 @@ _LEAST_ROWS_PER_CLUSTER = 4
 _CHEAP_VALUES, _MAX_VALUES = 2**18, 2**24
 _ROUGH_SEEDS, _ROUGH_ROWS = 64, 2048
 _PIECE_VALUES = 2**16
+# A row of a sample takes eight bytes a column, and this many besides.
+_ROW_BYTES = 256
+_LEAST_BYTES = 2**22
 
 
 class Sample(NamedTuple):
@@ -38,27 +42,26 @@ class Sample(NamedTuple):
         return self.table.engine(self.frame, 1).choose_seeds(rows, weights, rng.random((count, TRIALS))).positions
 
 
+class _Rough(NamedTuple):
+    shares: Shares
+    distances: Floats | None  # None for zeros
+    labels: Ints | None
+
+
 class Sampler:
     def __init__(self, table: Table, frame: Frame, clusters: int, settings: Settings, rng: np.random.Generator) -> None:
         self._table, self._frame, self._clusters, self._settings, self._rng = table, frame, clusters, settings, rng
-        self._rough: tuple[Floats, Ints] | None = None
-
-    def size(self, rows_per_cluster: int) -> int:
-        columns, limit = self._table.columns, self._settings.budget.limit
-        wanted = max(rows_per_cluster * self._clusters, _LEAST_ROWS, _CHEAP_VALUES // max(columns, 8))
-        affordable = max(_MAX_VALUES // columns, self._frame.usable_rows // 8)
-        if limit is not None:
-            affordable = min(affordable, max(limit // 4, 2**22) // (8 * columns + 256))
-        return min(wanted, max(affordable, _LEAST_ROWS_PER_CLUSTER * self._clusters), self._frame.usable_rows)
+        self._rough: _Rough | None = None
 
     @contextmanager
     def draw(self, rows_per_cluster: int) -> Iterator[Sample]:
-        size = self.size(rows_per_cluster)
+        size = self._size(rows_per_cluster)
         if size == self._frame.usable_rows:
             parts = [(chunk.start + np.flatnonzero(weights), weights[weights > 0]) for chunk, weights in self._chunks()]
             rows, weights = map(np.concatenate, zip(*parts, strict=True))
         else:
-            rows, weights = stratified(self._importance(), size, self._rng)
+            self._rough = self._rough or self._measure_roughly()
+            rows, weights = self._stratified(self._rough, size)
         with self._open(rows, weights) as sample:
             yield sample
 
@@ -71,6 +74,13 @@ class Sampler:
             aimless = ~onto_sphere(points, self._frame.scale)
             points[aimless] = np.eye(1, self._table.columns) * self._frame.scale
         return points
+
+    def _size(self, rows_per_cluster: int) -> int:
+        columns, rows = self._table.columns, self._frame.usable_rows
+        wanted = max(rows_per_cluster * self._clusters, _LEAST_ROWS, _CHEAP_VALUES // max(columns, 8))
+        fitting = max(self._settings.budget.workspace / 2, _LEAST_BYTES) / (8 * columns + _ROW_BYTES)
+        affordable = min(max(_MAX_VALUES // columns, rows // 8), fitting)
+        return int(min(wanted, max(affordable, _LEAST_ROWS_PER_CLUSTER * self._clusters), rows))
 
     def _chunks(self, *others: object) -> Iterator[tuple[slice, Doubles]]:
         return weighted_chunks(self._frame, self._table.rows, self._settings.budget, *others)
@@ -91,34 +101,38 @@ class Sampler:
         with open_table(points, own, "auto") as table:
             yield Sample(points, weights, table, frame)
 
-    def _measure_roughly(self) -> tuple[Floats, Ints]:
-        """A uniform sample misses a small, distant cluster. A few rough seeds show which rows those are."""
+    def _measure_roughly(self) -> _Rough:
+        """A uniform sample misses a small, distant cluster. A few rough seeds show which rows those are.
+
+        Half of a sample then goes by error, for the clusters that these seeds missed. A quarter is split equally
+        among their clusters, for the small ones that they found. The rest is uniform.
+        """
         total = sum(float(weights.sum()) for _, weights in self._chunks())
-        shares = ((chunk, weights, weights / total) for chunk, weights in self._chunks())
-        with self._open(*stratified(shares, min(_ROUGH_ROWS, self.size(0)), self._rng)) as few:
+        by_weight = _Rough(Shares(0.0, np.array([1 / total]), 0.0), None, None)
+        with self._open(*self._stratified(by_weight, min(_ROUGH_ROWS, self._size(0)))) as few:
             seeds = few.points[few.choose_seeds(min(self._clusters, _ROUGH_SEEDS), self._rng)]
         engine = self._table.engine(self._frame, len(seeds))
         engine.start(self.from_fast_space(seeds.astype(np.float64)))
         engine.assign()
         engine.measure()
-        return engine.distances(), engine.labels()
-
-    def _importance(self) -> Iterator[tuple[slice, Doubles, Doubles]]:
-        """Half of the sample goes by error, for the clusters that the rough seeds missed.
-
-        A quarter is split equally among the rough clusters, for the small ones that they found. The rest is uniform.
-        """
-        distances, labels = self._rough = self._rough or self._measure_roughly()
-
-        def errors(chunk: slice, weights: Doubles) -> Doubles:
-            return weights * np.square(np.maximum(distances[chunk], 0), dtype=np.float64)
-
-        error, masses = 0.0, np.zeros(_ROUGH_SEEDS + 1)
-        for chunk, weights in self._chunks(distances, labels):
-            error += float(errors(chunk, weights).sum())
-            masses += np.bincount(labels[chunk] + 1, weights, len(masses))
+        distances, labels, masses = engine.distances(), engine.labels(), np.zeros(len(seeds))
+        chunks = self._chunks(distances, labels)
+        error = sum(tally_rows(weights, distances[chunk], labels[chunk], masses) for chunk, weights in chunks)
         rest = 1 / 4 if error else 1 / 2
-        by_label = np.roll(rest / np.count_nonzero(masses) / np.where(masses, masses, 1), -1)
-        for chunk, weights in self._chunks(distances, labels):
-            share = errors(chunk, weights) / (2 * error or 1) + weights * by_label.take(labels[chunk])
-            yield chunk, weights, share + (weights > 0) * (rest / self._frame.usable_rows)
+        by_label = rest / np.count_nonzero(masses) / np.where(masses, masses, 1)
+        return _Rough(Shares(0.5 / (error or 1), by_label, rest / self._frame.usable_rows), distances, labels)
+
+    def _stratified(self, rough: _Rough, size: int) -> tuple[Longs, Doubles]:
+        """Up to `size` rows, each as likely as its share, and the weights that undo that bias.
+
+        One mark falls in each of `size` equal stretches of the shares' running sum.
+        """
+        marks = np.append((np.arange(size) + self._rng.random(size)) / size, np.inf)
+        hit, undoing, reached, mark = np.empty(size, np.int64), np.empty(size), 0.0, 0
+        for chunk, weights in self._chunks(rough.distances, rough.labels):
+            distances = np.zeros(len(weights), np.float32) if rough.distances is None else rough.distances[chunk]
+            labels = np.zeros(len(weights), np.int32) if rough.labels is None else rough.labels[chunk]
+            known = (weights, distances, labels, rough.shares, chunk.start)
+            reached, mark = hit_marks(*known, reached, marks, mark, hit, undoing)
+        rows, first, times = np.unique(hit[:mark], return_index=True, return_counts=True)
+        return rows, times * undoing[first]

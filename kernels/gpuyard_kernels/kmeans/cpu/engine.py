@@ -159,7 +159,9 @@ class CpuEngine:
                 np.add(upper, np.inf, out=upper, where=upper >= 0)
                 self._bounds.lower[blocks] = 0
             work = (rows.stop - rows.start) * (self._columns + LANES) * (self._clusters + LANES)
-            self._team.run(partial(self._assign_blocks, blocks, np.zeros(1, np.int64)), work)
+            self._team.run(
+                partial(self._assign_blocks, blocks, np.zeros(1, np.int64)), work, blocks.stop - blocks.start
+            )
             moves = int(self._moves.counts[: blocks.stop - blocks.start].sum())
             if keep_sums:
                 self._team.run(partial(self._apply_moves, blocks), self._reading_work(moves))
