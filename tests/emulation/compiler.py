@@ -17,8 +17,8 @@ _COMMAND = [
     *("-Wall", "-Werror", "-Wno-unknown-pragmas", "-Wno-parentheses", "-Wno-maybe-uninitialized", "-Wno-psabi"),
     # A misaligned float4 faults on a card, so it traps here.
     *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
-    # The fibres jump between stacks, which glibc's fortified longjmp and shadow stacks both refuse.
-    *("-U_FORTIFY_SOURCE", *(["-fcf-protection=none"] if platform.machine() == "x86_64" else [])),
+    # The fibres jump between stacks, which shadow stacks refuse.
+    *(["-fcf-protection=none"] if platform.machine() == "x86_64" else []),
 ]
 
 

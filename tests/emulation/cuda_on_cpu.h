@@ -5,7 +5,6 @@
 // every other block runs its threads in reverse. Shared memory starts as garbage. So a missing barrier gives a
 // wrong answer, and a barrier or a shuffle that some threads skip is an error.
 #include <math.h>
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <cstring>
@@ -33,32 +32,55 @@ static struct { unsigned x, y; } threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulation {
 
-constexpr int WARP_SIZE = 32, MAX_THREADS = 1024, STACK_BYTES = 64 * 1024;
+constexpr int WARP_SIZE = 32, MAX_THREADS = 1024, STACK_BYTES = 64 * 1024 + 320;  // No two share a cache set.
 enum State { READY, AT_WARP_OPERATION, AT_BARRIER, DONE };
 
 struct Fibre {
-    jmp_buf place;
+    void* place[5];
     bool started;
     State state;
     int line;  // of the barrier or warp operation at which it waits
     unsigned long long offered, shown;
-    alignas(16) char stack[STACK_BYTES];
 };
 
 static Fibre fibres[MAX_THREADS];
-static jmp_buf scheduler;
+alignas(64) static char stacks[MAX_THREADS][STACK_BYTES];
+static void* scheduler[5];
+static unsigned last_lane;
+static int direction;
 static std::function<void()> body;
 static const char* fault;
 static bool fresh_launch;
 // Called once, when the lanes that wait at a warp operation go on.
 static void (*on_release)();
 
-// ucontext only gives a fibre its stack. Switching is by _longjmp, which makes no system call.
+static void run_fibre();
+
+// ucontext only gives a fibre its stack. Switching is by the compiler's own longjmp, which saves the least.
+__attribute__((noinline)) static void enter(unsigned thread) {
+    threadIdx.x = thread;
+    Fibre& fibre = fibres[thread];
+    if (fibre.started) __builtin_longjmp(fibre.place, 1);
+    fibre.started = true;
+    ucontext_t context;
+    getcontext(&context);
+    context.uc_stack.ss_sp = stacks[thread];
+    context.uc_stack.ss_size = STACK_BYTES;
+    context.uc_link = nullptr;
+    makecontext(&context, run_fibre, 0);
+    setcontext(&context);
+}
+
+__attribute__((noinline)) static void leave() { __builtin_longjmp(scheduler, 1); }
+
+// Hands over to the next lane, or to the scheduler after the last.
 __attribute__((noinline)) static void yield(State state, int line) {
     Fibre& self = fibres[threadIdx.x];
     self.state = state;
     self.line = line;
-    if (!_setjmp(self.place)) _longjmp(scheduler, 1);
+    if (__builtin_setjmp(self.place)) return;
+    if (threadIdx.x == last_lane) leave();
+    enter(threadIdx.x + direction);
 }
 
 static void run_fibre() {
@@ -68,19 +90,10 @@ static void run_fibre() {
     }
 }
 
-__attribute__((noinline)) static void resume(unsigned thread) {
-    threadIdx.x = thread;
-    Fibre& fibre = fibres[thread];
-    if (_setjmp(scheduler)) return;
-    if (fibre.started) _longjmp(fibre.place, 1);
-    fibre.started = true;
-    ucontext_t context;
-    getcontext(&context);
-    context.uc_stack.ss_sp = fibre.stack;
-    context.uc_stack.ss_size = STACK_BYTES;
-    context.uc_link = nullptr;
-    makecontext(&context, run_fibre, 0);
-    setcontext(&context);
+__attribute__((noinline)) static void run_lanes(unsigned first, bool reversed) {
+    direction = reversed ? -1 : 1;
+    last_lane = reversed ? first : first + WARP_SIZE - 1;
+    if (!__builtin_setjmp(scheduler)) enter(last_lane - direction * (WARP_SIZE - 1));
 }
 
 static bool in_step(unsigned first, unsigned count) {
@@ -91,7 +104,7 @@ static bool in_step(unsigned first, unsigned count) {
 
 static void run_warp(unsigned first, bool reversed) {
     do {
-        for (int lane = 0; lane < WARP_SIZE; ++lane) resume(first + (reversed ? WARP_SIZE - 1 - lane : lane));
+        run_lanes(first, reversed);
         if (on_release) std::exchange(on_release, nullptr)();
         bool exchanging = false;
         for (unsigned thread = first; thread < first + WARP_SIZE; ++thread) {
@@ -103,7 +116,7 @@ static void run_warp(unsigned first, bool reversed) {
 }
 
 static void run_block(bool reversed) {
-    for (char* byte = __start_shared_memory; byte != __stop_shared_memory; ++byte) *byte = 0xCD;
+    if (__start_shared_memory) std::memset(__start_shared_memory, 0xCD, __stop_shared_memory - __start_shared_memory);
     do {
         for (unsigned first = 0; first < blockDim.x && !fault; first += WARP_SIZE)
             run_warp(reversed ? blockDim.x - WARP_SIZE - first : first, reversed);

@@ -40,15 +40,18 @@ class Device:
 class Array:
     """Memory on a card. The host can reach it only through `get` and `set`."""
 
-    def __init__(self, shape, dtype, allocation, values=None):
-        self._values = values = allocation.bytes.view(dtype).reshape(shape) if values is None else values
-        self._allocation = allocation
+    def __init__(self, shape, dtype, memory, values=None):
+        self._memory, self._allocation = memory, memory.allocation
+        if values is None:
+            self._allocation.narrow(math.prod(shape) * np.dtype(dtype).itemsize)
+            values = self._allocation.bytes.view(dtype).reshape(shape)
+        self._values = values
         self.shape, self.strides, self.dtype, self.flags = values.shape, values.strides, values.dtype, values.flags
         self.ndim, self.size, self.nbytes = values.ndim, values.size, values.nbytes
 
     @cached_property
     def data(self):
-        return parts.pointer_to(self._values, self._allocation)
+        return parts.pointer_to(self._values, self._memory)
 
     @property
     def device(self):
@@ -56,7 +59,7 @@ class Array:
 
     def _view(self, values):
         assert not values.size or np.may_share_memory(values, self._values), "this would launch a kernel of CuPy's"
-        return Array(None, None, self._allocation, values)
+        return Array(None, None, self._memory, values)
 
     def __len__(self):
         return len(self._values)
@@ -96,7 +99,7 @@ class Array:
 
 
 def empty(shape, dtype):
-    return Array(shape, dtype, machine.pool.malloc(math.prod(shape) * np.dtype(dtype).itemsize))
+    return Array(shape, dtype, parts.from_the_pool(math.prod(shape) * np.dtype(dtype).itemsize))
 
 
 def asarray(values):
@@ -163,22 +166,23 @@ cupy = SimpleNamespace(
     empty=empty,
     asarray=asarray,
     from_dlpack=from_dlpack,
-    get_default_memory_pool=lambda: machine.pool,
+    get_default_memory_pool=lambda: SimpleNamespace(free_bytes=int),
     RawModule=RawModule,
     cuda=SimpleNamespace(
         Device=Device,
         Event=parts.Event,
         Stream=parts.Stream,
-        MemoryPool=parts.Pool,
+        Memory=parts.Allocation,
+        UnownedMemory=parts.Unowned,
+        MemoryPointer=lambda memory, offset: memory,
         PinnedMemory=parts.PinnedMemory,
         PinnedMemoryPointer=parts.pinned_pointer,
-        alloc=lambda size: machine.pool.malloc(size),
+        alloc=parts.from_the_pool,
         get_current_stream=lambda: machine.card.stream,
-        memory=SimpleNamespace(OutOfMemoryError=parts.OutOfMemoryError),
         runtime=SimpleNamespace(
             driverGetVersion=lambda: 12080,
             getDeviceCount=lambda: len(machine.cards),
-            CUDARuntimeError=type("Error", (RuntimeError,), {}),
+            CUDARuntimeError=parts.CudaRuntimeError,
         ),
     ),
 )

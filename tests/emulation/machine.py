@@ -5,7 +5,6 @@ that it allows, so a missing wait is an error or a wrong answer.
 """
 
 import ctypes
-import math
 import weakref
 from types import SimpleNamespace
 
@@ -19,8 +18,8 @@ class KernelFaultError(AssertionError):
     pass
 
 
-class OutOfMemoryError(MemoryError):
-    pass
+class CudaRuntimeError(RuntimeError):
+    status = 2
 
 
 class Stream:
@@ -60,47 +59,45 @@ class Event:
             self.card.finished = max(self.card.finished, self.clock)
 
 
-class Pool:
-    def __init__(self):
-        self._limits, self._used = {}, {}
-
-    def set_limit(self, size):
-        assert size > 0, "a limit of 0 means none"
-        self._limits[machine.card] = size
-
-    def used_bytes(self):
-        return self._used.get(machine.card, 0)
-
-    def free_bytes(self):
-        return 0
-
-    def malloc(self, size):
-        card, charged = machine.card, -(-size // 512) * 512
-        machine.allocations += 1
-        over = self.used_bytes() + charged > self._limits.get(card, math.inf) or card.used + charged > card.memory
-        if over or machine.refuses(machine.allocations):
-            raise OutOfMemoryError
-        allocation = Allocation(size)
-        self._charge(card, charged)
-        weakref.finalize(allocation, self._charge, card, -charged)
-        return allocation
-
-    def _charge(self, card, size):
-        self._used[card] = self._used.get(card, 0) + size
-        card.used += size
-        card.peak = max(card.peak, card.used)
-
-
 class Allocation:
+    """CuPy's Memory."""
+
     def __init__(self, size):
+        self.card, charged = machine.card, -(-size // 512) * 512
+        machine.allocations += 1
+        if self.card.used + charged > self.card.memory or machine.refuses(machine.allocations):
+            raise CudaRuntimeError("cudaErrorMemoryAllocation: out of memory")
+        self.card.charge(charged)
+        weakref.finalize(self, self.card.charge, -charged)
         spare = np.full(size + 3 * GUARD, GARBAGE, np.uint8)
         self._whole = spare[-spare.ctypes.data % GUARD :][: size + 2 * GUARD]
-        self.bytes, self.card = self._whole[GUARD:-GUARD], machine.card
+        self.bytes = self._whole[GUARD:-GUARD]
+        self.ptr = self.bytes.ctypes.data
         # A pool hands out memory that earlier work on the stream may still be using.
         self.last_used = self.card.clock
 
+    def narrow(self, size):
+        """The end that an array does not reach is guarded too."""
+        self._whole = self._whole[: size + 2 * GUARD]
+        self.bytes = self.bytes[:size]
+
     def guards_are_intact(self):
         return self._whole[:GUARD].tobytes() == self._whole[-GUARD:].tobytes() == bytes([GARBAGE]) * GUARD
+
+
+class Unowned:
+    """CuPy's UnownedMemory, which keeps its owner alive."""
+
+    def __init__(self, ptr, size, owner, device_id):
+        assert (ptr, size, device_id) == (owner.memory.ptr, len(owner.memory.bytes), owner.memory.card.number)
+        self.owner, self.allocation = owner, owner.memory
+
+
+def from_the_pool(size):
+    try:
+        return SimpleNamespace(allocation=Allocation(size))
+    except CudaRuntimeError:
+        raise MemoryError from None
 
 
 class EmulatedCard:
@@ -108,6 +105,10 @@ class EmulatedCard:
         self.number, self.capability, self.memory = number, capability, memory
         self.used = self.peak = self.clock = self.finished = self.launches = self.sent = 0
         self.awaited, self.stream = [], None
+
+    def charge(self, size):
+        self.used += size
+        self.peak = max(self.peak, self.used)
 
     def work_on(self, *allocations):
         """Begins the next piece of work on the main stream."""
@@ -127,7 +128,7 @@ class Machine:
         for card in reversed(self.cards):
             self.card = card
             card.stream = Stream()
-        self.pool, self.pinned, self.allocations = Pool(), weakref.WeakSet(), 0
+        self.pinned, self.allocations = weakref.WeakSet(), 0
         self.refuses = lambda count: False  # Is asked about each allocation, with its number.
 
 
@@ -150,8 +151,9 @@ def _pinned(address, size):
     raise KernelFaultError("a copy that does not wait needs pinned memory")
 
 
-def pointer_to(values, allocation):
+def pointer_to(values, memory):
     """CuPy's MemoryPointer."""
+    allocation = memory.allocation
     card, address = allocation.card, values.ctypes.data
 
     def span(size):
@@ -187,7 +189,7 @@ def pointer_to(values, allocation):
         card.stream.late.append(lambda: np.copyto(pinned, snapshot))
 
     calls = (span, memset_async, copy_from_device_async, copy_from_host_async, copy_to_host_async)
-    return SimpleNamespace(ptr=address, allocation=allocation, **{call.__name__: call for call in calls})
+    return SimpleNamespace(ptr=address, mem=memory, allocation=allocation, **{call.__name__: call for call in calls})
 
 
 machine = Machine()

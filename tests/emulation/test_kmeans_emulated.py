@@ -8,8 +8,14 @@ from gpuyard_kernels.cuda import build
 from tests.emulation import emulator
 from tests.emulation.compiler import compile_for_cpu
 from tests.kernels.cases import CardArrayCases, FitCases
+from tests.kernels.course_cases import CourseCases, StartCases
+from tests.kernels.measure_cases import CosineCases, HalfCases, PredictCases, WeightCases
 from tests.kernels.properties import check_drawn_shapes
 from tests.kernels.reference import assert_matches_lloyd, blobs
+
+
+class TestOptions(WeightCases, CosineCases, HalfCases, PredictCases, StartCases, CourseCases):
+    pass
 
 
 class TestOnTheEmulatedCard(FitCases, CardArrayCases):
@@ -30,7 +36,13 @@ def test_an_iteration_waits_for_the_card_once(device, monkeypatch):
     downloads, seen, get = [], [], emulator.Array.get
     monkeypatch.setattr(emulator.Array, "get", lambda array: downloads.append(array.shape) or get(array))
     kmeans.fit(
-        blobs(500, 2), 9, init="random", refine=False, seed=0, device=device, on_iteration=lambda *_: seen.append(len(downloads))
+        blobs(500, 2),
+        9,
+        init="random",
+        refine=False,
+        seed=0,
+        device=device,
+        on_iteration=lambda *_: seen.append(len(downloads)),
     )
     assert set(np.diff(seen)) == {1}
 

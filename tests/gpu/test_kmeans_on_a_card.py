@@ -5,7 +5,20 @@ import pytest
 
 from benchmarks.workloads import mixture
 from gpuyard_kernels import kmeans
+from gpuyard_kernels.cuda import variants
+from gpuyard_kernels.cuda.card import Card
+from tests.kernels.card_cases import (
+    STREAMED,
+    OneCardCases,
+    SeamCases,
+    SeveralCardCases,
+    VariantCases,
+    assert_same_bits,
+    short_fit,
+)
 from tests.kernels.cases import CardArrayCases, FitCases
+from tests.kernels.course_cases import CourseCases, StartCases
+from tests.kernels.measure_cases import CosineCases, HalfCases, PredictCases, WeightCases
 from tests.kernels.reference import assert_consistent, blobs
 
 
@@ -33,17 +46,73 @@ def device():
     return "gpu"
 
 
-class TestOnACard(FitCases, CardArrayCases):
+@pytest.fixture
+def card():
+    return Card(0)
+
+
+@pytest.fixture
+def untested(monkeypatch):
+    monkeypatch.setattr(variants, "_verdicts", {})
+
+
+class TestOptions(WeightCases, CosineCases, HalfCases, PredictCases, StartCases, CourseCases):
     pass
 
 
-def test_a_fit_that_fills_the_card_equals_the_cpus_and_repeats():
-    points = mixture(300_001, 67, 300)
-    options = {"centroids": points[:300], "max_iter": 10, "tolerance": 0}
-    first, again, on_cpu = (kmeans.fit(points, 300, device=device, **options) for device in ("gpu", "gpu", "cpu"))
-    assert first.centroids.tobytes() == again.centroids.tobytes()
+class TestOnACard(FitCases, CardArrayCases, SeamCases, VariantCases, OneCardCases):
+    pass
+
+
+class TestWithThePortableKernel(FitCases, VariantCases):
+    @pytest.fixture(autouse=True)
+    def portable(self, monkeypatch):
+        monkeypatch.setenv("GPUYARD_PORTABLE_KERNELS", "1")
+
+
+class TestOnSeveralCards(SeveralCardCases):
+    @pytest.fixture
+    def cards(self, cupy):
+        if cupy.cuda.runtime.getDeviceCount() < 2:
+            pytest.skip("needs two NVIDIA cards")
+        return list(range(cupy.cuda.runtime.getDeviceCount()))
+
+
+@pytest.mark.parametrize("columns", [7, 40, 67, 256, 300])
+def test_a_fit_that_fills_the_card_equals_the_cpus_and_repeats_however_it_is_run(cupy, columns):
+    points = mixture(300_001, columns, 700)
+    first, on_cpu = (short_fit(points, 700, max_iter=10, algorithm="lloyd", device=each) for each in ("gpu", "cpu"))
     np.testing.assert_array_equal(first.labels, on_cpu.labels)
-    assert first.inertia == pytest.approx(on_cpu.inertia, rel=1e-9)
+    assert (first.inertia, first.notes) == (pytest.approx(on_cpu.inertia, rel=1e-9), [])
+    every = list(range(cupy.cuda.runtime.getDeviceCount()))
+    for options in ({"algorithm": "lloyd"}, {"algorithm": "yinyang"}, {"cards": every}):
+        assert_same_bits(short_fit(points, 700, max_iter=10, **options), first)
+    streamed = short_fit(points, 700, max_iter=10, card_memory=points.nbytes // 2)
+    assert_same_bits(streamed, first)
+    assert streamed.notes == [STREAMED]
+
+
+def test_a_card_that_someone_else_has_filled_streams_the_data(cupy, card):
+    points = mixture(1_000_000, 128, 50)
+    whole = short_fit(points, 50)
+    cupy.get_default_memory_pool().free_all_blocks()
+    taken = cupy.cuda.Memory(card.room() - points.nbytes // 2)
+    streamed = short_fit(points, 50)
+    del taken
+    assert_same_bits(streamed, whole)
+    assert STREAMED in streamed.notes
+
+
+def test_more_than_2_to_the_31_values(cupy, card):
+    if card.room() < 2**32:
+        pytest.skip("needs a card with 4 GiB free")
+    centroids = np.random.default_rng(0).integers(256, size=(7, 128), dtype=np.uint8)
+    block, points = np.tile(centroids, (2**17, 1)), card.empty((7 * 2**17 * 19, 128), np.uint8)
+    for start in range(0, len(points), len(block)):
+        card.write(points[start : start + len(block)], block)
+    fit = kmeans.fit(points, 7, centroids=centroids + 0.5, algorithm="yinyang")
+    np.testing.assert_array_equal(fit.labels.get(), np.arange(len(points)) % 7)
+    np.testing.assert_array_equal(fit.centroids.get(), centroids)
 
 
 def test_a_pytorch_tensor_on_the_card_is_clustered_there():

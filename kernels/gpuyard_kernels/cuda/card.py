@@ -1,8 +1,10 @@
 """Everything that only CuPy can do: memory, copies and launches. CuPy is imported when a card is first used."""
 
 import math
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from gpuyard_kernels.arrays import round_up
 from gpuyard_kernels.cuda import build
 from gpuyard_kernels.errors import BadInputError, CudaError
 
@@ -19,11 +22,20 @@ _DLPACK_CUDA = 2
 _DLPACK_CUDA_MANAGED = 13
 # The driver allocates in pages of 2 MiB, and needs room of its own to load kernels.
 _DRIVER_BYTES = 64 << 20
+_ALIGNMENT = 512
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _NULL = np.uint64(0)
 
 
 class CardMemoryError(CudaError, MemoryError):
     """The card is full, or the call's limit on it is reached. The card can still be used."""
+
+
+@dataclass(frozen=True)
+class _Owner:
+    """Can be watched by a weak reference, which CuPy's own memory cannot."""
+
+    memory: Any
 
 
 class Card:
@@ -34,30 +46,44 @@ class Card:
         self.number, self.limit = number, limit
         self._device = cupy.cuda.Device(number)
         self._side: Any = None
+        self._used = 0
         with self._device:
             self._device.synchronize()
             self.capability: build.Capability = divmod(int(self._device.compute_capability), 10)
             self._stream = cupy.cuda.get_current_stream()
-            # A pool's limit counts the blocks that it keeps for reuse too, so the limit holds as others see it.
-            self._pool = cupy.get_default_memory_pool() if limit is None else cupy.cuda.MemoryPool()
-            if limit is not None:
-                self._pool.set_limit(size=limit)
 
     def room(self) -> int:
         """The bytes that can probably still be allocated. Another process may take them first."""
         with self._device:
-            free = self._device.mem_info[0] - _DRIVER_BYTES + self._pool.free_bytes()
-            return max(0, int(free if self.limit is None else min(free, self.limit - self._pool.used_bytes())))
+            free: int = self._device.mem_info[0] - _DRIVER_BYTES
+            if self.limit is None:
+                return max(0, free + int(self._cupy.get_default_memory_pool().free_bytes()))
+            return max(0, min(free, self.limit - self._used))
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> CardArray:
         """Raises CardMemoryError. The memory goes with the last reference to the array or a slice of it."""
-        size = math.prod(shape) * np.dtype(dtype).itemsize
+        cuda, size = self._cupy.cuda, math.prod(shape) * np.dtype(dtype).itemsize
         with self._device:
             try:
-                memory = self._cupy.cuda.alloc(size) if self.limit is None else self._pool.malloc(size)
-            except self._cupy.cuda.memory.OutOfMemoryError as error:
-                raise CardMemoryError(f"card {self.number} has no room for {size:,} more bytes") from error
+                memory = cuda.alloc(size) if self.limit is None else self._within_limit(size, self.limit)
+            except (MemoryError, cuda.runtime.CUDARuntimeError) as error:
+                if not isinstance(error, MemoryError) and error.status != _OUT_OF_MEMORY:
+                    raise
+                raise CardMemoryError(f"card {self.number} has no room for {size:,} more bytes") from None
             return self._cupy.ndarray(shape, dtype, memory)
+
+    def _within_limit(self, size: int, limit: int) -> Any:
+        """Not from a pool: what one keeps for reuse would count too, and a result could not outlive it."""
+        cuda, size = self._cupy.cuda, round_up(max(size, 1), _ALIGNMENT)
+        if self._used + size > limit:
+            raise MemoryError
+        owner = _Owner(cuda.Memory(size))
+        self._count(size)
+        weakref.finalize(owner, self._count, -size)
+        return cuda.MemoryPointer(cuda.UnownedMemory(owner.memory.ptr, size, owner, self.number), 0)
+
+    def _count(self, size: int) -> None:
+        self._used += size
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> CardArray:
         array = self.empty(shape, dtype)

@@ -30,7 +30,7 @@ extern "C" __global__ void column_moments(TABLE_PARAMETERS, i64 rows, const doub
         const double offset = (value - origin[column]) * unit[column];
         present += 1;
         total += offset;
-        squares += offset * offset;
+        squares = fma(offset, offset, squares);
         low = fmin(low, value);
         high = fmax(high, value);
     }
@@ -88,8 +88,8 @@ extern "C" __global__ void measure(ROWS_PARAMETERS, i64 rows, const double* weig
         if (threadIdx.x % ROW_LANES == 0 && row < rows) {
             const double length = sqrt(square), weight = weights ? weights[row] : 1.0;
             distances[row] = label >= 0 ? length : -1.0;
-            squares += weight * square;
-            lengths += weight * length;
+            squares = fma(weight, square, squares);
+            lengths = fma(weight, length, lengths);
         }
     }
     squares = block_sum(squares, spare);

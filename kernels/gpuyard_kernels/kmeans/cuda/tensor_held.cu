@@ -21,6 +21,10 @@ struct Held : TensorLayout {
                 for (int slab = 0; slab < SLABS; ++slab) rows[slab][half].pieces[i] = piece[slab * LINE_PIECES];
             }
         sink.begin(tile);
+        // Each step's scores are offered beside the next step's products, so the tensor cores never wait for minima.
+        Step pending;
+#pragma unroll
+        for (int i = 0; i < HELD * SLOTS; ++i) score(pending, i / SLOTS, i % SLOTS) = 3e38f;
 #pragma unroll 1
         for (int first = tile.from, buffer = 0; first < tile.to; first += WIDTH, buffer ^= 1) {
             await_copies();
@@ -34,14 +38,20 @@ struct Held : TensorLayout {
 #pragma unroll
                 for (int slab = 0; slab < SLABS; ++slab)
                     add_slab(sums, rows[slab], shared.pieces[buffer] + slab * SLAB_PIECES + step * STEP * LINE_PIECES);
-                offer(sums, tile, first + step * STEP, sink);
+                offer(pending, tile, first + (step - 1) * STEP, sink);
+                if (step == 0) sink.reach(tile, first);
+#pragma unroll
+                for (int i = 0; i < HELD * SLOTS; ++i)
+                    score(pending, i / SLOTS, i % SLOTS) = score(sums, i / SLOTS, i % SLOTS);
             }
-            sink.reach(tile, first + WIDTH);
         }
+        if (!tile.has(warp_place())) return;
+        offer(pending, tile, tile.to - STEP, sink);
+        sink.reach(tile, tile.to);
     }
 };
 
-extern "C" __global__ void __launch_bounds__(SCAN_THREADS, 2) nearest_held_64(NEAREST_PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(SCAN_THREADS, 1) nearest_held_64(NEAREST_PARAMETERS) {
     __shared__ TensorLayout::Shared shared;
     nearest<Held<2>>(NEAREST_ARGUMENTS, shared);
 }

@@ -1,0 +1,150 @@
+"""The cases for cards, and what only an emulated one can show: its memory, its traffic and failures on demand."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from gpuyard_kernels import kmeans
+from gpuyard_kernels.cuda import build
+from gpuyard_kernels.cuda.card import Card
+from gpuyard_kernels.kmeans.cuda.table import TENSOR_CORES
+from tests.emulation import emulator
+from tests.emulation.compiler import compile_for_cpu
+from tests.kernels.card_cases import (
+    STREAMED,
+    OneCardCases,
+    SeveralCardCases,
+    VariantCases,
+    assert_same_bits,
+    awkward,
+    record_launches,
+    short_fit,
+)
+from tests.kernels.reference import blobs
+
+SHRANK = "A card ran out of memory, so the work went on in smaller chunks."
+
+
+class TestEachVariant(VariantCases):
+    @pytest.fixture(params=[61, 70, 75, 80])
+    def card(self, machine, request):
+        machine.install(request.param)
+        return Card(0)
+
+
+class TestOneCard(OneCardCases):
+    pass
+
+
+class TestUnlikeCards(SeveralCardCases):
+    @pytest.fixture
+    def cards(self, machine):
+        machine.install(80, 61, 80)
+        return [0, 1, 2]
+
+
+@pytest.mark.parametrize(("capability", "kernel"), [(61, "nearest_64"), (70, "nearest_deep"), (80, "nearest_held_64")])
+def test_a_card_uses_the_fastest_kernel_that_it_can_run(untested, machine, monkeypatch, capability, kernel):
+    machine.install(capability)
+    TENSOR_CORES.usable(Card(0), pytest.fail)
+    launched = record_launches(monkeypatch)
+    short_fit(blobs(50, 30), 3)
+    assert {name for name in launched if name.startswith("nearest")} == {kernel}
+
+
+def test_tensor_cores_that_keep_fewer_bits_than_the_bound_allows_fail_their_test(untested, libraries, tmp_path):
+    source = next(source for source in build.sources() if source.match("kmeans/cuda/tensor_deep.cu"))
+    for name, text in {source.name: source.read_text(), **build.headers(source)}.items():
+        cut = "= __int_as_float(__float_as_int(score(sums, i, j)) & ~0x1fff);"
+        (tmp_path / name).write_text(text.replace("= score(sums, i, j);", cut))
+    libraries[source] = compile_for_cpu(tmp_path / source.name)
+    (note,) = short_fit(blobs(50, 30), 3).notes
+    assert "failed its self-test" in note
+
+
+@pytest.mark.parametrize("on_card", [False, True])
+def test_running_out_of_memory_at_any_allocation_changes_no_bit(machine, cupy, on_card):
+    host, options = awkward(300, 3)
+    points, options = cupy.asarray(host) if on_card else host, options | {"max_iter": 2, "algorithm": "yinyang"}
+    before = machine.allocations
+    whole = short_fit(points, 2, **options)
+    for nth in range(1, machine.allocations - before + 1):
+        machine.refuses = (machine.allocations + nth).__eq__
+        fit = short_fit(points, 2, **options)
+        assert SHRANK in fit.notes
+        assert_same_bits(fit, whole)
+
+
+def test_running_out_of_memory_while_seeding_changes_no_bit(machine):
+    points, options = blobs(200, 3), {"seed": 0, "max_iter": 2, "refine": False, "device": "gpu"}
+    whole = kmeans.fit(points, 2, **options)
+    for nth in range(1, machine.allocations, 5):
+        machine.refuses = (machine.allocations + nth).__eq__
+        assert_same_bits(kmeans.fit(points, 2, **options), whole)
+
+
+def test_a_neighbour_that_takes_the_memory_during_a_fit_shrinks_it(machine, cupy):
+    host = blobs(2000, 6)
+    points, whole = cupy.asarray(host), short_fit(host, 5)
+
+    def take_it(*_):
+        machine.cards[0].memory = machine.cards[0].used
+
+    fit = short_fit(points, 5, on_iteration=take_it)
+    assert fit.notes == [SHRANK]
+    assert_same_bits(fit, whole)
+
+
+def test_as_much_as_fits_stays_on_the_card_and_the_limit_holds(machine):
+    points, sent_by_limit = blobs(6000, 16), []
+    for limit in (150_000, 300_000, 450_000):
+        machine.install(80)
+        sent = []
+        fit = short_fit(points, 3, card_memory=limit, on_iteration=lambda *_, to=sent: to.append(machine.card.sent))
+        assert (fit.notes, machine.card.used) == ([STREAMED], 0)
+        assert 0.7 * limit < machine.card.peak <= limit
+        sent_by_limit.append(sent[-1] - sent[-2])
+    assert all(more > less > 0 for more, less in itertools.pairwise(sent_by_limit))
+
+
+def test_fp16_keeps_on_the_card_what_fp32_must_stream(machine):
+    points, sent = blobs(3000, 64), []
+    options = {"card_memory": 800_000, "max_iter": 3, "on_iteration": lambda *_: sent.append(machine.card.sent)}
+    assert short_fit(points, 3, precision="fp16", **options).notes == []
+    assert sent[0] == sent[-1]
+    assert short_fit(points, 3, **options).notes == [STREAMED]
+
+
+def test_each_card_does_its_share(machine):
+    short_fit(blobs(3000, 8), 3, cards=[0, 1, 2])
+    peaks = [card.peak for card in machine.cards]
+    assert min(peaks) > 0.8 * max(peaks)
+
+
+def test_a_dlpack_array_and_its_labels_never_cross_to_the_host(machine, cupy, monkeypatch):
+    host, moved, get, put = blobs(9000, 4), [], emulator.Array.get, emulator.Array.set
+    points, start = (emulator.Foreign(cupy.asarray(each)) for each in (host, host[:3]))
+    monkeypatch.setattr(emulator.Array, "get", lambda array: moved.append(len(array)) or get(array))
+    monkeypatch.setattr(emulator.Array, "set", lambda array, values: moved.append(len(array)) or put(array, values))
+    fit = kmeans.fit(points, 3, centroids=start, max_iter=2)
+    labels = kmeans.predict(points, fit.centroids)
+    assert (max(moved) < 300, machine.card.sent) == (True, 0)
+    np.testing.assert_array_equal(labels.get(), fit.labels.get())
+
+
+def test_a_card_with_no_room_for_its_share_of_a_card_array_is_left_out(machine, cupy):
+    host = blobs(600, 4)
+    machine.cards[1].memory = 2**20
+    fit = short_fit(cupy.asarray(host), 3, cards=[0, 1])
+    assert fit.notes == ["The other cards had no room for their rows, so card 0 did all the work."]
+    assert_same_bits(fit, short_fit(host, 3))
+
+
+def test_rows_more_than_4_gib_apart_are_read(machine):
+    # The pages between the rows are never touched, and so take no memory.
+    host, gap = blobs(140, 20), 2**24
+    vast = np.lib.stride_tricks.as_strided(np.zeros(140 * gap, np.float32), host.shape, (4 * gap, 4))
+    vast[:] = host
+    points = emulator.Array(None, None, emulator.empty((1,), np.float32)._memory, vast)
+    assert_same_bits(short_fit(points, 3), short_fit(host, 3))
