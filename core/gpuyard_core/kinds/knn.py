@@ -24,7 +24,7 @@ class _Search(Request):
     metric: Literal["l2", "cosine"] = "l2"
     """Euclidean distance, or 1 - cos."""
     precision: Literal["fp32", "fp16"] = "fp32"
-    """fp16 holds the data in half the memory."""
+    """On a card, fp16 searches rows rounded to half precision, in a third of the memory."""
 
 
 class KnnParams(TableOptions, Seeded, _Search):
