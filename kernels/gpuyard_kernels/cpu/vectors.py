@@ -50,7 +50,7 @@ class Emitter:
     def __init__(self, context: Any, builder: Any, signature: Any, arguments: Sequence[Value]) -> None:
         self.b = builder
         features = context.codegen().magic_tuple()[2]
-        self.has_avx512, self._has_halves = "+avx512f" in features, "+f16c" in features
+        self.has_avx512, self.has_halves = "+avx512f" in features, "+f16c" in features
         self.arguments = [
             context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
             for kind, value in zip(signature.args, arguments, strict=True)
@@ -101,7 +101,7 @@ class Emitter:
             return vector
         if vector.type.element == I8:
             return b.uitofp(vector, floats)
-        if self._has_halves:
+        if self.has_halves:
             return b.fpext(b.bitcast(vector, ir.VectorType(ir.HalfType(), lanes)), floats)
         # LLVM would call a library that may be missing. The bits only have to move, and the exponent be rebased.
         bits = b.and_(b.shl(b.sext(vector, words), self.splat(I32(13), lanes)), self.splat(I32(-0x70002000), lanes))
@@ -175,6 +175,8 @@ def half_value(_: Any, bits: Any) -> Any:
 
     def emit(*site: Any) -> Value:
         e = Emitter(*site)
+        if e.has_halves:  # As a scalar, so that LLVM can vectorize the loop around it.
+            return e.b.fpext(e.b.bitcast(e.arguments[0], ir.HalfType()), F32)
         return e.b.extract_element(e.as_floats(e.splat(e.arguments[0], 1)), I32(0))
 
     return types.float32(types.uint16), emit

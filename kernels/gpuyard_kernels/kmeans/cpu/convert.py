@@ -1,6 +1,6 @@
 """Vector code that takes a row into the fast space.
 
-Both forms write the row to `out` with `fill` in place of NaN, prefetch the row `ahead`, and return the row's squared
+Both conversions write the row to `out` with `fill` in place of NaN, prefetch the row `ahead`, and return the row's squared
 norm and its squared distance to `centroid`. Their arrays are padded with zeros to whole vectors.
 """
 
@@ -81,3 +81,23 @@ def convert_in_float32(
         return context.make_tuple(e.b, _PAIR, _convert(e, transform))
 
     return _PAIR(row, ahead, types.int64, centroid, out, fill, types.float32, shift), emit
+
+
+@intrinsic
+def round_to_halves(_: Any, row: Any, factor: Any, columns: Any, out: Any) -> Any:
+    """The bits of `row * factor` in float16, which must not overflow. Subnormals become 0. `out` may overlay `row`."""
+
+    def emit(*site: Any) -> None:
+        e = Emitter(*site)
+        b = e.b
+        row, factor, columns, out = e.arguments
+        with e.loop(I64(0), b.udiv(b.add(columns, I64(LANES - 1)), I64(LANES))) as vector:
+            start = b.mul(vector, I64(LANES))
+            bits = b.bitcast(b.fmul(e.load(row, start), e.splat(factor)), ir.VectorType(I32, LANES))
+            # Rebase the exponent, and add half of the last bit that is kept.
+            size = b.add(b.and_(bits, e.splat(I32(0x7FFFFFFF))), e.splat(I32(0x1000 - (112 << 23))))
+            size = b.select(b.icmp_signed("<", size, e.splat(I32(1 << 23))), e.splat(I32(0)), size)
+            sign = b.and_(b.lshr(bits, e.splat(I32(16))), e.splat(I32(0x8000)))
+            e.store(b.trunc(b.or_(sign, b.lshr(size, e.splat(I32(13)))), ir.VectorType(out.type.pointee, LANES)), out, start)
+
+    return types.void(row, types.float32, types.int64, out), emit

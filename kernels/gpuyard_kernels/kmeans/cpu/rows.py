@@ -41,6 +41,7 @@ class Space(NamedTuple):
     origin: Doubles
     gain: Doubles
     fill: Doubles
+    loss: Doubles  # 1 / gain
     fast: Floats  # three lines: `fill` in the fast space, -origin * gain, and zeros
     zoom: np.float32  # the gain of every column if float32 can convert a row exactly, else 0
 
@@ -53,15 +54,15 @@ def describe(points: NDArray[Any], stretch: Doubles | None = None, weights: Doub
 
 
 def new_space(origin: Doubles, gain: Doubles, fill: Doubles, zoom: float = 0.0) -> Space:
-    vectors = aligned_zeros(3, 2 * round_up(len(origin), LANES)).view(np.float64)
-    vectors[:, : len(origin)] = origin, gain, fill
-    fast = aligned_zeros(*vectors.shape)
+    vectors = aligned_zeros(4, 2 * round_up(len(origin), LANES)).view(np.float64)
+    vectors[:, : len(origin)] = origin, gain, fill, 1 / gain
+    fast = aligned_zeros(3, vectors.shape[1])
     with np.errstate(over="ignore", invalid="ignore"):
         shift = -origin * gain
         fast[:2, : len(origin)] = (fill - origin) * gain, shift
     exact = 2.0**-120 < zoom < 2.0**120 and (gain == zoom).all() and (fast[1, : len(origin)] == shift).all()
     exact = exact and np.abs(shift).max() < 2.0**120
-    return Space(vectors[0], vectors[1], vectors[2], fast, np.float32(zoom if exact else 0))
+    return Space(vectors[0], vectors[1], vectors[2], vectors[3], fast, np.float32(zoom if exact else 0))
 
 
 @inlined
@@ -96,7 +97,7 @@ def read_row(source: Source, space: Space, row: int, out: Doubles) -> None:
             out[column] = (value if value == value else fill[column]) * stretch
     else:
         for column in range(source.columns):
-            out[column] = space.origin[column] + half_value(halves_at(address)[column]) * stretch / space.gain[column]
+            out[column] = space.origin[column] + half_value(halves_at(address)[column]) * stretch * space.loss[column]
 
 
 @inlined

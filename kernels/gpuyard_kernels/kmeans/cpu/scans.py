@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from gpuyard_kernels.arrays import Doubles, Flags, Floats, Longs
 from gpuyard_kernels.cpu.jit import kernel
 from gpuyard_kernels.cpu.vectors import claim
+from gpuyard_kernels.kmeans.cpu.convert import round_to_halves
 from gpuyard_kernels.kmeans.cpu.rows import Source, Space, read_fast_row, read_row, true_square
 
 
@@ -58,15 +59,12 @@ def round_rows(
     member: int, members: int,
 ) -> None:  # fmt: skip
     """Write the rows as ROUNDED. Each gets its own power of two, so none overflows and none blurs another."""
-    bits = point.view(np.uint32)
+    spare_halves = point.view(np.uint16)
     for row in range(member * source.rows // members, (member + 1) * source.rows // members):
         norm, _ = read_fast_row(source, space, row, min(row + 1, source.rows - 1), space.fast[2], spare, point)
         # The floor keeps the factor a normal float32, for a row that is all but on the origin.
         exponent = math.frexp(math.sqrt(norm) + 2.0**-60)[1] - 15
-        stretch[row], up = math.ldexp(1.0, exponent), np.float32(math.ldexp(1.0, -exponent))
+        stretch[row] = math.ldexp(1.0, exponent)
+        round_to_halves(point, np.float32(1 / stretch[row]), source.columns, spare_halves)
         for column in range(source.columns):
-            point[column] *= up
-        for column in range(source.columns):
-            # Rebase the exponent and round. What would be subnormal is under 2^-28 of the row's length.
-            size = np.int64(bits[column] & 0x7FFFFFFF) - (112 << 23)
-            halves[row, column] = (bits[column] >> 16 & 0x8000) | ((size + 0x1000) >> 13 if size >= 1 << 23 else 0)
+            halves[row, column] = spare_halves[column]
