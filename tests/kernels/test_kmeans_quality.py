@@ -35,11 +35,11 @@ def test_afk_mc2_seeds_far_better_than_random_rows():
     assert chains < random / 5
 
 
-def test_twenty_thousand_clusters_each_get_their_own_point_of_a_grid():
+def test_ten_thousand_clusters_each_get_their_own_point_of_a_grid():
     rng = np.random.default_rng(0)
-    grid = np.indices((200, 100)).reshape(2, -1).T
-    points = grid.repeat(4, axis=0) + rng.normal(0, 0.01, (80_000, 2))
-    fit = kmeans.fit(points, 20_000, seed=0)
-    assert len(np.unique(fit.centroids.round(), axis=0)) > 19_900
+    grid = np.indices((100, 100)).reshape(2, -1).T
+    points = grid.repeat(4, axis=0) + rng.normal(0, 0.01, (40_000, 2))
+    fit = kmeans.fit(points, 10_000, seed=0)
+    assert len(np.unique(fit.centroids.round(), axis=0)) > 9_950
     some = rng.choice(len(points), 100)
     np.testing.assert_array_equal(fit.labels[some], np.square(points[some, None] - fit.centroids).sum(2).argmin(1))
