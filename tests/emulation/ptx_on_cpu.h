@@ -67,7 +67,8 @@ static inline void product_16x8(float* c, int depth, const unsigned* a, const un
         float* place = &matrix_a[0][group + i % 2 * 8][pair + i / 2 * 8];
         put(a[i], place[0], place[1]);
     }
-    for (int i = 0; i < depth / 8; ++i) put(b[i], matrix_b[0][pair + 8 * i][group], matrix_b[0][pair + 8 * i + 1][group]);
+    for (int i = 0; i < depth / 8; ++i)
+        put(b[i], matrix_b[0][pair + 8 * i][group], matrix_b[0][pair + 8 * i + 1][group]);
     for (int i = 0; i < 4; ++i) matrix_c[0][group + i / 2 * 8][pair + i % 2] = c[i];
     run_product(1, 16, depth, line);
     for (int i = 0; i < 4; ++i) c[i] = results[0][group + i / 2 * 8][pair + i % 2];

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from gpuyard_kernels import kmeans
+from gpuyard_kernels.arrays import ceil_div, round_up
 from gpuyard_kernels.cuda import build
 from gpuyard_kernels.cuda.card import Card
+from gpuyard_kernels.kmeans.cuda.shape import Shape, portable_shape, tensor_shape
 from gpuyard_kernels.kmeans.cuda.table import TENSOR_CORES
 from tests.emulation import emulator
 from tests.emulation.compiler import compile_for_cpu
@@ -51,6 +53,27 @@ def test_a_card_uses_the_fastest_kernel_that_it_can_run(untested, machine, monke
     launched = record_launches(monkeypatch)
     short_fit(blobs(50, 30), 3)
     assert {name for name in launched if name.startswith("nearest")} == {kernel}
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "clusters", "groups"),
+    [(10**6, 128, 4096, 32), (10**6, 128, 100_000, 32), (10**6, 8, 300, 3), (10**6, 2, 5, 0), (9000, 256, 1024, 0)],
+)
+def test_auto_keeps_bounds_only_for_a_long_scan(rows, columns, clusters, groups):
+    shape = tensor_shape(columns, clusters, (8, 0), 1) if columns > 16 else portable_shape(columns, clusters, False)
+    assert (shape.groups("auto", rows), shape.groups("lloyd", rows)) == (groups, 0)
+
+
+def test_auto_starts_its_bounds_on_tensor_cores_once_few_rows_move(machine, monkeypatch):
+    points, steps = blobs(600, 20), []
+    plain = short_fit(points, 12, max_iter=20, algorithm="lloyd")
+    monkeypatch.setattr(Shape, "groups", lambda *_: 1)
+    launched = record_launches(monkeypatch)
+    fit = short_fit(points, 12, max_iter=20, on_iteration=lambda _, n, __: steps.append((n, "list_rows" in launched)))
+    assert_same_bits(fit, plain)
+    moved, filtered = zip(*steps, strict=True)
+    # One pass groups the centroids, and the next sets the bounds.
+    assert filtered.index(True) == [count < 30 for count in moved].index(True) + 3
 
 
 def test_tensor_cores_that_keep_fewer_bits_than_the_bound_allows_fail_their_test(untested, libraries, tmp_path):
@@ -106,6 +129,29 @@ def test_as_much_as_fits_stays_on_the_card_and_the_limit_holds(machine):
         assert 0.7 * limit < machine.card.peak <= limit
         sent_by_limit.append(sent[-1] - sent[-2])
     assert all(more > less > 0 for more, less in itertools.pairwise(sent_by_limit))
+
+
+@pytest.mark.parametrize(("n", "d", "k"), [(5000, 3, 4), (2000, 70, 10), (700, 17, 300)])
+def test_the_documented_memory_is_enough_and_not_far_too_much(machine, n, d, k):
+    points, p, g = blobs(n, d), 2 * round_up(d, 64) if d > 16 else 4 * round_up(d, 8), ceil_div(k, 128)
+    fixed = 80 * k * d + (k + 128) * (p + 104) + 1200 * d + 2**15
+    resident = fixed + (n + 128) * (4 * d + p + 24 + 4 * g) + (n + 128) * (56 + 16 * g)
+    assert short_fit(points, k, max_iter=2, algorithm="yinyang", card_memory=resident).notes == []
+    machine.install(80)
+    short_fit(points, k, max_iter=2, algorithm="yinyang")
+    assert 0.8 * resident < machine.card.peak <= resident
+    assert short_fit(points, k, max_iter=2, card_memory=fixed + 128 * (8 * d + p + 140)).iterations == 2
+
+
+def test_the_documented_least_memory_is_enough_to_seed_and_refine(machine):
+    (m, d), k, p = (1500, 40), 8, 128
+    fixed = 80 * (k + 4) * d + (k + 132) * (p + 104) + 1200 * d + 2**15
+    least = fixed + 128 * (8 * d + p + 160) + (m + 128) * (4 * d + 64) + 112 * k
+    options = {"seed": 0, "max_iter": 1, "device": "gpu"}
+    whole = kmeans.fit(blobs(m, d), k, **options)
+    machine.install(80)
+    assert_same_bits(kmeans.fit(blobs(m, d), k, card_memory=least, **options), whole)
+    assert machine.card.peak <= least
 
 
 def test_fp16_keeps_on_the_card_what_fp32_must_stream(machine):

@@ -11,6 +11,9 @@ from gpuyard_kernels.cuda.conveyor import Conveyor
 from gpuyard_kernels.errors import CudaError
 from gpuyard_kernels.kmeans.cuda.engine import CudaEngine
 from gpuyard_kernels.kmeans.cuda.sums import SCANNED
+from gpuyard_kernels.kmeans.cuda.table import open_table
+from gpuyard_kernels.kmeans.survey import survey
+from gpuyard_kernels.settings import check_settings
 from tests.kernels.reference import blobs, lloyd, squared_distances
 
 STREAMED = "The data did not fit in card memory, so it was streamed through in chunks."
@@ -109,6 +112,25 @@ class VariantCases:
         labels = kmeans.predict(points, centroids, device="gpu")
         np.testing.assert_array_equal(labels, squared_distances(points, centroids).argmin(axis=1))
 
+    @pytest.mark.parametrize("precision", ["fp32", "fp16"])
+    def test_the_bounds_hold_where_rounding_does_its_worst(self, card, precision):
+        # With one column that varies, all of the rounding lies along the line from a row to a centroid.
+        points = np.pad(np.random.default_rng(0).uniform(-1, 1, (400, 1)), [(0, 0), (0, 19)])
+        settings = check_settings(points, "gpu", precision, 1, None, None, None)
+        with open_table(points, settings, "yinyang") as table:
+            frame = survey(table, None, "fail", False, settings.budget)
+            engine = table.engine(frame, 9)
+            engine.start(points[:9])
+            for _ in range(3):
+                engine.advance()
+                engine.assign()
+                (layout,), own = engine.layouts, engine.labels()[:, None] == np.arange(9)
+                upper, lower = card.download(layout.bounds).reshape(2, -1) / (frame.zoom * layout.search.shape.shrink)
+                distances = np.sqrt(squared_distances(points, engine.centroids()))
+                assert (distances[own] <= upper).all()
+                assert (lower <= np.where(own, np.inf, distances).min(axis=1)).all()
+                assert np.median(lower) > np.median(upper)
+
     @pytest.mark.parametrize("sentinel", [7e4, 3e38])
     def test_values_beyond_fp16_are_clustered_as_in_float64(self, card, sentinel):
         points = blobs(200, 20)
@@ -175,7 +197,7 @@ class OneCardCases:
     def test_a_seeded_fit_is_the_same_when_its_sample_streams_too(self, device):
         points = blobs(1500, 4)
         whole, streamed = (
-            kmeans.fit(points, 3, seed=1, max_iter=2, device=device, card_memory=limit) for limit in (None, 640_000)
+            kmeans.fit(points, 3, seed=1, max_iter=2, device=device, card_memory=limit) for limit in (None, 200_000)
         )
         assert_same_bits(streamed, whole)
 

@@ -52,6 +52,12 @@ def test_every_kernel_compiles_under_nvrtc(image, architecture):
         assert cubin.read_bytes().startswith(b"\x7fELF")
 
 
+def test_tensor_core_kernels_are_built_only_for_cards_that_have_them(prebuilt):
+    for name, least in (("tensor_deep", 70), ("tensor_held", 75), ("assign", 37)):
+        built = {int(path.suffixes[-2][4:]) for path in prebuilt.glob(f"kmeans_{name}-*")}
+        assert built == {each for each in ARCHITECTURES if each >= least}
+
+
 def test_a_card_takes_the_newest_cubin_of_its_major_version(image):
     assert build.cubin_for(SOURCE, (8, 7)).name.endswith(".sm_86.cubin")
 
@@ -64,11 +70,11 @@ def test_a_cubin_from_a_newer_cuda_than_the_drivers_is_not_loaded(image):
 def test_a_cubin_of_other_sources_is_not_loaded(image, tmp_path):
     edited = tmp_path / SOURCE.relative_to(SOURCE.parents[2])
     edited.parent.mkdir(parents=True)
-    edited.write_text(SOURCE.read_text())
-    header = SOURCE.with_name("common.cuh").read_text()
-    edited.with_name("common.cuh").write_text(header)
+    for name, text in {SOURCE.name: SOURCE.read_text(), **build.headers(SOURCE)}.items():
+        edited.with_name(name).write_text(text)
     assert build.cubin_for(edited, (8, 0)) == build.cubin_for(SOURCE, (8, 0))
-    edited.with_name("common.cuh").write_text(header + "\n")
+    # The source includes this one only through another.
+    edited.with_name("ptx.cuh").write_text(build.headers(SOURCE)["ptx.cuh"] + "\n")
     with pytest.raises(CudaError, match="no prebuilt kernel"):
         build.cubin_for(edited, (8, 0))
 

@@ -234,6 +234,3 @@ def as_card_array(array: Any) -> CardArray:
 
 def to_host(array: Any) -> Any:
     return as_card_array(array).get() if is_on_card(array) else array
-
-
-CupyCard = Card

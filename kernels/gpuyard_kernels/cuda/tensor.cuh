@@ -27,8 +27,9 @@ __device__ __forceinline__ int sum_column(int j) { return threadIdx.x % 4 * 2 + 
 // Four sets of eight lanes each multiply 8 x 8. Bit 2 of the lane picks the rows, and bit 3 the columns.
 constexpr int LANE_PIECES = 4, ROW_MATE_A = 2, ROW_MATE_B = 8;
 __device__ __forceinline__ int piece_of(int i) { return i; }
-__device__ __forceinline__ int row_line(int) { return (threadIdx.x & 3) + (threadIdx.x & 16) / 4 + (threadIdx.x & 4) * 2; }
-__device__ __forceinline__ int column_line(int) { return (threadIdx.x & 3) + (threadIdx.x & 16) / 4 + (threadIdx.x & 8); }
+__device__ __forceinline__ int line_in_set() { return (threadIdx.x & 3) + (threadIdx.x & 16) / 4; }
+__device__ __forceinline__ int row_line(int) { return line_in_set() + (threadIdx.x & 4) * 2; }
+__device__ __forceinline__ int column_line(int) { return line_in_set() + (threadIdx.x & 8); }
 __device__ __forceinline__ int sum_row(int i) { return (row_line(0) & ~2) + 2 * i; }
 __device__ __forceinline__ int sum_column(int j) { return (threadIdx.x & 10) + j / 2 * 4 + j % 2; }
 #endif

@@ -8,7 +8,9 @@
 
 constexpr int SIDE = 16, RUN = 4, SLAB = 8;
 
-__device__ __forceinline__ int spread(int thread, int item) { return item / RUN * SIDE * RUN + thread * RUN + item % RUN; }
+__device__ __forceinline__ int spread(int thread, int item) {
+    return (item / RUN * SIDE + thread) * RUN + item % RUN;
+}
 
 template <int COUNT>
 __device__ __forceinline__ void read_runs(const float4* line, int thread, float (&values)[COUNT]) {
@@ -54,8 +56,8 @@ struct Portable {
         const char* my_row = static_cast<const char*>(in.packed) +
                              (static_cast<i64>(tile.row(thread / 2)) * in.depth + side) * (in.half_rows ? 2 : 4);
         // With the narrow tile the upper half of the threads loads what the lower half does, and stores it unread.
-        const float* my_slots =
-            static_cast<const float*>(in.panels) + static_cast<i64>(thread / LINE % SLAB) * in.pitch + thread % LINE * RUN;
+        const float* my_slots = static_cast<const float*>(in.panels) +
+                                static_cast<i64>(thread / LINE % SLAB) * in.pitch + thread % LINE * RUN;
         uint4 next_row = load_four(my_row, 0, in.half_rows);
         float4 next_slots = *reinterpret_cast<const float4*>(my_slots + tile.from);
         int buffer = 0;
@@ -82,8 +84,8 @@ struct Portable {
                 const int next_column = wraps ? 0 : column + SLAB, next_first = wraps ? first + WIDTH : first;
                 if (next_first < tile.to) {
                     next_row = load_four(my_row, next_column, in.half_rows);
-                    next_slots =
-                        *reinterpret_cast<const float4*>(my_slots + static_cast<i64>(next_column) * in.pitch + next_first);
+                    const i64 offset = static_cast<i64>(next_column) * in.pitch + next_first;
+                    next_slots = *reinterpret_cast<const float4*>(my_slots + offset);
                 }
 #pragma unroll
                 for (int step = 0; step < SLAB; ++step) {

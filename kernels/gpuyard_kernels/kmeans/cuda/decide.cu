@@ -132,7 +132,8 @@ extern "C" __global__ void settle(ROWS_PARAMETERS, const double* centroids, cons
         }
         Choice choice{0, -1};
         for (int first = 0; first < count; first += WARP / ROW_LANES) {
-            const int at = first + lane / ROW_LANES, cluster = at < count ? order[slots[entry * MAX_CONTENDERS + at]] : -1;
+            const int at = first + lane / ROW_LANES;
+            const int cluster = at < count ? order[slots[entry * MAX_CONTENDERS + at]] : -1;
             choice.offer(ROWS.square(row, centroids, cluster), cluster);
         }
         choice.agree_in_warp();
@@ -147,8 +148,8 @@ extern "C" __global__ void settle_crowded(ROWS_PARAMETERS, const double* centroi
     if (global_thread() == 0) *tally += *length;
     for (int entry = blockIdx.x; entry < *length; entry += gridDim.x) {
         Choice choice{0, -1};
-        for (int first = threadIdx.x / WARP * (WARP / ROW_LANES); first < clusters; first += CROWD_THREADS / ROW_LANES) {
-            const int at = first + threadIdx.x % WARP / ROW_LANES, cluster = at < clusters ? at : -1;
+        for (int first = 0; first < clusters; first += CROWD_THREADS / ROW_LANES) {
+            const int at = first + threadIdx.x / ROW_LANES, cluster = at < clusters ? at : -1;
             choice.offer(ROWS.square(crowded[entry], centroids, cluster), cluster);
         }
         choice.agree_in_warp();

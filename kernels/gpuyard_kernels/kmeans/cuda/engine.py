@@ -27,6 +27,8 @@ from gpuyard_kernels.kmeans.device import Algorithm, Frame, Seeds, Step, Totals
 _ROUNDING_BYTES = 24 << 10
 # A row that meets every centroid in float64 costs about this many that the portable kernel decides.
 _CROWDED_COST = 32
+# Once under one row in this many moves, bounds rule out about half of a scan.
+_CALM = 20
 
 
 class CudaEngine:
@@ -61,6 +63,7 @@ class CudaEngine:
     def start(self, centroids: Doubles) -> None:
         self._write(centroids)
         self._fresh, self._ungrouped, self._orders = True, centroids, {}
+        self.tallies[MOVED] = len(self._residence.points)
         for layout in self.layouts:
             layout.use_bounds(None)
 
@@ -71,8 +74,8 @@ class CudaEngine:
         layouts, (first, *others) = self._ready_to_advance(), self._ledgers
         lead = self._shares[0]
         in_turns([layout.assign(ledger, self._compact) for layout, ledger in zip(layouts, self._ledgers, strict=True)])
-        # The first move is too far for bounds to survive, and the host can group the centroids while it waits.
-        self.group()
+        if self._bounds_would_pay():
+            self.group()  # While the cards work.
         for other in others:
             first.gather(other)
         sizes = map(np.int32, (self._columns, self._clusters, self._frame.spherical))
@@ -128,6 +131,11 @@ class CudaEngine:
         if self.layouts:
             self._saved = {name: self._gather(name, self._saved.get(name)) for name in STATE}
             self.layouts = []
+
+    def _bounds_would_pay(self) -> bool:
+        """Beside a tensor-core scan they cost a good part of it, and rule out little while many rows still move."""
+        calm = self.tallies[MOVED] * _CALM < len(self._residence.points)
+        return bool(calm) or self._algorithm == "yinyang" or not any(shape.tensor for shape in self._shapes)
 
     def _on_each(self, make: Callable[[Share], Any]) -> list[Any]:
         return self._residence.retrying(lambda: [make(share) for share in self._shares])

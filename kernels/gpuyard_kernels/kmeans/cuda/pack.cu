@@ -32,7 +32,8 @@ extern "C" __global__ void pack_rows(ROWS_PARAMETERS, i64 rows, const unsigned c
     }
     square = lane_sum(square, ROW_LANES);
     moved = lane_sum(moved, ROW_LANES);
-    if (lane == 0 && row < rows) facts[row] = {used ? static_cast<float>(square) : -1.0f, __double2float_ru(sqrt(moved))};
+    if (lane == 0 && row < rows)
+        facts[row] = {used ? static_cast<float>(square) : -1.0f, __double2float_ru(sqrt(moved))};
 }
 
 // A warp for each of the `pitch` slots, which holds centroid `order[slot]`, or is padding if that is -1.

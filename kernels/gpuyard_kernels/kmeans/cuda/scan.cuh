@@ -14,7 +14,8 @@ struct Operands {
     const float* bias;
     int depth, pitch, half_rows;
 };
-#define OPERAND_PARAMETERS const void *packed, const void *panels, const float *bias, int depth, int pitch, int half_rows
+#define OPERAND_PARAMETERS \
+    const void *packed, const void *panels, const float *bias, int depth, int pitch, int half_rows
 #define OPERANDS Operands{packed, panels, bias, depth, pitch, half_rows}
 
 // Places `first` onwards in a list of `count` rows, against slots `from` to `to`. No list means all rows, in order.
@@ -32,7 +33,9 @@ struct Tile {
 
 // A score carries in its last bits which of a thread's slots it belongs to, so that minima alone find the index.
 constexpr int TAG = 7;
-__device__ __forceinline__ float tagged(float score, int tag) { return __int_as_float(__float_as_int(score) & ~TAG | tag); }
+__device__ __forceinline__ float tagged(float score, int tag) {
+    return __int_as_float((__float_as_int(score) & ~TAG) | tag);
+}
 
 template <typename Layout>
 struct Nearest {
@@ -99,7 +102,8 @@ struct Contenders {
             limit[i] = tile.has(Layout::place(i)) ? reaches[tile.first + Layout::place(i)] : -float_infinity();
     }
 
-    __device__ __forceinline__ void offer(const Tile& tile, int i, const float (&scores)[Layout::SLOTS], int first_slot) {
+    __device__ __forceinline__ void offer(const Tile& tile, int i, const float (&scores)[Layout::SLOTS],
+                                          int first_slot) {
         unsigned within = 0;
 #pragma unroll
         for (int j = 0; j < Layout::SLOTS; ++j) within |= scores[j] <= limit[i] ? 1u << j : 0u;
@@ -117,7 +121,8 @@ struct Contenders {
 // that need them all. Tiles at the same place in their lists run together, and so share rows in the cache.
 // `leaders` and `winners` are [group][stride], as `lists` is.
 #define NEAREST_PARAMETERS \
-    OPERAND_PARAMETERS, int rows, int width, const int *lists, const int *lengths, int stride, float2 *leaders, int *winners
+    OPERAND_PARAMETERS, int rows, int width, const int *lists, const int *lengths, int stride, \
+        float2 *leaders, int *winners
 #define NEAREST_ARGUMENTS OPERANDS, rows, width, lists, lengths, stride, leaders, winners
 
 template <typename Scan>
@@ -140,12 +145,14 @@ __device__ __forceinline__ void nearest(Operands in, int rows, int width, const 
 #define CONTENDER_ARGUMENTS OPERANDS, width, doubtful, *length, reaches, counts, slots
 
 template <typename Scan>
-__device__ __forceinline__ void contenders(Operands in, int width, const int* doubtful, int length, const float* reaches,
-                                           int* counts, int* slots, typename Scan::Shared& shared) {
+__device__ __forceinline__ void contenders(Operands in, int width, const int* doubtful, int length,
+                                           const float* reaches, int* counts, int* slots,
+                                           typename Scan::Shared& shared) {
     const int runs = (in.pitch + width - 1) / width;
     for (int item = blockIdx.x; item / runs * Scan::TILE_ROWS < length; item += gridDim.x) {
         const int from = item % runs * width;
         Contenders<Scan> sink{reaches, counts, slots};
-        Scan::run(in, Tile{doubtful, item / runs * Scan::TILE_ROWS, length, from, min(from + width, in.pitch)}, shared, sink);
+        const Tile tile{doubtful, item / runs * Scan::TILE_ROWS, length, from, min(from + width, in.pitch)};
+        Scan::run(in, tile, shared, sink);
     }
 }

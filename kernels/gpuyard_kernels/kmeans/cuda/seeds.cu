@@ -11,7 +11,8 @@ constexpr int TOGETHER = 8, TILE_ROWS = 128;
 __device__ inline i64 tile_offset(i64 row, int depth) { return row / TILE_ROWS * depth * TILE_ROWS + row % TILE_ROWS; }
 
 // A thread for each row of the sample, which packs it if it is among the `count` rows of this chunk, from `first` on.
-extern "C" __global__ void pack_sample(ROWS_PARAMETERS, i64 first, i64 count, const i64* sample, i64 size, float* tiles) {
+extern "C" __global__ void pack_sample(ROWS_PARAMETERS, i64 first, i64 count, const i64* sample, i64 size,
+                                       float* tiles) {
     const i64 at = global_thread(), row = at < size ? sample[at] - first : -1;
     for (i64 column = 0; row >= 0 && row < count && column < columns; ++column)
         tiles[tile_offset(at, columns) + column * TILE_ROWS] = ROWS.frame.fast(ROWS.value(row, column), column);

@@ -39,8 +39,8 @@ struct TensorLayout {
 #pragma unroll
         for (int at = 0; at < STAGE_PIECES; at += SCAN_THREADS)
             start_copy(shared.pieces[buffer] + at + threadIdx.x, from + at / SLAB_PIECES * pitch + at % SLAB_PIECES);
-        if (threadIdx.x < SLAB_PIECES / LINE_PIECES / 4)
-            start_copy(shared.bias[buffer] + threadIdx.x, reinterpret_cast<const uint4*>(in.bias + first) + threadIdx.x);
+        const uint4* bias = reinterpret_cast<const uint4*>(in.bias + first) + threadIdx.x;
+        if (threadIdx.x < SLAB_PIECES / LINE_PIECES / 4) start_copy(shared.bias[buffer] + threadIdx.x, bias);
     }
 
     static __device__ __forceinline__ void start_from_bias(Step& sums, const uint4* stage_bias, int step) {
