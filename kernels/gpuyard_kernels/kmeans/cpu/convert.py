@@ -37,7 +37,12 @@ def _convert(e: Emitter, transform: Callable[[Value, Value], Value]) -> list[Val
     with b.if_then(b.icmp_signed(">", rest, I64(0))):
         inside = b.icmp_signed("<", e.constant(I32, range(LANES)), e.splat(b.trunc(rest, I32)))
         convert(b.sub(columns, rest), inside)
-    return [e.total(b.load(norm)), e.total(b.load(square))]
+    # Both sums at once: each round halves the lanes of both.
+    left, right = b.load(norm), b.load(square)
+    for half in (8, 4, 2, 1):
+        low = [lane for lane in range(4 * half) if lane // half % 2 == 0]
+        left = right = b.fadd(e.shuffle(left, right, low), e.shuffle(left, right, [lane + half for lane in low]))
+    return [b.extract_element(left, I32(lane)) for lane in (0, 1)]
 
 
 def _filled(e: Emitter, value: Value, fill: Value, start: Value) -> Value:
