@@ -1,17 +1,15 @@
 """Compiles a .cu file for the CPU. The libraries are kept between runs, under a digest of all that went into them."""
 
 import hashlib
-import os
 import platform
 import subprocess
-import tempfile
 import uuid
 from pathlib import Path
 
 from gpuyard_kernels.cuda import build
 
 _HEADERS = [Path(__file__).with_name(name) for name in ("cuda_on_cpu.h", "ptx_on_cpu.h")]
-_FOLDER = Path(tempfile.gettempdir(), f"gpuyard-emulated-{os.getuid()}")
+_FOLDER = Path(__file__).with_name("__pycache__")
 _COMMAND = [
     *("g++", "-std=c++17", "-O2", "-march=native", "-fno-strict-aliasing", "-shared", "-fPIC", "-Wl,-Bsymbolic"),
     *("-Wall", "-Werror", "-Wno-unknown-pragmas", "-Wno-parentheses", "-Wno-maybe-uninitialized", "-Wno-psabi"),
@@ -34,7 +32,7 @@ def compile_for_cpu(source: Path, capability=(8, 0)) -> Path:
     inputs = [platform.node(), *command, source.read_text(), *headers.values(), *map(Path.read_text, _HEADERS)]
     library = _FOLDER / f"{source.stem}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}.so"
     if not library.exists():
-        _FOLDER.mkdir(mode=0o700, exist_ok=True)
+        _FOLDER.mkdir(exist_ok=True)
         partial = _FOLDER / uuid.uuid4().hex
         folders = [f"-I{folder}" for folder in (source.parent, Path(build.__file__).parent)]
         subprocess.run([*command, *folders, "-x", "c++", "-", "-o", partial], input=program, text=True, check=True)
