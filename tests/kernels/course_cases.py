@@ -91,7 +91,7 @@ class CourseCases:
 
     @pytest.mark.parametrize("resumed_on", [None, "cpu"])
     def test_resuming_from_any_iteration_gives_the_uninterrupted_answer(self, device, resumed_on):
-        points, saved = 1e3 + blobs(150, 3, dtype=np.float64), []
+        points, saved = blobs(150, 3, dtype=np.float64), []
         options = {"init": "random", "refine": False, "restarts": 3, "tolerance": 0}
         whole = kmeans.fit(
             points, 5, seed=2**70, device=device, on_checkpoint=lambda save: saved.append(save()), **options

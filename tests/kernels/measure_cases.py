@@ -46,8 +46,9 @@ class WeightCases:
         assert fit.centroids.tolist() == [[0.5], [5]]
 
     def test_a_heavy_row_that_passes_through_a_cluster_leaves_no_trace(self, device):
-        points, weights = np.array([[0.1], [0.7], [0.3], [4.9], [5.2]]), [1.1, 1.3, 1.7, 1e15, 1e16]
-        assert_matches_lloyd(np.vstack([points, [[-9.0]]]), np.array([[0], [10.0]]), device, weights=[*weights, 1e16])
+        # The first row starts among the light ones, and leaves for its twin, since they pull their centroid off it.
+        points, weights = np.array([[4.9], [0.1], [0.7], [0.3], [4.9 + 1e-12]]), [1e11, 1.1, 1.3, 1.7, 1e11]
+        assert_matches_lloyd(points, np.array([[4.9 - 1e-12], [4.9 + 2e-12]]), device, weights=weights)
 
     def test_seeding_on_a_sample_goes_by_weight(self, device):
         points, weights = blobs(12_000, 32), np.ones(12_000)
@@ -110,6 +111,12 @@ class HalfCases:
         assert_consistent(points, half)
         assert half.inertia == pytest.approx(full.inertia, rel=1e-3)
         assert np.mean(half.labels == full.labels) > 0.98
+
+    def test_fp16_labels_are_exact_for_rows_that_it_cannot_tell_apart(self, device):
+        points = blobs(600, 2) / 100 + np.float32([[0, 0], [0, 0], [9, 9]] * 200)
+        assert_consistent(
+            points, kmeans.fit(points, 30, centroids=points[:30], max_iter=3, precision="fp16", device=device)
+        )
 
     def test_float16_input_whose_squares_overflow_gets_the_float64_answer(self, device):
         points = (5000 * blobs(500, 24)).clip(-65504, 65504).astype(np.float16)

@@ -18,7 +18,7 @@ ROWS_PER_CLUSTER = 16
 _WHOLE_SAMPLE_WORK = 2**29
 _LEAST_SEEDS_PER_CELL = 128
 _CHAIN_LENGTH = 200
-_CHAINS_PER_BATCH = 64
+_LEAST_BATCH = 64
 
 
 def random_rows(table: Table, frame: Frame, clusters: int, budget: Budget, rng: np.random.Generator) -> Doubles:
@@ -84,10 +84,11 @@ def afk_mc2(sample: Sample, clusters: int, rng: np.random.Generator) -> Doubles:
     size, by_weight = len(sample.points), sample.weights / sample.weights.sum()
     seeds, closest = np.empty(clusters, np.int64), np.full(size, np.inf)
     seeds[0], measured, done = rng.choice(size, p=by_weight), 0, 1
-    engine = sample.table.engine(sample.frame, 1)
+    # A pass over the sample costs less for each seed as batches grow, and a chain more.
+    engine, batch = sample.table.engine(sample.frame, 1), max(math.isqrt(size), _LEAST_BATCH)
     while done < clusters:
         if measured == 1:
-            engine = sample.table.engine(sample.frame, _CHAINS_PER_BATCH)
+            engine = sample.table.engine(sample.frame, batch)
         engine.start(sample.points[seeds[measured:done]].astype(np.float64))
         engine.assign()
         engine.measure()
@@ -95,7 +96,7 @@ def afk_mc2(sample: Sample, clusters: int, rng: np.random.Generator) -> Doubles:
         if done == 1:
             errors = by_weight * closest
             running = np.cumsum(chances := by_weight + errors / (errors.sum() or 1))
-        measured, done = done, min(done + _CHAINS_PER_BATCH, clusters)
+        measured, done = done, min(done + batch, clusters)
         marks, draws = rng.random((2, done - measured, _CHAIN_LENGTH))
         proposed = np.searchsorted(running, marks * running[-1])
         run_chains(sample.points, by_weight / chances, closest, proposed, draws, seeds[measured:done])

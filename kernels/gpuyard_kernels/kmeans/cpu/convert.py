@@ -1,7 +1,7 @@
 """Vector code that takes a row into the fast space.
 
-Both conversions write the row to `out` with `fill` in place of NaN, prefetch the row `ahead`, and return the row's squared
-norm and its squared distance to `centroid`. Their arrays are padded with zeros to whole vectors.
+Both conversions write the row to `out` with `fill` in place of NaN, prefetch the row `ahead`, and return the row's
+squared norm and its squared distance to `centroid`. Their arrays are padded with zeros to whole vectors.
 """
 
 from collections.abc import Callable
@@ -103,6 +103,8 @@ def round_to_halves(_: Any, row: Any, factor: Any, columns: Any, out: Any) -> An
             size = b.add(b.and_(bits, e.splat(I32(0x7FFFFFFF))), e.splat(I32(0x1000 - (112 << 23))))
             size = b.select(b.icmp_signed("<", size, e.splat(I32(1 << 23))), e.splat(I32(0)), size)
             sign = b.and_(b.lshr(bits, e.splat(I32(16))), e.splat(I32(0x8000)))
-            e.store(b.trunc(b.or_(sign, b.lshr(size, e.splat(I32(13)))), ir.VectorType(out.type.pointee, LANES)), out, start)
+            e.store(
+                b.trunc(b.or_(sign, b.lshr(size, e.splat(I32(13)))), ir.VectorType(out.type.pointee, LANES)), out, start
+            )
 
     return types.void(row, types.float32, types.int64, out), emit
