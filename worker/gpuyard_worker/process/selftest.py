@@ -18,7 +18,7 @@ def run_self_test(test: SelfTest, emit: Callable[[Event], None]) -> list[str]:
     _fill_and_read_back()
     listed = [card.processes or {} for card in Nvml().read().cards if card.uuid == test.uuid]
     emit(Event(report=Report(result={"sees_processes": any(os.getpid() in processes for processes in listed)})))
-    return (check_card() or []) if test.with_kernels else []
+    return check_card() if test.with_kernels else []
 
 
 def _fill_and_read_back() -> None:
