@@ -24,10 +24,12 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Runs them all, and fails at the end if any missed a target.
 bench: install
-	$(BIN)/python -m benchmarks.kmeans
-	$(BIN)/python -m benchmarks.latency
-	$(BIN)/python -m benchmarks.reading
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	missed=; for name in kmeans kmeans_sipu kmeans_scale knn latency reading; do \
+	  echo; echo "== $$name"; $(BIN)/python -m benchmarks.$$name || missed="$$missed $$name"; done; \
+	  test -z "$$missed" || { echo "Missed a target:$$missed"; exit 1; }
 
 # Pins the newest versions that pyproject.toml allows.
 constraints:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.blas import load_peers_on_their_best_blas
 from benchmarks.resident import in_a_fresh_process, peak_bytes
 from benchmarks.targets import report_targets
 from benchmarks.workloads import WORKLOADS
@@ -151,23 +151,13 @@ def report(name: str, seeds: list[int], sgemm: float) -> tuple[float, bool]:
     return speedup, report_targets(targets)
 
 
-def describe_blas() -> str:
-    """The peers' speed is mostly their BLAS's, and an OpenBLAS that does not know the processor picks slow code."""
-    import faiss  # noqa: F401
-    import sklearn.cluster  # noqa: F401
-    from threadpoolctl import threadpool_info
-
-    libraries = [each for each in threadpool_info() if each["user_api"] == "blas"]
-    return ", ".join(sorted(f"{Path(each['filepath']).parent.name}: {each.get('architecture')}" for each in libraries))
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kmeans", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     options = parser.parse_args()
     # Before warm(), which would load SciPy's BLAS with one thread and so slow scikit-learn.
-    print(f"BLAS code in use: {describe_blas()}.")
+    print(f"BLAS code in use: {load_peers_on_their_best_blas()}.")
     kmeans.warm()
     sgemm = sgemm_rate()
     print(f"{granted_cores()} cores, on which SGEMM does {sgemm / 1e9:.0f} GFLOP/s. Ratios are to gpuyard.")

@@ -1,15 +1,14 @@
 """Nearest neighbours on the CPU beside FAISS's flat index, on the same cores, each checked against float64."""
 
 import argparse
-import os
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.kmeans import describe_blas
+from benchmarks.blas import load_peers_on_their_best_blas
+from benchmarks.targets import report_targets
 from benchmarks.workloads import mixture
 from gpuyard_kernels import knn
 from gpuyard_kernels.arrays import Floats
@@ -102,17 +101,7 @@ def report(name: str, repeats: int) -> bool:
     targets = {"no wrong neighbour": wrong["gpuyard"] == 0}
     if name == "target":
         targets["at least as fast as FAISS"] = seconds["gpuyard"] <= seconds["FAISS"]
-    for target, met in targets.items():
-        print(f"  {'met' if met else 'MISSED'}: {target}", flush=True)
-    return all(targets.values())
-
-
-def give_faiss_its_best_blas() -> None:
-    """Its wheel has an old OpenBLAS, which takes a newer processor for one of 2007. Call this before importing it."""
-    flags = Path("/proc/cpuinfo").read_text().split()
-    for flag, kernels in (("avx2", "Haswell"), ("avx512vl", "SkylakeX")):
-        if flag in flags:
-            os.environ["OPENBLAS_CORETYPE"] = kernels
+    return report_targets(targets)
 
 
 def main() -> int:
@@ -120,8 +109,7 @@ def main() -> int:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    give_faiss_its_best_blas()
-    print(f"BLAS code in use: {describe_blas()}.")
+    print(f"BLAS code in use: {load_peers_on_their_best_blas()}.")
     knn.warm()
     print(f"{granted_cores()} cores; the best of {options.repeats} runs; ratios are to gpuyard.")
     met = [report(name, options.repeats) for name in options.shapes]
