@@ -47,6 +47,7 @@ def test_file_of_four_times_the_memory_limit_is_clustered_within_it(shared, tmp_
         ("kmeans", (600_000, 128), "f4", {"clusters": 64, "max_iter": 3}),
         ("kmeans", (6_000_000, 4), "f8", {"clusters": 100, "max_iter": 3, "metric": "cosine"}),
         ("kmeans", (150_000, 784), "u1", {"clusters": 20, "max_iter": 3}),
+        ("kmeans", (400_000, 128), "i2", {"clusters": 300, "max_iter": 3, "precision": "fp16", "refine": False}),
         ("knn", (20_000, 4), "f4", {"neighbors": 300}),
     ],
 )

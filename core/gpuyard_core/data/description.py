@@ -32,7 +32,6 @@ class Description(BaseModel):
     rows_exact: bool
     estimated: bool = Field(description="Whether types and missing counts come from the first rows alone.")
     width: int = Field(description="How many numbers a row gives.")
-    itemsize: int = Field(exclude=True)
     columns: list[ColumnInfo] = Field(description=f"The first {_MOST_COLUMNS_SHOWN:,}.")
     notes: list[str]
 
@@ -56,7 +55,6 @@ def describe(matrix: Matrix) -> Description:
         rows_exact=matrix.total_is_exact,
         estimated=looked_at < rows or not matrix.total_is_exact,
         width=matrix.values.shape[1],
-        itemsize=max(4, matrix.values.itemsize),
         columns=[
             ColumnInfo(
                 name=c.name,

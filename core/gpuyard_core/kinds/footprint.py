@@ -1,28 +1,104 @@
-"""How much memory and disk the built-in kinds take. It follows the allocations that the kernels' docs list."""
+"""Upper estimates of the memory and disk that the built-in kinds take, on any card and any host.
 
-from gpuyard_core.data.description import Description
+They follow the tables under "Memory" in docs/kernels.md, docs/cuda.md and docs/knn.md, and use their letters.
+"""
+
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from gpuyard_core.data.matrix import Matrix
 from gpuyard_core.kinds.base import Estimate
-from gpuyard_core.units import MIB
+from gpuyard_core.units import KIB, MIB
 
-PROCESS, CUDA_CONTEXT = 256 * MIB, 512 * MIB
-_WINDOWS = 128 * MIB
+CUDA_CONTEXT = 512 * MIB
+# A job's process with its code loaded, and the buffers of its readers, threads and reports.
+_PROCESS = 288 * MIB
+# Beside the least that a card needs, so that the chunks which stream through are worth a launch.
+_CHUNKS = 64 * MIB
+_READ_IN_PLACE = [np.dtype(name) for name in ("f2", "f4", "f8", "u1")]
 
 
-def of_kmeans(data: Description, clusters: int, weighted: bool, metric: str) -> Estimate:
-    rows, columns = data.rows, data.width
-    depth, size = 8 * -(-columns // 8), rows * columns * data.itemsize
-    sample = min(rows, max(16 * clusters, 8192, 2**18 // depth))
-    bounds = min(4 * rows * -(-clusters // 16), max(64 * MIB, rows * columns // 2, 4 * rows))
-    host = PROCESS + 4 * sample * columns + 100 * clusters * (columns + 16)
-    card = CUDA_CONTEXT + sample * (4 * depth + 56) + 96 * (clusters + 128) * depth
+class Rows(NamedTuple):
+    length: int
+    width: int
+    itemsize: int
+    # Bytes in all: the input as it lies in files, and the copy that a kernel makes if it cannot read that.
+    stored: float
+    converted: float
+
+    @classmethod
+    def of(cls, glance: Matrix) -> Self:
+        values = glance.values
+        count, width = glance.total_rows or len(values), values.shape[1]
+        size, text = count * width * values.itemsize, 0 if glance.kept is None else glance.kept.nbytes / len(values)
+        if values.dtype in _READ_IN_PLACE:
+            converted = size if values.strides[1] != values.itemsize and size <= 64 * MIB else 0
+        else:
+            converted = count * width * np.result_type(values.dtype, np.float32).itemsize
+        return cls(count, width, values.itemsize, size + count * text, converted)
+
+
+def of_kmeans(data: Rows, clusters: int, weighted: bool, metric: str, precision: str, algorithm: str) -> Estimate:
+    n, d, k = data.length, data.width, clusters
+    m = min(n, max(64 * k, 8192, 2**18 // max(d, 8)), max(2**24 // d, n // 8, 4 * k))
+    x = 1 + 8 * weighted + 9 * (metric == "cosine")
+    g = min(math.ceil(k / 16), max(2**25 // n, d // 8, 4), k if algorithm == "yinyang" else math.isqrt(k * d) // 6 + 1)
+    rounded = 2 * d + 8 if precision == "fp16" and data.itemsize > 2 else 0
+    besides = n * (12 + 4 * g + x + 8 * weighted + rounded) + m * (8 * d + 256) + k * (80 * d + 256)
+
+    p, card_groups = _packed(d), min(32, math.ceil(k / 64))
+    seeding = _on_card(math.ceil(1.125 * k) + 3, d) + 128 * (16 * d + p + 160) + (m + 128) * (4 * d + 64) + 112 * k
+    rows = (n + 128) * (data.itemsize * d + p + x + 24 + 4 * card_groups)
+    batch = min(n + 128, 2**21, 2**24 // card_groups) * (56 + 16 * card_groups)
+    least = CUDA_CONTEXT + seeding + _CHUNKS
     return Estimate(
-        host + size + 10 * rows + bounds, host + _WINDOWS, card + size + (4 * depth + 25) * rows, card + _WINDOWS, size
+        memory=_PROCESS + data.stored + data.converted + besides,
+        least_memory=_PROCESS + k * (256 * d + 2560),
+        gpu_memory=least + rows + batch + m * (p + 80 + 20 * card_groups),
+        least_gpu_memory=least,
+        disk=2 * data.stored + 16 * n + 40 * k * d,
     )
 
 
-def of_prediction(data: Description, clusters: int) -> Estimate:
-    return of_kmeans(data, clusters, False, "l2")
+def of_prediction(data: Rows, clusters: int, metric: str) -> Estimate:
+    n, d, k = data.length, data.width, clusters
+    x = 1 + 9 * (metric == "cosine")
+    least = CUDA_CONTEXT + _on_card(k, d) + 128 * (16 * d + _packed(d) + 180) + _CHUNKS
+    return Estimate(
+        memory=_PROCESS + data.stored + data.converted + n * (12 + x) + k * (64 * d + 256),
+        least_memory=_PROCESS + k * (128 * d + 1280),
+        gpu_memory=least + (n + 128) * (data.itemsize * d + _packed(d) + x + 24) + 72 * min(n + 128, 2**21),
+        least_gpu_memory=least,
+        disk=2 * data.stored + 16 * n,
+    )
 
 
-def of_knn(data: Description, queries: Description | None, neighbors: int) -> Estimate:
-    return of_kmeans(data, 1, False, "l2")
+def of_knn(data: Rows, queries: Rows | None, neighbors: int) -> Estimate:
+    inputs = [data, queries] if queries else [data]
+    n, d, q, k = data.length, data.width, inputs[-1].length, neighbors
+    s, depth = max(rows.itemsize for rows in inputs), 8 if d <= 8 else 32 * math.ceil(d / 32)
+    stored = sum(rows.stored for rows in inputs)
+    tree = 9 * (d + 1) * min(n, 2**24) + 20 * min(q, 2**22) if d <= 8 else 0
+    converted = sum(min(8 * rows.length * d, 64 * MIB) for rows in inputs if rows.converted or rows.itemsize < 4)
+    b, c = min(q, 2**16, 2**25 // (s * d), 2**22 // k), min(n, 2**22, 2**26 // depth, 2**25 // (s * d))
+    batch = (b + 256) * (2 * depth + (8 + 3 * s) * d + 32 * k + 44)
+    chunk = (c + 128) * (2 * depth + 3 * s * d + 28) + min(b * (c + 128) / 8, 2**27)
+    least = CUDA_CONTEXT + 6 * KIB * d + _CHUNKS
+    return Estimate(
+        memory=_PROCESS + stored + converted + tree + 16 * q * k,
+        least_memory=_PROCESS,
+        gpu_memory=least + batch + chunk + (q > b) * 1.05 * n * (2 * depth + s * d + 32),
+        least_gpu_memory=least,
+        disk=2 * stored + q * (16 * k + 320),
+    )
+
+
+def _packed(d: int) -> int:
+    """The larger of a row's two forms on a card: for tensor cores, and for the portable kernel."""
+    return max(128 * math.ceil(d / 64), 32 * math.ceil(d / 8))
+
+
+def _on_card(k: int, d: int) -> int:
+    return 80 * k * d + (k + 128) * (_packed(d) + 104) + 1200 * d + 32 * KIB

@@ -62,7 +62,8 @@ def _examine(params: KmeansParams, sources: Mapping[str, Sequence[Source]]) -> E
             faults["inputs.weights"] = fault
     if faults:
         raise InvalidError(faults)
-    return replace(footprint.of_kmeans(data, params.clusters, "weights" in sources, params.metric), inputs=inputs)
+    how = ("weights" in sources, params.metric, params.precision, params.algorithm)
+    return replace(footprint.of_kmeans(footprint.Rows.of(matrix), params.clusters, *how), inputs=inputs)
 
 
 def start_fault(file: str, rows: int, clusters: int) -> str | None:

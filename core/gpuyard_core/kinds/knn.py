@@ -39,15 +39,16 @@ class KnnParams(TableOptions, Seeded, _Search):
 def _examine(params: KnnParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:
     for_data, for_queries = params.reading("queries" in sources)
     matrix = look_at("data", sources, for_data)
-    inputs = {"data": (data := describe(matrix))}
+    inputs, queries = {"data": (data := describe(matrix))}, None
     if "queries" in sources:
-        inputs["queries"] = describe(look_at("queries", sources, for_queries, like=matrix))
+        asked = look_at("queries", sources, for_queries, like=matrix)
+        inputs["queries"], queries = describe(asked), footprint.Rows.of(asked)
     others = data.rows - ("queries" not in sources)
     if data.rows_exact and params.neighbors > others:
         rows = counted(others, "row" if "queries" in sources else "other row")
         reason = f"{params.neighbors} is more than the {rows} of {files_of(sources['data'])}"
         raise InvalidError({"params.neighbors": reason})
-    return replace(footprint.of_knn(data, inputs.get("queries"), params.neighbors), inputs=inputs)
+    return replace(footprint.of_knn(footprint.Rows.of(matrix), queries, params.neighbors), inputs=inputs)
 
 
 KNN = Kind(

@@ -18,8 +18,9 @@ class PredictParams(TableOptions, Seeded):
 def _examine(params: PredictParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:
     with blaming("model"):
         model = KmeansModel.read(sources["model"][0])
-    data = describe(look_at("data", sources, params, like=model.table.as_matrix()))
-    return replace(footprint.of_prediction(data, model.clusters), inputs={"data": data})
+    matrix = look_at("data", sources, params, like=model.table.as_matrix())
+    estimate = footprint.of_prediction(footprint.Rows.of(matrix), model.clusters, model.metric)
+    return replace(estimate, inputs={"data": describe(matrix)})
 
 
 PREDICT = Kind(
