@@ -46,9 +46,11 @@ def start(store, ranks=1):
     return leases
 
 
-def expire(store, lease):
+def expire(store, lease, beats_again=True):
     store.connection.redis.zadd("gy:leases", {str(lease): 1})
     store.dispatch.sweep("leader")
+    if beats_again:
+        join(store)
 
 
 def job_of(store, lease):

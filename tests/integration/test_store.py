@@ -169,3 +169,12 @@ def test_redis_that_could_lose_a_job_is_refused(store):
             store.connection.prepare(60, "storage")
     finally:
         store.connection.redis.config_set("appendfsync", "always")
+
+
+def test_worker_that_lost_a_lease_gets_no_job_until_it_beats_again(store):
+    submit(store)
+    (lease,) = start(store)
+    expire(store, lease, beats_again=False)
+    assert [worker.state for worker in store.workers.known()] == ["offline"]
+    join(store)
+    assert start(store)
