@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from gpuyard_kernels import kmeans
@@ -55,9 +56,16 @@ def test_estimate_at_submit_is_a_little_above_the_true_peak(shared, kind, shape,
     points = (255 * np.random.default_rng(0).random(shape, np.float32)).astype(dtype)
     job = shared.client.submit(kind, data=points, **params)
     peak = peak_memory(shared, job)
-    print(peak / MIB, job.data["needs"]["memory"] / MIB)
     assert peak <= job.data["needs"]["memory"] <= 1.5 * peak + 128 * MIB
     job.delete()
+
+
+def test_jobs_do_not_inherit_the_memory_of_the_first_start_s_compiler(yard, tmp_path):
+    def fork_server_memory(name):
+        worker = yard.add_worker(name, NUMBA_CACHE_DIR=str(tmp_path / "compiled"))
+        return max(child.memory_info().rss for child in psutil.Process(worker.pid).children())
+
+    assert fork_server_memory("first") <= fork_server_memory("second") + 16 * MIB
 
 
 def test_long_fit_resumes_on_another_worker_and_reaches_the_same_answer(yard):

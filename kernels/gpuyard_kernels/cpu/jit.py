@@ -24,6 +24,7 @@ def _digest_sources() -> str:
 
 
 _DIGEST = _digest_sources()
+_cached: list[Any] = []
 
 
 def kernel(function: Function) -> Function:
@@ -34,7 +35,13 @@ def kernel(function: Function) -> Function:
     compiled = _njit(**_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # No folder is writable: each process compiles for itself.
         compiled.enable_caching()
+        _cached.append(compiled)
     return cast(Function, compiled)
+
+
+def has_filled_cache() -> bool:
+    """Whether this process compiled code that the next one can load."""
+    return any(compiled.stats.cache_misses for compiled in _cached)
 
 
 def inlined(function: Function) -> Function:

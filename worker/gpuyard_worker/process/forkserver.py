@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from gpuyard_kernels.cpu.jit import has_filled_cache
 from gpuyard_worker.kinds import warm
 from gpuyard_worker.process import family
 from gpuyard_worker.process.keeper import keep
@@ -49,6 +50,9 @@ def main() -> None:
     # Compiling takes a while, and should not go on for a worker that has died.
     family.die_with_parent()
     warm()
+    if has_filled_cache() and "again" not in sys.argv:
+        # The compiler keeps over 100 MiB, which would count against every job's limit.
+        os.execv(sys.executable, [*sys.orig_argv, "again"])
     family.die_with_parent(False)
     # The collector would touch, and so copy, every page of the shared heap in each job.
     gc.freeze()
