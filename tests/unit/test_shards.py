@@ -1,3 +1,4 @@
+import gc
 import io
 
 import numpy as np
@@ -86,6 +87,7 @@ def test_shards_of_different_types_are_joined_in_the_widest(shards):
 
 
 def test_shards_hold_no_file_open(shards):
+    gc.collect()  # Or what earlier tests left would be closed midway.
     before = psutil.Process().num_fds()
     matrix = read_matrix(shards(*[FIRST] * 30), TableOptions())
     assert (len(matrix.kept), psutil.Process().num_fds() - before) == (60, 1)

@@ -4,12 +4,13 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute
 import pyarrow.csv
+from numpy.typing import NDArray
 
 from gpuyard_core.data.cells import NULLS
 from gpuyard_core.data.dialect import Dialect, find_dialect
@@ -25,9 +26,23 @@ from gpuyard_core.units import MIB
 
 BLOCK_CHARACTERS = 4 * MIB
 _LONGEST_ROWS = 64 * MIB
+_PIECE = MIB // 4
 _MOST_THREADS = 8
 # The SDK writes this above a data frame.
 _EXACT = "#gpuyard:exact\n"
+
+
+class _Block(NamedTuple):
+    """Whole rows, in UTF-8."""
+
+    data: memoryview
+    line: int  # the number of its first line
+    lines: int
+    quoted: bool
+
+    @property
+    def text(self) -> str:
+        return str(self.data, "utf-8")
 
 
 def read_delimited(text: Text, options: TableOptions, glance: bool) -> Matrix:
@@ -54,69 +69,77 @@ def read_delimited(text: Text, options: TableOptions, glance: bool) -> Matrix:
     return read_settled(text.name, layout.columns, options, glance, read)
 
 
-def _read_all(sheet: Sheet, dialect: Dialect, blocks: Iterator[tuple[int, str]]) -> Matrix:
+def _read_all(sheet: Sheet, dialect: Dialect, blocks: Iterator[_Block]) -> Matrix:
     threads = min(_MOST_THREADS, pa.cpu_count())
     parsing: deque[Future[Chunk]] = deque()
-    line, text = next(blocks)
+    block = next(blocks)
     with ThreadPoolExecutor(threads) as pool:
         for following in blocks:
-            parsing.append(pool.submit(_parse, sheet, dialect, text, line))
-            line, text = following
+            parsing.append(pool.submit(_parse, sheet, dialect, block))
+            block = following
             if len(parsing) > threads:
                 sheet.add(parsing.popleft().result())
         for future in parsing:
             sheet.add(future.result())
-    return sheet.finish("delimited text", list(dialect.rows(text, line, blank=True)))
+    return sheet.finish("delimited text", list(dialect.rows(block.text, block.line, blank=True)))
 
 
-def _blocks(text: Text, layout: Layout, quote: str) -> Iterator[tuple[int, str]]:
-    """The table's body in whole rows, each block with its first line's number. The last holds the footer."""
-    line, pending = layout.first_line, ""
+def _blocks(text: Text, layout: Layout, quote: str) -> Iterator[_Block]:
+    """The table's body in whole rows. The last block holds the footer."""
+    line, tail = layout.first_line, b""
     with text.open() as file:
         for _ in range(line - 1):
             file.readline()
         while more := file.read(BLOCK_CHARACTERS):
-            pending = pending + more if pending else more.lstrip("\ufeff")
-            if cut := _cut(pending, quote):
-                yield line, (block := pending[:cut])
-                line, pending = line + _count(block, "\n"), pending[cut:]
+            pending = tail + more.encode() if tail else more.lstrip("\ufeff").encode()
+            if cut := _cut(pending, quote.encode()):
+                data = memoryview(pending)[:cut]
+                yield (block := _Block(data, line, _count(data, b"\n"), quote.encode() in pending))
+                line += block.lines
             elif len(pending) > _LONGEST_ROWS:
                 raise BadInputError(f"{text.name} has rows of several MiB near line {line}")
+            tail = pending[cut:]
     # DOS ends a file with Ctrl-Z.
-    yield line, pending.rstrip("\x1a")
+    yield _Block(memoryview(tail.rstrip(b"\x1a")), line, tail.count(b"\n"), quote.encode() in tail)
 
 
-def _cut(text: str, quote: str) -> int:
+def _cut(data: bytes, quote: bytes) -> int:
     """A row's start, outside any quotes, that has a footer's worth of rows with something in them after it."""
-    cut = len(text)
+    cut = len(data)
     for _ in range(FOOTER_ROWS):
-        while cut and not text[cut - 1].isalnum():
+        while cut and not data[cut - 1 : cut].isalnum():
             cut -= 1
-        cut = text.rfind("\n", 0, cut) + 1
+        cut = data.rfind(b"\n", 0, cut) + 1
     # With an odd number of quotes before it, the cut is inside a cell, unless one is a stray as in 5" nail.
-    earlier, odd = cut, quote in text and _count(text[:cut], quote) % 2
+    earlier, odd = cut, quote in data and _count(memoryview(data)[:cut], quote) % 2
     while odd and earlier and cut - earlier < MIB // 16:
-        previous = text.rfind("\n", 0, earlier - 1) + 1
-        earlier, odd = previous, (odd + text.count(quote, previous, earlier)) % 2
+        previous = data.rfind(b"\n", 0, earlier - 1) + 1
+        earlier, odd = previous, (odd + data.count(quote, previous, earlier)) % 2
     return cut if odd else earlier
 
 
-def _count(text: str, character: str) -> int:
-    """Several times as fast as `str.count`."""
-    return int(np.count_nonzero(np.frombuffer(text.encode(), np.uint8) == ord(character)))
+def _count(data: memoryview, character: bytes) -> int:
+    """Several times as fast as `bytes.count`."""
+    return sum(int(np.count_nonzero(piece == ord(character))) for piece in _pieces(data))
 
 
-def _parse(sheet: Sheet, dialect: Dialect, text: str, line: int) -> Chunk:
-    return _parse_plain(sheet, dialect, text) or sheet.parse(dialect.rows(text, line, blank=True))
+def _pieces(data: memoryview, overlap: int = 0) -> Iterator[NDArray[np.uint8]]:
+    """Small enough for what is computed from them to stay in the cache."""
+    codes = np.frombuffer(data, np.uint8)
+    return (codes[start : start + _PIECE + overlap] for start in range(0, len(codes), _PIECE))
 
 
-def _parse_plain(sheet: Sheet, dialect: Dialect, text: str) -> Chunk | None:
+def _parse(sheet: Sheet, dialect: Dialect, block: _Block) -> Chunk:
+    return _parse_plain(sheet, dialect, block) or sheet.parse(dialect.rows(block.text, block.line, blank=True))
+
+
+def _parse_plain(sheet: Sheet, dialect: Dialect, block: _Block) -> Chunk | None:
     """What `Sheet.parse` would give, or None if the block has anything that needs its judgement."""
     layout, used = sheet.layout, sheet.gatherer.used
     marks = {column.mark or dialect.usual_mark for column in used}
     if len(marks) > 1 or sheet.has_subtotals or any(column.type == "vector" for column in used):
         return None
-    data, quoted = dialect.tidy(text).encode(), dialect.quote in text
+    data, quoted = memoryview(dialect.tidy(block.text).encode()) if dialect.is_untidy else block.data, block.quoted
     if quoted and _has_space_before_quote(data, dialect):
         return None
 
@@ -124,8 +147,10 @@ def _parse_plain(sheet: Sheet, dialect: Dialect, text: str) -> Chunk | None:
         names = [str(index) for index in range(layout.width)]
         return pyarrow.csv.read_csv(
             pa.py_buffer(data),
-            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
-            pyarrow.csv.ParseOptions(delimiter=dialect.separator, quote_char=dialect.quote if quoted else False),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=MIB, column_names=names),
+            pyarrow.csv.ParseOptions(
+                delimiter=dialect.separator, quote_char=dialect.quote if quoted else False, newlines_in_values=quoted
+            ),
             pyarrow.csv.ConvertOptions(
                 column_types={str(index): kind for index, kind in types.items()},
                 include_columns=list(map(str, types)),
@@ -144,15 +169,17 @@ def _parse_plain(sheet: Sheet, dialect: Dialect, text: str) -> Chunk | None:
     except pa.ArrowInvalid:
         return None
     numbers = np.column_stack([table[str(index)].to_numpy() for index in as_numbers])
-    if quoted and len(numbers) != _count(text, "\n"):
+    if quoted and len(numbers) != block.lines:
         return None
     if not np.isfinite(numbers).all() and (np.isinf(numbers).any() or np.isnan(numbers).all(axis=1).any()):
         return None
     return Chunk(numbers, [pyarrow.compute.ascii_ltrim(texts[str(index)].combine_chunks(), " ") for index in as_text])
 
 
-def _has_space_before_quote(data: bytes, dialect: Dialect) -> bool:
+def _has_space_before_quote(data: memoryview, dialect: Dialect) -> bool:
     """Arrow takes such a quote for part of the cell."""
-    codes = np.frombuffer(data, np.uint8)
-    before = np.flatnonzero(codes[2:] == ord(dialect.quote))
-    return bool(((codes[before] == ord(dialect.separator)) & (codes[before + 1] == ord(" "))).any())
+    for codes in _pieces(data, overlap=2):
+        before = np.flatnonzero(codes[2:] == ord(dialect.quote))
+        if ((codes[before] == ord(dialect.separator)) & (codes[before + 1] == ord(" "))).any():
+            return True
+    return False

@@ -29,6 +29,10 @@ class Dialect:
     def usual_mark(self) -> Mark:
         return "," if self.separator == ";" else "."
 
+    @property
+    def is_untidy(self) -> bool:
+        return self.separator in (_NO_SEPARATOR, " ")
+
     def tidy(self, text: str) -> str:
         """In whitespace-separated text, any run of spaces and tabs is one separator."""
         if self.separator == _NO_SEPARATOR:
