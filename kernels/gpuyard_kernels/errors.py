@@ -1,25 +1,38 @@
 """What the kernels raise."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class BadInputError(ValueError):
     """The data or a parameter does not fit the computation.
 
-    `row` and `column` count from 0 and are None where the cause has no such place. `problem` is the cause
-    without the place, for a caller that knows the place by a better name.
+    `row` and `column` count from 0 and are None where the cause has no such place. `array` is the one that they are
+    of. `problem` is the cause without the place, for a caller that knows the place by a better name.
     """
 
-    def __init__(self, problem: str, row: int | None = None, column: int | None = None) -> None:
-        super().__init__(problem, row, column)
+    def __init__(self, problem: str, row: int | None = None, column: int | None = None, array: str = "data") -> None:
+        super().__init__(problem, row, column, array)
         self.problem = problem
         self.row = row
         self.column = column
+        self.array = array
 
     def __str__(self) -> str:
+        where = "" if self.array == "data" else f" of the {self.array}"
         if self.row is not None and self.column is not None:
-            return f"the value at row {self.row}, column {self.column} {self.problem}"
+            return f"the value at row {self.row}, column {self.column}{where} {self.problem}"
         if self.column is not None:
-            return f"column {self.column} {self.problem}"
-        return self.problem
+            return f"column {self.column}{where} {self.problem}"
+        return self.problem if self.row is None else f"row {self.row}{where} {self.problem}"
+
+
+@contextmanager
+def blaming(array: str) -> Iterator[None]:
+    try:
+        yield
+    except BadInputError as error:
+        raise BadInputError(error.problem, error.row, error.column, array) from None
 
 
 class CudaError(RuntimeError):

@@ -23,6 +23,7 @@ _FOLIO = 2**21
 _MAX_WINDOW = 2**26
 # Windows and workspaces get this much of a limit, but at least a quarter and at most half of it.
 _WORKSPACE = 2**28
+STREAMED = "The data streamed from disk, to stay within the memory limit."
 
 
 class Budget:

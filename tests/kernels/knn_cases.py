@@ -158,7 +158,7 @@ class SearchCases:
         options = {"queries": queries, "metric": metric, "device": device}
         found = knn.search(mapped, 9, memory=points.nbytes // 2, on_note=notes.append, **options)
         assert_same_bits(found, assert_search(points, 9, **options))
-        assert any("72,000 bytes of memory" in note for note in notes)
+        assert any("streamed from disk" in note for note in notes)
 
     def test_progress_counts_up_to_the_queries_and_can_end_the_search(self, device):
         points, seen = blobs(300, 4), []

@@ -40,6 +40,19 @@ class WeightCases:
         assert np.abs(fit.centroids).max() < 50
         np.testing.assert_array_equal(fit.labels, squared_distances(points, fit.centroids).argmin(axis=1))
 
+    @pytest.mark.parametrize("standardize", [False, True])
+    def test_a_far_row_of_weight_zero_changes_neither_the_scale_nor_when_the_fit_stops(self, device, standardize):
+        points = np.random.default_rng(0).normal(size=(300, 3))
+        options = {"centroids": points[:5], "standardize": standardize, "device": device}
+        without = kmeans.fit(points, 5, **options)
+        masked = kmeans.fit(np.vstack([points, [[1e6, 0, 0]]]), 5, weights=np.arange(301) < 300, **options)
+        assert masked.iterations == without.iterations > 2
+        np.testing.assert_allclose(masked.centroids, without.centroids)
+
+    def test_an_inertia_that_overflows_is_refused(self, device):
+        with pytest.raises(BadInputError, match="inertia overflows"):
+            kmeans.fit(blobs(50, 3, dtype=np.float64) * 1e130, 2, weights=np.full(50, 1e130), device=device)
+
     def test_a_cluster_of_weightless_rows_is_reseeded_on_a_row_with_weight(self, device):
         points = np.array([[0.0], [1], [5], [100], [900]])
         fit = kmeans.fit(points, 2, centroids=[[0], [100]], weights=[1, 1, 1, 0, 0], device=device)

@@ -15,6 +15,7 @@ from gpuyard_kernels.settings import to_host_array
 
 # Rows of per-row state that the host works on at a time. It is fixed, so that the order of a sum is too.
 CHUNK_ROWS = 2**16
+NO_DIRECTION = "is all zeros, so it has no direction"
 
 
 def centroid_bytes(clusters: int, columns: int) -> int:
@@ -47,11 +48,11 @@ def check_finite(name: str, values: Any, shape: tuple[int, ...]) -> Doubles:
     return copy
 
 
-def check_directions(name: str, centroids: Doubles, scale: Doubles) -> Doubles:
+def check_directions(centroids: Doubles, scale: Doubles) -> Doubles:
     """Stretched to length 1, for cosine. One that has it already keeps its bits, and so its ties."""
     stretched = centroids.copy()
     if not (aimed := onto_sphere(stretched, scale)).all():
-        raise BadInputError(f"{name} need a direction for cosine, but number {aimed.argmin()} is all zeros")
+        raise BadInputError(NO_DIRECTION, int(aimed.argmin()), array="centroids")
     already = (np.abs(stretched - centroids) <= 1e-13 * np.abs(centroids)).all(axis=1)
     stretched[already] = centroids[already]
     return stretched
@@ -69,7 +70,7 @@ def check_weights(values: Any, rows: int, budget: Budget) -> tuple[Doubles, floa
         bad = np.flatnonzero(~((piece >= 0) & (piece <= MAX_MAGNITUDE)))
         if bad.size:
             row = chunk.start + int(bad[0])
-            raise BadInputError(f"weights must be from 0 to {MAX_MAGNITUDE:g}, but row {row} has {given[row]}", row)
+            raise BadInputError(f"is {given[row]}, and should be from 0 to {MAX_MAGNITUDE:g}", row, array="weights")
         largest = max(largest, float(piece.max()))
     unit = math.ldexp(1.0, math.frexp(largest)[1])
     weights = budget.zeros((rows,), np.float64)

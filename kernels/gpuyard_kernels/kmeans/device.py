@@ -55,6 +55,7 @@ class Frame:
     usable_rows: int  # those that are not skipped and have weight
     weights: Doubles | None = None  # 0, or from LEAST_WEIGHT to 1; a row of weight 0 is labelled but pulls nothing
     stretch: Doubles | None = None  # for cosine: what gives `row / scale` length 1; 0 for a skipped row
+    filled: int = 0  # how many values are NaN in rows that are not skipped
     spherical: bool = False  # whether each mean is stretched likewise; one of length 0 leaves its centroid in place
 
 

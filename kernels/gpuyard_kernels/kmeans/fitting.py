@@ -1,5 +1,6 @@
 """The door of a fit."""
 
+import math
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import numpy as np
 from gpuyard_kernels.arrays import Doubles
 from gpuyard_kernels.checks import check_choice, check_whole
 from gpuyard_kernels.cpu.jit import single_threaded_blas
-from gpuyard_kernels.errors import BadInputError
+from gpuyard_kernels.errors import BadInputError, blaming
 from gpuyard_kernels.kmeans import checkpoint, checks, survey
 from gpuyard_kernels.kmeans.device import Algorithm, Frame
 from gpuyard_kernels.kmeans.opening import open_table
@@ -84,7 +85,10 @@ def fit(
     rows, columns = points.shape
     if clusters > rows:
         raise BadInputError(f"{clusters:,} clusters is more than the {rows:,} rows of the data")
-    start = None if centroids is None else checks.check_finite("the starting centroids", centroids, (clusters, columns))
+    with blaming("centroids"):
+        start = (
+            None if centroids is None else checks.check_finite("the starting centroids", centroids, (clusters, columns))
+        )
     progress = checkpoint.Progress(seed)
     if resume is not None:
         progress = checkpoint.load(resume, (rows, columns), clusters, restarts)
@@ -94,10 +98,10 @@ def fit(
     weights, unit = (None, 1.0) if weights is None else checks.check_weights(weights, rows, budget)
 
     with open_table(points, settings, algorithm) as table:
-        frame = survey.survey(table, start if metric == "l2" else None, missing, standardize, budget)
+        frame = survey.survey(table, start if metric == "l2" else None, missing, standardize, budget, weights)
         if metric == "cosine":
             frame = survey.for_cosine(table, frame, missing, budget)
-            start = None if start is None else checks.check_directions("the starting centroids", start, frame.scale)
+            start = None if start is None else checks.check_directions(start, frame.scale)
         frame, mass = (frame, frame.usable_rows) if weights is None else survey.with_weights(frame, weights, budget)
         _check_enough_rows(frame, rows, clusters)
         checkpoint.check_reach(progress, frame)
@@ -106,19 +110,19 @@ def fit(
         )
         engine, totals, best = run.best_of(restarts if refine or start is None else 1, progress)
         found, labels = engine.results()
-    if budget.streamed:
-        settings.note(f"The data streamed from disk, to stay within {(memory or 0) / 2**20:,.0f} MiB of memory.")
     inertia = totals.squared_distance / frame.zoom / frame.zoom * unit
+    if not math.isfinite(inertia):
+        raise BadInputError("the inertia overflows, so the weights should all be scaled down", array="weights")
     summary = (inertia, totals.distance / mass / frame.zoom, best.iterations, best.converged)
-    return Fit(found, labels, *summary, frame.center, frame.scale, settings.notes)
+    return Fit(found, labels, *summary, frame.center, frame.scale, [*settings.notes, *survey.notes_on(frame, budget)])
 
 
 def _check_enough_rows(frame: Frame, rows: int, clusters: int) -> None:
     if clusters > frame.usable_rows:
-        need = "no missing value" + ", a direction" * frame.spherical + ", some weight" * (frame.weights is not None)
+        flaws = "a missing value" + " or only zeros" * frame.spherical + " or no weight" * (frame.weights is not None)
         raise BadInputError(
-            f"{clusters:,} clusters is more than the {frame.usable_rows:,} rows that have {need} "
-            f"({rows - frame.usable_rows:,} were skipped)"
+            f"{clusters:,} clusters is more than the rows that can be used: "
+            f"{rows - frame.usable_rows:,} of the {rows:,} have {flaws}"
         )
 
 

@@ -1,6 +1,6 @@
 """Labelling rows with the centroids of a fit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +27,7 @@ def predict(
     cards: Sequence[int] | None = None,
     memory: int | None = None,
     card_memory: int | None = None,
+    on_note: Callable[[str], object] = lambda _: None,
 ) -> Any:
     """Each row's nearest centroid as int32, or -1 for a skipped row. On the rows of the fit, these are its labels.
 
@@ -53,8 +54,11 @@ def predict(
         frame = survey.survey_for_model(table, centroids, center, scale, missing, budget)
         if metric == "cosine":
             frame = survey.for_cosine(table, frame, missing, budget)
-            centroids = checks.check_directions("the centroids", centroids, scale)
+            centroids = checks.check_directions(centroids, scale)
         engine = table.engine(frame, len(centroids))
         engine.start(centroids)
         engine.assign()
-        return engine.results()[1]
+        labels = engine.results()[1]
+    for note in (*settings.notes, *survey.notes_on(frame, budget)):
+        on_note(note)
+    return labels

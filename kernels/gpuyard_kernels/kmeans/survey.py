@@ -9,18 +9,25 @@ import numpy as np
 from gpuyard_kernels.arrays import Doubles, Flags, Longs
 from gpuyard_kernels.checks import MAX_MAGNITUDE
 from gpuyard_kernels.errors import BadInputError
-from gpuyard_kernels.kmeans.checks import CHUNK_ROWS
+from gpuyard_kernels.kmeans.checks import CHUNK_ROWS, NO_DIRECTION
 from gpuyard_kernels.kmeans.device import HAS_INFINITY, HAS_NAN, LEAST_LENGTH, Frame, Moments, Table
 from gpuyard_kernels.kmeans.picking import weighted_chunks
 from gpuyard_kernels.kmeans.rounding import TOP_EXPONENT
-from gpuyard_kernels.memory import Budget
+from gpuyard_kernels.memory import STREAMED, Budget
 
 Missing = Literal["skip", "mean", "fail"]
 _TYPICAL_ROWS, _FEWEST_TYPICAL_ROWS, _TYPICAL_VALUES = 255, 31, 2**17
 
 
-def survey(table: Table, start: Doubles | None, missing: Missing, standardize: bool, budget: Budget) -> Frame:
-    """The frame of a fit under L2, with no weights."""
+def survey(
+    table: Table,
+    start: Doubles | None,
+    missing: Missing,
+    standardize: bool,
+    budget: Budget,
+    weights: Doubles | None = None,
+) -> Frame:
+    """The frame of a fit under L2. It reaches rows of weight 0, but they have no say in its means and deviations."""
     origin, unit = _medians(table.take(_spaced_rows(table))), np.ones(table.columns)
     moments = table.moments(origin, unit, None)
     skipped = _find_skipped(table, moments, missing, budget)
@@ -32,21 +39,32 @@ def survey(table: Table, start: Doubles | None, missing: Missing, standardize: b
     if not rows:
         raise BadInputError(f"each of the {table.rows:,} rows has a missing value")
 
-    magnitude = _magnitude(moments)
+    magnitude, extremes, filled = _magnitude(moments), [moments.low, moments.high], _filled(moments, rows)
+    mute, heard = skipped, rows
+    if weights is not None:
+        mute, heard = _without_weight(skipped, weights, budget)
+        if 0 < heard < rows:
+            moments = table.moments(origin, unit, mute)
+            if not moments.present.all():
+                raise BadInputError("has no value in any row that has weight", column=int(moments.present.argmin()))
+        else:
+            mute, heard = skipped, rows
     # Sums of squares cancel about an origin outside the data, and underflow for a tiny column.
     inside = np.clip(origin, moments.low, moments.high)
     tiny = (magnitude > 0) & (magnitude < 1 / MAX_MAGNITUDE)
     if tiny.any() or (inside != origin).any():
         origin, unit = inside, np.where(tiny, 2.0**600, 1.0)
-        moments = table.moments(origin, unit, skipped)
+        moments = table.moments(origin, unit, mute)
 
     mean = moments.total / moments.present
     # A filled value sits at the mean: it counts as a row and adds no spread.
-    deviation = np.sqrt(np.maximum(moments.squares - moments.total * mean, 0) / rows) / unit
+    deviation = np.sqrt(np.maximum(moments.squares - moments.total * mean, 0) / heard) / unit
     scale = np.where(deviation > 1e-290, deviation, 1.0) if standardize else np.ones(table.columns)
-    zoom = _zoom(origin, scale, moments.low, moments.high, *([] if start is None else [start]))
+    zoom = _zoom(origin, scale, *extremes, *([] if start is None else [start]))
     variance = float(np.square(deviation * (zoom / scale)).mean())
-    return Frame(origin, zoom / scale, zoom, origin + mean / unit, scale, magnitude, variance, skipped, rows)
+    return Frame(
+        origin, zoom / scale, zoom, origin + mean / unit, scale, magnitude, variance, skipped, rows, filled=filled
+    )
 
 
 def survey_for_model(
@@ -60,7 +78,8 @@ def survey_for_model(
         moments = table.moments(origin, np.ones(table.columns), skipped)
     moments = moments._replace(low=np.minimum(moments.low, center), high=np.maximum(moments.high, center))
     magnitude, zoom = _magnitude(moments), _zoom(origin, scale, moments.low, moments.high, centroids)
-    return Frame(origin, zoom / scale, zoom, center, scale, magnitude, 0.0, skipped, table.rows)
+    filled = _filled(moments, table.rows) if skipped is None else 0
+    return Frame(origin, zoom / scale, zoom, center, scale, magnitude, 0.0, skipped, table.rows, filled=filled)
 
 
 def for_cosine(table: Table, frame: Frame, missing: Missing, budget: Budget) -> Frame:
@@ -71,7 +90,7 @@ def for_cosine(table: Table, frame: Frame, missing: Missing, budget: Budget) -> 
         zero = ~(stretch[chunk] >= LEAST_LENGTH)
         if missing == "fail" and zero.any():
             row = chunk.start + int(zero.argmax())
-            raise BadInputError(f"row {row} is all zeros, so it has no direction", row)
+            raise BadInputError(NO_DIRECTION, row)
         skipped[chunk] |= zero
         stretch[chunk] = np.where(skipped[chunk], 0, 1 / np.where(zero, 1, stretch[chunk]))
         rows += int(np.count_nonzero(stretch[chunk]))
@@ -101,6 +120,24 @@ def take_filled(table: Table, frame: Frame, rows: Longs, budget: Budget) -> Doub
     if frame.stretch is not None:
         values *= budget.take(frame.stretch, rows)[:, None]
     return values
+
+
+def notes_on(frame: Frame, budget: Budget) -> list[str]:
+    values = f"{frame.filled:,} missing values" if frame.filled > 1 else "1 missing value"
+    return [f"{values} filled in with the column's mean."] * bool(frame.filled) + [STREAMED] * budget.streamed
+
+
+def _filled(moments: Moments, rows: int) -> int:
+    return int((rows - moments.present).sum())
+
+
+def _without_weight(skipped: Flags | None, weights: Doubles, budget: Budget) -> tuple[Flags, int]:
+    """Marks the rows that are skipped or weigh nothing, and counts the others."""
+    mute, others = budget.zeros((len(weights),), np.uint8), len(weights)
+    for chunk in budget.windows(weights, mute, skipped, step=CHUNK_ROWS):
+        mute[chunk] = (weights[chunk] == 0) | (False if skipped is None else skipped[chunk])
+        others -= int(np.count_nonzero(mute[chunk]))
+    return mute, others
 
 
 def _spaced_rows(table: Table) -> Longs:

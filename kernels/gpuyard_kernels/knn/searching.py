@@ -14,6 +14,7 @@ from gpuyard_kernels.knn.cuda.engine import CardSearch
 from gpuyard_kernels.knn.cuda.plan import NARROW
 from gpuyard_kernels.knn.selftest import TENSOR_CORES
 from gpuyard_kernels.knn.task import Task
+from gpuyard_kernels.memory import STREAMED
 from gpuyard_kernels.settings import Device, Metric, Precision, check_settings, open_points
 
 MAX_NEIGHBORS = 1024
@@ -62,7 +63,7 @@ def search(
     task = Task(points, queries, same, neighbors, metric == "cosine", settings, on_progress, on_note)
     results = _search_on_cards(task) if settings.device == "gpu" else search_on_cpu(task)
     if settings.budget.streamed:
-        task.note(f"The search went a piece at a time, to stay within {memory:,} bytes of memory.")
+        task.note(STREAMED)
     return results
 
 

@@ -50,14 +50,14 @@ class Task:
     def refuse_value(self, to_host: Callable[[Any], Any] = np.asarray) -> NoReturn:
         """Name the first value that is infinite or too large, once a kernel has met one."""
         budget = self.settings.budget
-        for where, array in (("", self.points), ("of the queries ", self.queries)):
+        for name, array in (("data", self.points), ("queries", self.queries)):
             for rows in budget.windows(array, step=budget.window_rows(32 * self.columns)):
                 values = np.empty((rows.stop - rows.start, self.columns))
                 budget.copy(to_host(array[rows]), values)
                 row, column = divmod(int((np.abs(values) > MAX_MAGNITUDE).argmax()), self.columns)
                 if (size := abs(values[row, column])) > MAX_MAGNITUDE:
                     large = f"is of size {size:.3g}, and distances overflow beyond {MAX_MAGNITUDE:g}"
-                    raise BadInputError(where + ("is infinite" if size == np.inf else large), rows.start + row, column)
+                    raise BadInputError("is infinite" if size == np.inf else large, rows.start + row, column, name)
         raise BadInputError("the data changed during the search")
 
     def refuse_shortage(self, usable: int) -> NoReturn:
