@@ -137,7 +137,7 @@ def test_weights_that_do_not_fit_are_named(shared):
     with pytest.raises(RefusedError, match=r"299 rows of 1 number, and should have one weight for each row.*300"):
         shared.client.submit("kmeans", data=blobs(), weights=np.ones(299), clusters=3)
     job = shared.client.submit("kmeans", data=blobs(), weights=5 - np.arange(300), clusters=3).wait()
-    assert job.failure["message"] == "weights.npy, row 7: a weight should be 0 or more, not -1"
+    assert job.failure["message"] == "weights.npy, row 7 is -1, and should be from 0 to 1e+140"
 
 
 def test_report_draws_each_cluster_and_says_what_marks_it_out(shared):
@@ -161,3 +161,32 @@ def test_report_has_a_point_of_the_curve_for_each_iteration(shared):
     job = shared.client.submit("kmeans", data=points, centroids=points[:9], clusters=9).wait()
     (curve,) = re.findall(r'<polyline points="([^"]*)"', job.load("report.html"))
     assert len(curve.split()) == job.result["iterations"] > 2
+
+
+def test_report_has_dots_and_marks_for_a_cluster_that_a_sample_would_miss(shared):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(5, 1, (100_000, 2)), columns=["a", "b"]).assign(fraud=0.0)
+    frame.loc[70_000:70_004, "fraud"] = 5000
+    report = shared.client.submit("kmeans", data=frame, clusters=3).wait().load("report.html")
+    assert min(path.count("M") for path in re.findall(r'<path [^>]* d="([^"]*)"', report)) == 5
+    assert re.search(r"high <b>fraud</b>\s+<small>5,000 against 0.25<", report)
+
+
+def test_centroids_of_a_table_with_no_header_start_another_fit(shared, tmp_path):
+    np.savetxt(tmp_path / "t.csv", np.column_stack([np.arange(1, 301), blobs()]), ["%d", "%f", "%f"], ",")
+    first = shared.client.submit("kmeans", data=tmp_path / "t.csv", clusters=3).wait()
+    (start,) = first.download(tmp_path, "centroids.csv")
+    again = shared.client.submit("kmeans", data=tmp_path / "t.csv", centroids=start, clusters=3, restarts=2).wait()
+    assert np.array_equal(again.load("labels.npy"), first.load("labels.npy"))
+    assert any("in place of `init`" in note for note in again.notes)
+
+
+def test_fault_in_the_starting_centroids_names_their_file(shared):
+    job = shared.client.submit("kmeans", data=blobs(), centroids=[[1, 2], [0, 0]], clusters=2, metric="cosine").wait()
+    assert job.failure["message"] == "centroids.npy, row 2 is all zeros, so it has no direction"
+
+
+def test_values_that_were_filled_in_are_counted(shared):
+    points = blobs()
+    points[:7, 0] = np.nan
+    job = shared.client.submit("kmeans", data=points, clusters=3, missing="mean").wait()
+    assert "7 missing values filled in with the column's mean." in job.notes

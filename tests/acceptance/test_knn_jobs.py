@@ -1,4 +1,5 @@
 import io
+import re
 
 import numpy as np
 import pandas as pd
@@ -49,3 +50,22 @@ def test_search_that_cannot_be_made_is_refused_at_submit(shared, more, field, ca
 def test_fault_in_the_queries_names_their_file(shared):
     job = shared.client.submit("knn", data=POINTS, queries=[[1, 2, 3], [4, np.inf, 6]], neighbors=1).wait()
     assert job.failure["message"] == "queries.npy, row 2, column '2' is infinite"
+
+
+def test_report_lists_the_most_isolated_of_all_rows(shared):
+    points = np.random.default_rng(0).normal(size=(600_000, 2))
+    points[[1, 2, 3, 599_999]] *= 500
+    job = shared.client.submit("knn", data=points, neighbors=1).wait()
+    listed = list(map(int, re.findall(r"<tr><td>(\d+)", job.load("report.html"))))
+    assert listed == np.argsort(-job.load("distances.npy")[:, 0], kind="stable")[:10].tolist()
+
+
+def test_header_is_about_the_queries_too(shared, tmp_path):
+    np.savetxt(path := tmp_path / "t.csv", np.vstack([[0, 1, 2], POINTS]), "%g", ",")
+    job = shared.client.submit("knn", data=path, queries=path, neighbors=1, header=False).wait()
+    assert job.load("indices.npy")[:, 0].tolist() == list(range(201))
+
+
+def test_search_with_no_usable_row_fails(shared):
+    job = shared.client.submit("knn", data=POINTS * [1, np.nan, 1], neighbors=1).wait()
+    assert job.failure["message"] == "no row of data.npy has a neighbour, because of missing values"

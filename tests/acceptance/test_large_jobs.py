@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 
 from gpuyard_kernels import kmeans
@@ -40,6 +42,16 @@ def test_file_of_four_times_the_memory_limit_is_clustered_within_it(shared, tmp_
     assert any("streamed" in note for note in job.notes)
     job.delete()
     (tmp_path / "big.npy").unlink()
+
+
+@pytest.mark.parametrize(("kind", "params"), [("kmeans", {"clusters": 3}), ("knn", {"neighbors": 10})])
+def test_table_with_much_text_and_its_output_table_stay_within_the_limit(shared, tmp_path, kind, params):
+    rows, limit = 600_000, 320 * MIB
+    table = pa.table({"x": np.random.default_rng(0).random(rows), "text": pa.repeat("word " * 100, rows)})
+    pyarrow.parquet.write_table(table, tmp_path / "t.parquet")
+    job = shared.client.submit(kind, data=tmp_path / "t.parquet", resources={"memory": limit}, **params)
+    assert peak_memory(shared, job) <= limit
+    job.delete()
 
 
 @pytest.mark.parametrize(

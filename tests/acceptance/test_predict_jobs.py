@@ -1,5 +1,6 @@
 import io
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -62,3 +63,22 @@ def test_file_that_is_no_usable_model_is_refused_with_the_cause(shared, trained,
         spoil()
         with pytest.raises(RefusedError, match=cause):
             shared.client.submit("predict", model=path, data=FRAME)
+
+
+def test_columns_with_the_models_own_names_are_neither_permuted_nor_ignored(shared, trained):
+    model = f"{trained.id}/model.safetensors"
+    job = shared.client.submit("predict", model=model, data=FRAME, columns=["score", "income", "age"]).wait()
+    assert np.array_equal(job.load("predictions.npy"), trained.load("labels.npy"))
+    with pytest.raises(RefusedError, match="age cannot be ignored"):
+        shared.client.submit("predict", model=model, data=FRAME, ignore=["age"])
+
+
+def test_report_describes_the_new_rows_and_not_the_centroids(shared, trained):
+    new = FRAME.assign(income=FRAME.income * 10)
+    job = shared.client.submit("predict", model=f"{trained.id}/model.safetensors", data=new).wait()
+    means = new.income.groupby(job.load("predictions.npy")).mean()
+    pattern = r"(?s)<td>(\d+).*<b>income</b>\s+<small>(\S+)"
+    shown = [found.groups() for row in job.load("report.html").split("<tr>") if (found := re.search(pattern, row))]
+    assert shown
+    for cluster, mean in shown:
+        assert float(mean.replace(",", "")) == pytest.approx(means[int(cluster)], abs=1)

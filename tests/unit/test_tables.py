@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from gpuyard_core.data import delimited, describe, glance_at, read_matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
-from gpuyard_core.data.writing import with_columns, write_table
+from gpuyard_core.data.writing import write_table
 from gpuyard_core.errors import BadInputError
 
 VALUES = [[1200.5 + 37 * i, -0.25 * (i % 7) - 0.125] for i in range(60)]
@@ -225,9 +225,7 @@ def test_what_is_written_is_read_back_bit_for_bit(tmp_path_factory, width, rows,
 
 
 def test_cells_that_a_spreadsheet_would_run_stay_text(tmp_path):
-    write_table(
-        tmp_path / "t", with_columns(pa.table({"=name": ["=1+1", "@sum", "+x", "-2.5", "-"]}), {"=name": np.arange(5)})
-    )
+    write_table(tmp_path / "t", pa.table({"=name": ["=1+1", "@sum", "+x", "-2.5", "-"]}), {"=name": np.arange(5)})
     assert (tmp_path / "t").read_text().split() == ["'=name,'=name_2", "'=1+1,0", "'@sum,1", "'+x,2", "-2.5,3", "-,4"]
 
 

@@ -10,6 +10,7 @@ import psutil
 
 from gpuyard_core.failures import Failure, failure, recognise
 from gpuyard_core.job import Report
+from gpuyard_core.kinds.footprint import PROCESS
 from gpuyard_core.wording import format_bytes, format_seconds
 from gpuyard_worker.lease import CUT_OFF, Ending, HeldLease
 from gpuyard_worker.process.launcher import Launcher, Process
@@ -57,6 +58,8 @@ class Supervisor:
             lease.end(CUT_OFF)
         if exit_.over_limit:
             message = f"It used more than the {format_bytes(memory_limit or 0)} of memory that it asked for."
+            if isinstance(work, BuiltIn):
+                message += f" A built-in job needs up to {format_bytes(PROCESS)} before any data, however it streams."
             lease.end(Ending(failure("out_of_memory", message), final=True))
         return exit_
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from gpuyard_core.data.cells import NULLS, Mark, NotANumberError, as_cell, is_missing, to_number, vector
 from gpuyard_core.data.columns import Column, select
 from gpuyard_core.data.inference import typed_as
-from gpuyard_core.data.mapped import Growing
+from gpuyard_core.data.mapped import Growing, map_table
 from gpuyard_core.data.matrix import Matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError, NoRowsError
@@ -100,9 +100,7 @@ class Gatherer:
         if self._writer:
             self._writer.close()
             self._spill.flush()
-            # Unlike Python's, Arrow's mapping holds no descriptor open, and an input may have thousands of shards.
-            with pa.memory_map(f"/proc/self/fd/{self._spill.fileno()}") as mapped:
-                kept = pa.ipc.open_stream(mapped).read_all()
+            kept = map_table(self._spill)
         return Matrix(
             format_, self.values.array(), self.columns, self.used, named, kept, [*self.selection.notes, *notes]
         )

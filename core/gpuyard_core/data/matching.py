@@ -38,6 +38,20 @@ def options_like(source: Source, model: Matrix, options: TableOptions, kept: Seq
     return settled.model_copy(update={"columns": names, "keep": options.keep if kept is None else keep})
 
 
+def options_for(model: Matrix, options: TableOptions) -> TableOptions:
+    """A column that has the name of one of `model`'s stands for that one, wherever `columns` lists it."""
+    own = [fold(column.name) for column in model.used] if model.named else []
+    if options.columns is None:
+        if needed := [name for name in options.ignore if fold(name) in own]:
+            raise BadInputError(f"{listed(needed)} cannot be ignored, since the model needs it", "params.ignore")
+        return options
+    if len(options.columns) != len(own):
+        return options
+    given = {fold(name): name for name in options.columns}
+    others = (name for name in options.columns if fold(name) not in own)
+    return options.model_copy(update={"columns": [given.get(name) or next(others, name) for name in own]})
+
+
 def check_width(name: str, matrix: Matrix, model: Matrix) -> Matrix:
     if (width := matrix.values.shape[1]) != model.values.shape[1]:
         raise BadInputError(

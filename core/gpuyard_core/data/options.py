@@ -25,7 +25,7 @@ class TableOptions(Request):
     keep: Names | None = None
     """Columns to copy into the output table. By default, those left out."""
     header: bool | None = None
-    """Whether the table's first row names its columns. By default the file shows it."""
+    """Whether each table's first row names its columns. By default the file shows it."""
     decimal: Literal["auto", "point", "comma"] = "auto"
     """The decimal mark, for a file whose numbers could be read both ways."""
     sheet: str | None = None
@@ -35,4 +35,4 @@ class TableOptions(Request):
 
     def for_other_inputs(self) -> "TableOptions":
         """The rest describe the main input alone."""
-        return TableOptions(decimal=self.decimal)
+        return TableOptions(header=self.header, decimal=self.decimal)

@@ -17,7 +17,8 @@ from gpuyard_core.data.typed import to_numbers
 from gpuyard_core.errors import NoRowsError
 from gpuyard_core.units import MIB
 
-_SAMPLE_ROWS, _SAMPLE_VALUES, _BATCH_VALUES = 1000, 50_000, 2_000_000
+_SAMPLE_ROWS, _SAMPLE_VALUES, _GLANCED_VALUES = 1000, 50_000, 200_000
+_BATCH_BYTES = 8 * MIB
 
 
 def read_parquet(source: Source, options: TableOptions, glance: bool) -> Matrix:
@@ -43,11 +44,12 @@ def _read(source: Source, file: Any, options: TableOptions, glance: bool) -> Mat
         replace(c, type="number") if c.type == "empty" and numeric[c.index] and _has_values(file, c.name) else c
         for c in columns
     ]
-    glance = glance and rows * per_row > _BATCH_VALUES // 10
+    glance = glance and rows * per_row > _GLANCED_VALUES
+    batch_rows = max(1, min(1 << 16, _BATCH_BYTES * len(sample) // max(1, sample.nbytes)))
 
     def read(gatherer: Gatherer) -> Matrix:
         done = 0
-        for table in [sample] if glance else _batches(file, max(1, min(1 << 16, _BATCH_VALUES // per_row))):
+        for table in [sample] if glance else _batches(file, batch_rows):
             used, others = (
                 [table[c.index].combine_chunks() for c in chosen] for chosen in (gatherer.used, gatherer.others)
             )

@@ -9,7 +9,7 @@ import pyarrow as pa
 from gpuyard_core.data.columns import fold, select
 from gpuyard_core.data.formats import read_file
 from gpuyard_core.data.mapped import Growing
-from gpuyard_core.data.matching import check_width, options_like
+from gpuyard_core.data.matching import check_width, options_for, options_like
 from gpuyard_core.data.matrix import Matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
@@ -27,6 +27,7 @@ def read_matrix(
 ) -> Matrix:
     """The files' rows, in order. The first file settles the columns, unless they are to be `like` another input's."""
     if like:
+        options = options_for(like, options)
         if options.columns is None:
             found = _with_rows(iter(sources), [], lambda source: options_like(source, like, options, None))
             options = next((chosen for _, chosen in found), options)

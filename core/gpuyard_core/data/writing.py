@@ -1,39 +1,51 @@
 """Output tables."""
 
 import csv
-from collections.abc import Mapping, Sequence
-from itertools import count
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
+from numpy.typing import NDArray
 
 from gpuyard_core.data.cells import as_cell, is_number
+from gpuyard_core.data.mapped import page_out, windows
 
-_ROWS_AT_ONCE = 1 << 14
-
-
-def with_columns(table: Any, more: Mapping[str, Any]) -> Any:
-    """The table with more columns, under names that none of the others has."""
-    return pa.table([*table.columns, *more.values()], _distinct([*table.column_names, *more]))
+_CELLS_AT_ONCE = 1 << 16
 
 
-def write_table(path: Path, table: Any) -> None:
-    """As Parquet or CSV, by the path's ending."""
+def write_table(path: Path, table: Any, more: Mapping[str, NDArray[Any]] | None = None, header: bool = True) -> None:
+    """As Parquet or CSV, by the path's ending. `more` columns follow the table's, under names that it does not have."""
+    pieces = _pieces(table, more or {})
+    first = next(pieces)
     if path.suffix == ".parquet":
-        pyarrow.parquet.write_table(table, path)
+        with pyarrow.parquet.ParquetWriter(path, first.schema) as parquet:
+            for piece in chain([first], pieces):
+                parquet.write_table(piece)
         return
-    names = table.column_names
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(map(_defuse, names))
-        for batch in table.to_batches(_ROWS_AT_ONCE):
-            cells = [
-                c.to_pylist() if _is_numeric(c.type) else map(_defuse, map(as_cell, c.to_pylist()))
-                for c in batch.columns
-            ]
-            writer.writerows(zip(*cells, strict=True))
+        if header:
+            writer.writerow(map(_defuse, first.column_names))
+        for piece in chain([first], pieces):
+            for batch in piece.to_batches(max(1, _CELLS_AT_ONCE // piece.num_columns)):
+                cells = [
+                    c.to_pylist() if _is_numeric(c.type) else map(_defuse, map(as_cell, c.to_pylist()))
+                    for c in batch.columns
+                ]
+                writer.writerows(zip(*cells, strict=True))
+
+
+def _pieces(table: Any, more: Mapping[str, NDArray[Any]]) -> Iterator[Any]:
+    """Any column may lie in a file that is larger than memory."""
+    names = _distinct([*table.column_names, *more])
+    for rows in windows(*more.values(), beside=table.nbytes // max(1, len(table))) if more else [slice(None)]:
+        own = table[rows]
+        yield pa.table([*own.columns, *(np.array(column[rows]) for column in more.values())], names)
+        page_out(own)
 
 
 def _distinct(names: Sequence[str]) -> list[str]:

@@ -24,7 +24,7 @@ P = TypeVar("P", bound=Request)
 
 class Seeded(Request):
     seed: int = Field(default_factory=lambda: secrets.randbits(31), ge=0, lt=2**53)
-    """The same seed gives the same result on the same device. Drawn at submit if left out."""
+    """The same seed gives the same result on the same device and memory limit. Drawn at submit if left out."""
 
 
 class Input(BaseModel):

@@ -14,7 +14,7 @@ from gpuyard_core.units import KIB, MIB
 
 CUDA_CONTEXT = 512 * MIB
 # A job's process with its code loaded, and the buffers of its readers, threads and reports.
-_PROCESS = 288 * MIB
+PROCESS = 288 * MIB
 # Beside the least that a card needs, so that the chunks which stream through are worth a launch.
 _CHUNKS = 64 * MIB
 _READ_IN_PLACE = [np.dtype(name) for name in ("f2", "f4", "f8", "u1")]
@@ -54,8 +54,8 @@ def of_kmeans(data: Rows, clusters: int, weighted: bool, metric: str, precision:
     batch = min(n + 128, 2**21, 2**24 // card_groups) * (56 + 16 * card_groups)
     least = CUDA_CONTEXT + seeding + _CHUNKS
     return Estimate(
-        memory=_PROCESS + data.stored + data.converted + besides,
-        least_memory=_PROCESS + k * (256 * d + 2560),
+        memory=PROCESS + data.stored + data.converted + besides,
+        least_memory=PROCESS + k * (256 * d + 2560),
         gpu_memory=least + rows + batch + m * (p + 80 + 20 * card_groups),
         least_gpu_memory=least,
         disk=2 * data.stored + 16 * n + 40 * k * d,
@@ -67,8 +67,8 @@ def of_prediction(data: Rows, clusters: int, metric: str) -> Estimate:
     x = 1 + 9 * (metric == "cosine")
     least = CUDA_CONTEXT + _on_card(k, d) + 128 * (16 * d + _packed(d) + 180) + _CHUNKS
     return Estimate(
-        memory=_PROCESS + data.stored + data.converted + n * (12 + x) + k * (64 * d + 256),
-        least_memory=_PROCESS + k * (128 * d + 1280),
+        memory=PROCESS + data.stored + data.converted + n * (12 + x) + k * (64 * d + 256),
+        least_memory=PROCESS + k * (128 * d + 1280),
         gpu_memory=least + (n + 128) * (data.itemsize * d + _packed(d) + x + 24) + 72 * min(n + 128, 2**21),
         least_gpu_memory=least,
         disk=2 * data.stored + 16 * n,
@@ -87,8 +87,8 @@ def of_knn(data: Rows, queries: Rows | None, neighbors: int) -> Estimate:
     chunk = (c + 128) * (2 * depth + 3 * s * d + 28) + min(b * (c + 128) / 8, 2**27)
     least = CUDA_CONTEXT + 6 * KIB * d + _CHUNKS
     return Estimate(
-        memory=_PROCESS + stored + converted + tree + 16 * q * k,
-        least_memory=_PROCESS,
+        memory=PROCESS + stored + converted + tree + 16 * q * k,
+        least_memory=PROCESS,
         gpu_memory=least + batch + chunk + (q > b) * 1.05 * n * (2 * depth + s * d + 32),
         least_gpu_memory=least,
         disk=2 * stored + q * (16 * k + 320),

@@ -12,7 +12,7 @@ from gpuyard_core.models import KmeansModel
 
 
 class PredictParams(TableOptions, Seeded):
-    """Parameters of the predict kind. `columns` names those that stand for the model's, in its order."""
+    """Parameters of the predict kind. `columns` names those that stand for the model's: by name, else in order."""
 
 
 def _examine(params: PredictParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:

@@ -1,7 +1,7 @@
 """What a report shows of labelled rows: the clusters' sizes, what marks each out, and a picture."""
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,18 +10,11 @@ from gpuyard_core.data.mapped import sample_rows, take_rows, windows
 from gpuyard_core.data.matrix import Matrix
 from gpuyard_core.wording import counted
 from gpuyard_worker.kinds import plots
+from gpuyard_worker.kinds.marks import marks_of
 
-_MOST_CLUSTERS, _MOST_MARKS = 50, 3
+_MOST_CLUSTERS, _FEWEST_DOTS = 50, 5
 _MOST_POINTS, _FEWEST_POINTS, _SAMPLE_CELLS = 3000, 300, 1 << 20
-# In the column's standard deviations. A cluster that is nearer to the mean than this is ordinary there.
-_LEAST_MARK = 0.5
 WIDTH, HEIGHT = 900, 520
-
-
-class Mark(NamedTuple):
-    column: str
-    value: float
-    usual: float
 
 
 class Clusters:
@@ -45,9 +38,9 @@ class Clusters:
     def view(self) -> dict[str, Any]:
         """For clusters.html."""
         largest = np.argsort(-self.sizes, kind="stable")[:_MOST_CLUSTERS]
-        points, labels = self._sample()
+        points, labels = self._sample(largest)
         named = self.data.named and len(self.data.used) == points.shape[1] and len(points) > 0
-        marks = self._marks(points, labels, largest) if named else [[]] * len(largest)
+        marks = marks_of(self.data, self._labels, largest, np.median(points, axis=0)) if named else [[]] * len(largest)
         return {
             "clusters": list(zip(largest.tolist(), self.sizes[largest].tolist(), marks, strict=True)),
             "named": named,
@@ -55,26 +48,25 @@ class Clusters:
             "picture": self._picture(points, labels, largest) if len(points) else None,
         }
 
-    def _sample(self) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _sample(self, shown: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         count = min(_MOST_POINTS, max(_FEWEST_POINTS, _SAMPLE_CELLS // self.data.values.shape[1]))
         rows = sample_rows(len(self._labels), count)
+        drawn = np.bincount(take_rows(self._labels, rows) + 1, minlength=len(self.sizes) + 1)[1:]
+        missed = shown[drawn[shown] < np.minimum(self.sizes[shown], _FEWEST_DOTS)]
+        rows = np.union1d(rows, self._first_rows(missed)) if len(missed) else rows
         labels = take_rows(self._labels, rows)
         points = take_rows(self.data.values, rows[labels >= 0]).astype(np.float64)
         known = ~np.isnan(points)
         means = np.sum(points, axis=0, where=known) / np.maximum(known.sum(axis=0), 1)
         return np.where(known, points, means), labels[labels >= 0]
 
-    def _marks(self, points: NDArray[Any], labels: NDArray[Any], shown: NDArray[Any]) -> list[list[Mark]]:
-        names, usual, deviation = self.data.names, points.mean(axis=0), points.std(axis=0)
-        found = []
-        for cluster in shown:
-            own = points[labels == cluster]
-            # A centroid under cosine is a direction, and says nothing in the columns' units.
-            typical = (own.mean(axis=0) if len(own) else usual) if self._by_direction else self._centroids[cluster]
-            distance = np.abs(typical - usual) / np.where(deviation > 1e-12 * np.abs(usual), deviation, np.inf)
-            best = np.argsort(-distance, kind="stable")[:_MOST_MARKS]
-            found.append([Mark(names[at], typical[at], usual[at]) for at in best if distance[at] >= _LEAST_MARK])
-        return found
+    def _first_rows(self, clusters: NDArray[Any]) -> list[int]:
+        found: dict[int, list[int]] = {cluster: [] for cluster in clusters}
+        for rows in windows(self._labels):
+            for cluster, own in found.items():
+                if wanted := _FEWEST_DOTS - len(own):
+                    own += (rows.start + np.flatnonzero(self._labels[rows] == cluster)[:wanted]).tolist()
+        return [row for own in found.values() for row in own]
 
     def _picture(self, points: NDArray[Any], labels: NDArray[Any], shown: NDArray[Any]) -> dict[str, Any]:
         shown, points = shown[self.sizes[shown] > 0], points / self._scale

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import psutil
 import pyarrow as pa
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
@@ -19,7 +18,7 @@ from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.job import Progress
 from gpuyard_core.kinds.base import files_of
-from gpuyard_core.kinds.footprint import CUDA_CONTEXT
+from gpuyard_core.kinds.footprint import CUDA_CONTEXT, PROCESS
 from gpuyard_core.units import MIB
 from gpuyard_core.wording import counted
 from gpuyard_kernels import errors
@@ -28,8 +27,6 @@ from gpuyard_worker.process.messages import BuiltIn, Event
 State = Mapping[str, NDArray[Any]]
 # A checkpoint is saved this often, unless that would upload more than so many bytes a second.
 _CHECKPOINT_SECONDS, _CHECKPOINT_RATE = 2, 4 * MIB
-# For code that is yet to be paged in, and for writing the outputs.
-_HEADROOM = 48 * MIB
 
 
 @dataclass
@@ -59,7 +56,8 @@ class Context:
         """The arguments that tell a kernel where to run, and what it may use on top of what this process holds."""
         pa.default_memory_pool().release_unused()
         limit, share = self.task.memory, self.task.gpu_share
-        host = {"threads": self.cpus, "memory": max(limit - psutil.Process().memory_info().rss - _HEADROOM, limit // 4)}
+        # Not measured, since the size of a fit's sample follows from it, and a seed must repeat.
+        host = {"threads": self.cpus, "memory": max(limit - PROCESS, limit // 4)}
         if not self.gpus:
             return {**host, "device": "cpu"}
         return {**host, "device": "gpu", "cards": range(self.gpus), "card_memory": share and share - CUDA_CONTEXT}
@@ -70,12 +68,10 @@ class Context:
         try:
             yield
         except errors.BadInputError as error:
-            name = next((name for name in self.task.inputs if error.problem.startswith(f"of the {name} ")), "data")
-            file, problem = self.files(name), error.problem.removeprefix(f"of the {name} ")
+            file = self.files(error.array if error.array in self.task.inputs else "data")
             row = "" if error.row is None else f", row {error.row + 1}"
-            if error.column is None:
-                raise BadInputError(f"{file}{row}: {problem}") from None
-            raise BadInputError(f"{file}{row}, column '{columns[error.column]}' {problem}") from None
+            column = "" if error.column is None else f", column '{columns[error.column]}'"
+            raise BadInputError(f"{file}{row + column or ':'} {error.problem}") from None
 
     def save_array(self, name: str, array: NDArray[Any]) -> None:
         with (self.task.outputs / name).open("wb") as file:

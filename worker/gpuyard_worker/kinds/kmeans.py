@@ -7,10 +7,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gpuyard_core.data import warm_readers
-from gpuyard_core.data.mapped import windows
 from gpuyard_core.data.matrix import Matrix
 from gpuyard_core.data.options import TableOptions
-from gpuyard_core.data.writing import with_columns, write_table
+from gpuyard_core.data.writing import write_table
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.kinds.kmeans import KmeansParams, start_fault, weights_fault
 from gpuyard_core.models import KmeansModel, TrainingTable
@@ -53,6 +52,8 @@ def run(context: Context) -> dict[str, Any]:
     print(f"{'Converged' if fit.converged else 'Stopped'} after {counted(fit.iterations, 'iteration')}.")
     found = clusters.Clusters(data, fit.labels, fit.centroids, fit.scale, params.metric)
     context.notes += [*fit.notes, *found.notes(), *_remarks(found, fit, params)]
+    if start is not None and (params.init != "kmeans++" or (params.restarts > 1 and not params.refine)):
+        context.notes.append("The fit started from the given centroids, in place of `init` and its `restarts`")
     result = {
         "inertia": fit.inertia,
         "mean_distance": fit.mean_distance,
@@ -85,9 +86,6 @@ def _read_weights(context: Context, data: Matrix, params: KmeansParams) -> NDArr
     values, file = context.read("weights", params.for_other_inputs()).values, context.files("weights")
     if fault := weights_fault(file, values.shape, len(data.values)):
         raise BadInputError(fault)
-    for rows in windows(values):
-        if len(odd := rows.start + np.flatnonzero(~np.isfinite(values[rows]) | (values[rows] < 0))):
-            raise BadInputError(f"{file}, row {odd[0] + 1}: a weight should be 0 or more, not {values[odd[0], 0]}")
     return values[:, 0]
 
 
@@ -95,7 +93,7 @@ def _remarks(found: clusters.Clusters, fit: kmeans.Fit, params: KmeansParams) ->
     remarks = []
     if empty := int((found.sizes == 0).sum()):
         remarks.append(f"{counted(empty, 'cluster')} left empty: the data may have fewer distinct rows than clusters")
-    if not params.standardize and (dominance := found.data.dominance()):
+    if params.metric == "l2" and not params.standardize and (dominance := found.data.dominance()):
         remarks.append(f"{dominance}; `standardize` gives every column equal weight")
     if not fit.converged:
         remarks.append(f"Stopped at max_iter ({params.max_iter}) before converging")
@@ -111,6 +109,6 @@ def _write(context: Context, data: Matrix, fit: kmeans.Fit, params: KmeansParams
     )
     model.write(outputs / "model.safetensors", {"centroids": fit.centroids, "center": fit.center, "scale": fit.scale})
     if data.kept is not None:
-        write_table(outputs / "centroids.csv", pa.table(list(fit.centroids.T), data.names))
+        write_table(outputs / "centroids.csv", pa.table(list(fit.centroids.T), data.names), header=data.named)
         labels = outputs / ("labels.parquet" if data.format == "Parquet" else "labels.csv")
-        write_table(labels, with_columns(data.kept, {"cluster": fit.labels}))
+        write_table(labels, data.kept, {"cluster": fit.labels})

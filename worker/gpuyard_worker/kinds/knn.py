@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuyard_core.data.mapped import sample_rows, take_rows, windows
-from gpuyard_core.data.writing import with_columns, write_table
+from gpuyard_core.data.writing import write_table
+from gpuyard_core.errors import BadInputError
 from gpuyard_core.kinds.knn import TABLE_NEIGHBORS, KnnParams
 from gpuyard_core.wording import counted
 from gpuyard_kernels import knn
@@ -35,8 +36,12 @@ def run(context: Context) -> dict[str, Any]:
         )
     if lacking := sum(int((indices[rows, -1] < 0).sum()) for rows in windows(indices)):
         cause = "missing values" + " or rows of zeros" * (params.metric == "cosine")
+        if lacking == len(indices):
+            raise BadInputError(
+                f"no row of {context.files('queries' if has_queries else 'data')} has a neighbour, because of {cause}"
+            )
         context.notes.append(f"{counted(lacking, 'row')} with index -1 for a neighbour, because of {cause}")
-    context.notes += filter(None, [data.dominance()])
+    context.notes += filter(None, [data.dominance() if params.metric == "l2" else None])
     context.save_array("indices.npy", indices)
     context.save_array("distances.npy", distances)
     if queries.kept is not None:
@@ -45,10 +50,10 @@ def run(context: Context) -> dict[str, Any]:
             for rank in range(min(params.neighbors, TABLE_NEIGHBORS))
             for name, values in (("neighbor", indices), ("distance", distances))
         }
-        write_table(context.task.outputs / "neighbors.csv", with_columns(queries.kept, columns))
+        write_table(context.task.outputs / "neighbors.csv", queries.kept, columns)
     figures = {
         "queries": len(indices),
-        "rows": len(data.values),
+        "rows_searched": len(data.values),
         "columns": len(data.names),
         "neighbors": params.neighbors,
     }
@@ -57,12 +62,19 @@ def run(context: Context) -> dict[str, Any]:
 
 
 def _view(distances: NDArray[Any]) -> dict[str, Any]:
-    rows = sample_rows(len(distances), _REPORTED_ROWS)
-    nearest = take_rows(distances[:, 0], rows)
-    rows, nearest = rows[np.isfinite(nearest)], nearest[np.isfinite(nearest)]
-    farthest = np.argsort(-nearest, kind="stable")[:_LONELIEST]
+    nearest = distances[:, 0]
+    sample = take_rows(nearest, sample_rows(len(nearest), _REPORTED_ROWS))
+    sample = sample[np.isfinite(sample)]
+    loneliest: list[tuple[int, float]] = []
+    for rows in windows(nearest):
+        run = nearest[rows]
+        bar = loneliest[-1][1] if len(loneliest) == _LONELIEST else -1
+        beyond = np.flatnonzero(run > bar)
+        farthest = beyond[np.argsort(-run[beyond], kind="stable")[:_LONELIEST]]
+        loneliest += zip((rows.start + farthest).tolist(), run[farthest].tolist(), strict=True)
+        loneliest = sorted(loneliest, key=lambda found: -found[1])[:_LONELIEST]
     return {
-        "histogram": plots.histogram(nearest) if len(nearest) else None,
-        "loneliest": list(zip(rows[farthest].tolist(), nearest[farthest].tolist(), strict=True)),
+        "histogram": plots.histogram(sample) if len(sample) else None,
+        "loneliest": loneliest,
         "sampled": _REPORTED_ROWS if len(distances) > _REPORTED_ROWS else None,
     }

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpuyard_core.data.writing import with_columns, write_table
+from gpuyard_core.data.writing import write_table
 from gpuyard_core.kinds.predict import PredictParams
 from gpuyard_core.models import KmeansModel, read_tensors
 from gpuyard_kernels import kmeans
@@ -24,12 +24,13 @@ def run(context: Context) -> dict[str, Any]:
             scale=tensors["scale"],
             metric=model.metric,
             missing=model.missing,
+            on_note=context.notes.append,
             **context.hardware(),
         )
     found = clusters.Clusters(data, labels, tensors["centroids"], tensors["scale"], model.metric)
     context.notes += found.notes()
     context.save_array("predictions.npy", labels)
     if data.kept is not None:
-        write_table(context.task.outputs / "predictions.csv", with_columns(data.kept, {"prediction": labels}))
+        write_table(context.task.outputs / "predictions.csv", data.kept, {"prediction": labels})
     report.write(context, {"clusters": model.clusters, "rows": len(labels)}, **found.view())
     return {"rows": len(labels)}

@@ -11,7 +11,7 @@ from gpuyard_worker.kinds.context import Context
 def _figure(value: float) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 _ENVIRONMENT = Environment(
