@@ -167,7 +167,9 @@ def test_report_has_dots_and_marks_for_a_cluster_that_a_sample_would_miss(shared
     frame = pd.DataFrame(np.random.default_rng(0).normal(5, 1, (100_000, 2)), columns=["a", "b"]).assign(fraud=0.0)
     frame.loc[70_000:70_004, "fraud"] = 5000
     report = shared.client.submit("kmeans", data=frame, clusters=3).wait().load("report.html")
-    assert min(path.count("M") for path in re.findall(r'<path [^>]* d="([^"]*)"', report)) == 5
+    paths = re.findall(r'<path [^>]* d="([^"]*)"', report)
+    assert min(path.count("M") for path in paths) == 5
+    assert len(set(re.findall(r"M(\d+)", max(paths, key=len)))) > 50, "the rest is squeezed into a line"
     assert re.search(r"high <b>fraud</b>\s+<small>5,000 against 0.25<", report)
 
 

@@ -14,6 +14,8 @@ from gpuyard_worker.kinds.marks import marks_of
 
 _MOST_CLUSTERS, _FEWEST_DOTS = 50, 5
 _MOST_POINTS, _FEWEST_POINTS, _SAMPLE_CELLS = 3000, 300, 1 << 20
+# Of the mean size. A smaller cluster is often a few far-off rows, which would squeeze all the rest into a dot.
+_TINY = 0.02
 WIDTH, HEIGHT = 900, 520
 
 
@@ -73,8 +75,9 @@ class Clusters:
         if self._by_direction:
             points /= np.abs(points).max(axis=1, keepdims=True).clip(min=1e-300)
             points /= np.linalg.norm(points, axis=1, keepdims=True).clip(min=1)
-        flat, centres, share = plots.project(points, self._centroids[shown] / self._scale)
-        flat, centres = plots.fit_into(WIDTH, HEIGHT, flat, centres)
+        bulk = self.sizes[labels] >= _TINY * self.sizes.mean()
+        *on_plane, share = plots.project(points[bulk], points, self._centroids[shown] / self._scale)
+        _, flat, centres = plots.fit_into(WIDTH, HEIGHT, on_plane[0][bulk], *on_plane)
         dots: dict[int, list[str]] = {}
         for label, (x, y) in zip(labels.tolist(), flat.tolist(), strict=True):
             dots.setdefault(label, []).append(f"M{x:.0f} {y:.0f}h.1")
@@ -84,5 +87,6 @@ class Clusters:
             "centres": list(zip(shown.tolist(), centres.tolist(), strict=True)),
             "points": len(points),
             "share": share,
+            "has_tiny": not bulk.all(),
             "axes": [f"column {name}" for name in self.data.names] if points.shape[1] <= 2 else None,
         }

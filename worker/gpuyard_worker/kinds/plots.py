@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _MOST_POINTS, _BINS, _POWER_STEPS = 400, 40, 12
+_EDGE = 10
 
 
 def curve(moves: Sequence[int]) -> dict[str, Any]:
@@ -30,22 +31,27 @@ def histogram(values: NDArray[Any]) -> dict[str, Any]:
     return {"heights": (counts / counts.max()).tolist(), "most": int(counts.max()), "top": top}
 
 
-def project(points: NDArray[np.float64], others: NDArray[np.float64]) -> tuple[NDArray[Any], NDArray[Any], float]:
-    """Both, on the plane in which `points` vary most, and the share of their variance that lies in it."""
+def project(
+    points: NDArray[np.float64], dots: NDArray[np.float64], centres: NDArray[np.float64]
+) -> tuple[NDArray[Any], NDArray[Any], float]:
+    """`dots` and `centres` on the plane in which `points` vary most, and the share of that variance that lies in it."""
     mean = points.mean(axis=0)
     unit = np.abs(points - mean).max() or 1
-    points, others = (points - mean) / unit, (others - mean) / unit
+    points, dots, centres = ((each - mean) / unit for each in (points, dots, centres))
     axes = np.eye(points.shape[1], 2)
     if points.shape[1] > 2:
         axes = np.random.default_rng(0).normal(size=axes.shape)
         for _ in range(_POWER_STEPS):
             axes = np.linalg.qr(points.T @ (points @ axes))[0]
-    flat = points @ axes
-    return flat, others @ axes, float(np.square(flat).sum() / (np.square(points).sum() or 1))
+    return dots @ axes, centres @ axes, float(np.square(points @ axes).sum() / (np.square(points).sum() or 1))
 
 
 def fit_into(width: float, height: float, *sets: NDArray[Any]) -> list[NDArray[Any]]:
-    """Scales both axes alike, so that distances are true to the eye. The first set decides; y points down."""
+    """Scales both axes alike, so that distances are true to the eye. The first set decides; y points down.
+
+    What would fall outside stands at the edge.
+    """
     low, high = sets[0].min(axis=0), sets[0].max(axis=0)
     zoom = 0.92 / (max((high - low) / [width, height]) or 1)
-    return [(each - (low + high) / 2) * [zoom, -zoom] + [width / 2, height / 2] for each in sets]
+    placed = ((each - (low + high) / 2) * [zoom, -zoom] + [width / 2, height / 2] for each in sets)
+    return [each.clip(_EDGE, [width - _EDGE, height - _EDGE]) for each in placed]
