@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench constraints
+.PHONY: install demo test test-acceptance test-rest lint bench constraints
 
 install: .venv/installed
 	@scripts/get-redis .venv
@@ -15,8 +15,16 @@ install: .venv/installed
 demo: install
 	$(BIN)/python examples/demo.py
 
+# The acceptance tests mostly wait for processes, so the rest run beside them.
 test: install
-	$(BIN)/pytest
+	@echo "Each half prints when it has ended."
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-acceptance test-rest
+
+test-acceptance:
+	$(BIN)/pytest tests/acceptance
+
+test-rest:
+	$(BIN)/pytest --ignore tests/acceptance
 
 lint: .venv/installed
 	$(BIN)/ruff check
