@@ -43,7 +43,7 @@ def main() -> None:
     print(
         f"\nClustered {len(images):,} handwritten digits on the {job.data['attempts'][-1]['device'].upper()}:", end=" "
     )
-    print(f"inertia {job.result['inertia']:,.0f} after {job.result['iterations']} iterations.\n")
+    print(f"inertia {job.result['inertia']:,.0f}.\n")
     print("cluster  images  commonest digit")
     for cluster in range(10):
         counts = np.bincount(digits[labels == cluster])
