@@ -89,6 +89,7 @@ def measure(title: str, library: Library, tasks: list[Task], ours: Result | None
     ours = ours or result
     print(
         f"    {title:14}{result.seconds:9.2f} s{result.seconds / ours.seconds:7.1f}x{result.iterations:6.0f} iterations"
+        f"{1e3 * result.seconds / result.iterations:8.1f} ms each"
         f"   inertia{result.inertia:11,.0f}{result.inertia / ours.inertia - 1:+8.2%}",
         flush=True,
     )
