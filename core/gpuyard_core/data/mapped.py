@@ -23,8 +23,10 @@ def windows(*arrays: NDArray[Any], beside: int = 0) -> Iterator[slice]:
 
     The caller holds `beside` more bytes for each row of a run.
     """
-    step = max(1, _WINDOW_BYTES // max(1, beside + sum(map(_row_bytes, arrays))))
-    mappings = [mapping for array in arrays if (mapping := _mapping(array))]
+    # Columns of one array share its pages.
+    distinct = {id(array if array.base is None else array.base): array for array in arrays}.values()
+    step = max(1, _WINDOW_BYTES // max(1, beside + sum(map(_row_bytes, distinct))))
+    mappings = [mapping for array in distinct if (mapping := _mapping(array))]
     for start in range(0, len(arrays[0]), step):
         yield slice(start, start + step)
         for mapping in mappings:
