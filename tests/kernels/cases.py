@@ -198,7 +198,9 @@ class FitCases:
     def test_too_few_rows_without_nan_are_refused(self, device):
         points = blobs(10, 2)
         points[3:, 0] = np.nan
-        with pytest.raises(BadInputError, match=r"4 clusters is more than .* 7 of the 10 have a missing value"):
+        with pytest.raises(
+            BadInputError, match="4 clusters is more than the rows that can be used: 7 of the 10 have a missing value"
+        ):
             kmeans.fit(points, 4, device=device)
 
 

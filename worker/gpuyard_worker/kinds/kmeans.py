@@ -51,9 +51,7 @@ def run(context: Context) -> dict[str, Any]:
         )
     print(f"{'Converged' if fit.converged else 'Stopped'} after {counted(fit.iterations, 'iteration')}.")
     found = clusters.Clusters(data, fit.labels, fit.centroids, fit.scale, params.metric)
-    context.notes += [*fit.notes, *found.notes(), *_remarks(found, fit, params)]
-    if start is not None and (params.init != "kmeans++" or (params.restarts > 1 and not params.refine)):
-        context.notes.append("The fit started from the given centroids, in place of `init` and its `restarts`")
+    context.notes += [*fit.notes, *found.notes(), *_remarks(found, fit, params, start is not None)]
     result = {
         "inertia": fit.inertia,
         "mean_distance": fit.mean_distance,
@@ -89,7 +87,7 @@ def _read_weights(context: Context, data: Matrix, params: KmeansParams) -> NDArr
     return values[:, 0]
 
 
-def _remarks(found: clusters.Clusters, fit: kmeans.Fit, params: KmeansParams) -> list[str]:
+def _remarks(found: clusters.Clusters, fit: kmeans.Fit, params: KmeansParams, has_start: bool) -> list[str]:
     remarks = []
     if empty := int((found.sizes == 0).sum()):
         remarks.append(f"{counted(empty, 'cluster')} left empty: the data may have fewer distinct rows than clusters")
@@ -97,6 +95,8 @@ def _remarks(found: clusters.Clusters, fit: kmeans.Fit, params: KmeansParams) ->
         remarks.append(f"{dominance}; `standardize` gives every column equal weight")
     if not fit.converged:
         remarks.append(f"Stopped at max_iter ({params.max_iter}) before converging")
+    if has_start and (params.init != "kmeans++" or (params.restarts > 1 and not params.refine)):
+        remarks.append("The fit started from the given centroids, in place of `init` and its `restarts`")
     return remarks
 
 

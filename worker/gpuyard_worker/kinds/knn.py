@@ -11,6 +11,7 @@ from gpuyard_core.errors import BadInputError
 from gpuyard_core.kinds.knn import TABLE_NEIGHBORS, KnnParams
 from gpuyard_core.wording import counted
 from gpuyard_kernels import knn
+from gpuyard_kernels.kmeans.picking import largest
 from gpuyard_worker.kinds import plots, report
 from gpuyard_worker.kinds.context import Context
 
@@ -65,16 +66,11 @@ def _view(distances: NDArray[Any]) -> dict[str, Any]:
     nearest = distances[:, 0]
     sample = take_rows(nearest, sample_rows(len(nearest), _REPORTED_ROWS))
     sample = sample[np.isfinite(sample)]
-    loneliest: list[tuple[int, float]] = []
-    for rows in windows(nearest):
-        run = nearest[rows]
-        bar = loneliest[-1][1] if len(loneliest) == _LONELIEST else -1
-        beyond = np.flatnonzero(run > bar)
-        farthest = beyond[np.argsort(-run[beyond], kind="stable")[:_LONELIEST]]
-        loneliest += zip((rows.start + farthest).tolist(), run[farthest].tolist(), strict=True)
-        loneliest = sorted(loneliest, key=lambda found: -found[1])[:_LONELIEST]
+    # `largest` passes over scores of 0, which is right for NaN and not for a distance of 0.
+    scores = ((rows, np.nan_to_num(np.nextafter(nearest[rows], np.inf))) for rows in windows(nearest))
+    loneliest = largest(scores, _LONELIEST)
     return {
         "histogram": plots.histogram(sample) if len(sample) else None,
-        "loneliest": loneliest,
+        "loneliest": list(zip(loneliest.tolist(), nearest[loneliest].tolist(), strict=True)),
         "sampled": _REPORTED_ROWS if len(distances) > _REPORTED_ROWS else None,
     }
