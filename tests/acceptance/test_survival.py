@@ -6,6 +6,7 @@ import pickle
 import re
 import signal
 import time
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -118,11 +119,20 @@ def test_cancel_ends_the_process_and_frees_the_worker(yard):
 
 
 def test_worker_outlives_its_keeper_and_its_fork_server(yard):
+    def is_fork_server(child):
+        with suppress(psutil.NoSuchProcess):
+            return "gpuyard_worker.process.forkserver" in child.cmdline()
+
     worker = yard.add_worker("tough")
     job = slow_job(yard.client)
     process = yard.freeze_job("tough")
     kill([*psutil.Process(worker.pid).children(), process.parent()])
     eventually(lambda: is_gone(process))
+    # The next fork server takes longer than a lease to start.
+    (server,) = eventually(lambda: [c for c in psutil.Process(worker.pid).children() if is_fork_server(c)])
+    server.suspend()
+    time.sleep(yard.lease)
+    server.resume()
     assert story(job.wait(120)) == [(["tough"], "crashed"), (["tough"], None)]
 
 

@@ -41,7 +41,7 @@ class Supervisor:
         self.shipper.tail = b""
         too_long = failure("timeout", f"It was still running after its timeout of {format_seconds(timeout or 0)}.")
         timer = threading.Timer(timeout or 0, lease.end, [Ending(too_long)])
-        with closing(self._launcher.launch(task, self._folder / "task.json", lease.deadline)) as process:
+        with closing(self._launcher.launch(task, self._folder / "task.json", lambda: lease.deadline)) as process:
             self._process = process
             lease.on_change = lambda: process.steer(
                 lease.deadline, self._grace * lease.ending.grace if lease.ending else None

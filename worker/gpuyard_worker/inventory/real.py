@@ -36,7 +36,7 @@ class RealHardware:
         output, events = bytearray(), list[Event]()
         with (
             tempfile.TemporaryDirectory() as folder,
-            closing(self._launcher.launch(task, Path(folder, "task"), now() + SELF_TEST_SECONDS)) as process,
+            closing(self._launcher.launch(task, Path(folder, "task"), lambda: now() + SELF_TEST_SECONDS)) as process,
         ):
             exit_ = process.wait(output.extend, events.append)
         # The process reports once the card has answered, and again at its end.

@@ -96,13 +96,13 @@ class Launcher:
         if not self._control.recv(16):
             raise GpuyardError("The process that runs jobs did not start. Its message is above.")
 
-    def launch(self, task: Task, path: Path, deadline: float) -> Process:
+    def launch(self, task: Task, path: Path, deadline: Callable[[], float]) -> Process:
+        """`deadline` is asked at the last moment, since starting another fork server can outlast a lease."""
         path.touch(0o600)
         path.write_text(task.model_dump_json(), encoding="utf-8")
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         (output, output_end), (events, events_end) = os.pipe(), os.pipe()
         process = Process(ours, output, events)
-        process.steer(deadline)
         try:
             with self._launching:
                 if self._server.poll() is not None:
@@ -110,6 +110,7 @@ class Launcher:
                     self._control.close()
                     self._start()
                     self.await_warm()
+                process.steer(deadline())
                 socket.send_fds(self._control, [bytes(path)], [theirs.fileno(), output_end, events_end])
         except BaseException:
             process.close()

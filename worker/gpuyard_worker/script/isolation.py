@@ -50,7 +50,9 @@ class Isolation:
                 return f"it cannot give a folder to another user ({error.strerror})"
             argv = [sys.executable, "-I", "-S", "-c", "import os, sys; os.listdir(sys.argv[1])", name]
             work = Command(argv=argv, env={"PATH": ""}, folder=place, sandbox=self.sandbox(uid, [place]))
-            with closing(launcher.launch(Task(work=work, gpus=[], cpus=1), place / "task", now() + 60)) as process:
+            with closing(
+                launcher.launch(Task(work=work, gpus=[], cpus=1), place / "task", lambda: now() + 60)
+            ) as process:
                 exit_ = process.wait(output.extend, lambda _: None)
         said = output.decode(errors="replace").strip().rpartition("\n")[2]
         return f"another user could not run its Python ({said})" if exit_.status else None
