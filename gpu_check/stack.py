@@ -15,9 +15,9 @@ from typing import Any
 from gpu_check.report import Status
 from gpu_check.stage import CheckError, Stage, require
 from gpuyard import Client, Job
+from gpuyard_core.formatting import format_bytes
 from gpuyard_core.kinds import ON_TORCH
 from gpuyard_core.units import MIB
-from gpuyard_core.wording import format_bytes
 from gpuyard_worker.inventory.nvml import Nvml
 
 # Less than any CUDA context takes.

@@ -10,12 +10,12 @@ import time
 
 import redis
 
-from gpuyard_api.first_tokens import ensure_tokens
+from gpuyard_api.auth.first_tokens import ensure_tokens
 from gpuyard_api.migrations import upgrade_store
 from gpuyard_api.server import Server
 from gpuyard_core.errors import GpuyardError, StorageUnavailableError
+from gpuyard_core.formatting import format_seconds
 from gpuyard_core.settings import ServerSettings
-from gpuyard_core.wording import format_seconds
 
 log = logging.getLogger("gpuyard.server")
 _REDIS_PATIENCE = 60

@@ -11,11 +11,12 @@ import gevent
 from flask import Flask, Response, request
 from werkzeug.http import parse_date
 
-from gpuyard_api import openapi, problems
+from gpuyard_api.auth.authenticator import Authenticator
+from gpuyard_api.background.deletion_costs import DeletionCosts
+from gpuyard_api.background.dispatcher import Dispatcher
 from gpuyard_api.dashboard import site
-from gpuyard_api.deletion_costs import DeletionCosts
-from gpuyard_api.dispatcher import Dispatcher
-from gpuyard_api.gate import Gate
+from gpuyard_api.http import openapi, problems
+from gpuyard_api.http.request_bodies import UploadingRequest
 from gpuyard_api.routes import (
     backups,
     contents,
@@ -32,7 +33,6 @@ from gpuyard_api.routes import (
     tokens,
 )
 from gpuyard_api.server import Server
-from gpuyard_api.uploads import UploadingRequest
 from gpuyard_core.settings import ServerSettings
 
 _GROUPS = [
@@ -42,11 +42,11 @@ _GROUPS = [
 ]
 
 
-def create_app(server: Server, gate: Gate) -> Flask:
+def create_app(server: Server, authenticator: Authenticator) -> Flask:
     app = Flask("gpuyard", static_folder=None)
     app.request_class = UploadingRequest
     app.config["MAX_CONTENT_LENGTH"] = server.settings.max_upload
-    app.extensions.update(gpuyard=server, gate=gate)
+    app.extensions.update(gpuyard=server, authenticator=authenticator)
     problems.register(app)
     for group in _GROUPS:
         app.register_blueprint(group.blueprint)
@@ -68,14 +68,14 @@ def serve() -> Flask:
     own.handlers, own.propagate = [], True
     # Else every client that fails its TLS handshake would leave a traceback.
     gevent.get_hub().NOT_ERROR += (ssl.SSLError, ConnectionError)
-    gate = Gate(server)
-    loops = [server.changes.listen, gate.watch, Dispatcher(server).run]
+    authenticator = Authenticator(server)
+    loops = [server.changes.listen, authenticator.watch, Dispatcher(server).run]
     loops.append(partial(server.reclaimer.run, server.settings.retention))
     if server.settings.service_account:
         loops.append(DeletionCosts(server.store, server.settings.service_account).run)
     for loop in loops:
         threading.Thread(target=loop, daemon=True).start()
-    return create_app(server, gate)
+    return create_app(server, authenticator)
 
 
 def _ignore_impossible_dates() -> None:

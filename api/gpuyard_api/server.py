@@ -7,9 +7,9 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from flask import current_app
 
 from gpuyard_api.changes import Changes
-from gpuyard_api.reclaimer import Reclaimer
 from gpuyard_api.storage.files import Files
 from gpuyard_api.storage.health import StorageHealth
+from gpuyard_api.storage.reclaimer import Reclaimer
 from gpuyard_core.job import new_id
 from gpuyard_core.settings import ServerSettings
 from gpuyard_core.store import Store

@@ -15,7 +15,7 @@ from gpuyard.inputs import is_folder
 from gpuyard.job import Job
 from gpuyard.parts import OnData
 from gpuyard.replies import OwnerUsage, State
-from gpuyard.retrying import patiently
+from gpuyard.retrying import with_retries
 from gpuyard.sweep import Sweep
 
 T = TypeVar("T")
@@ -57,12 +57,12 @@ class Client:
         meter: Meter = lambda *_: nullcontext(lambda _: None),
     ) -> None:
         # httpx takes as long to load as all the rest, and `gpuyard --help` has no use for it.
-        from gpuyard.carrier import Carrier
+        from gpuyard.file_transfer import FileTransfer
         from gpuyard.http import Http
 
         self.patience, self.meter = patience, meter
         self.http = Http(find_server(url, token, fingerprint))
-        self.carrier = Carrier(self.http)
+        self.file_transfer = FileTransfer(self.http)
 
     def __enter__(self) -> Self:
         return self
@@ -72,10 +72,12 @@ class Client:
 
     def request(self, method: str, path: str, **options: Any) -> Any:
         """Any call that is safe to repeat. Returns its JSON."""
-        return self.patiently(lambda: self.http.call(method, path, **options))
+        return self.with_retries(lambda: self.http.call(method, path, **options))
 
-    def patiently(self, call: Callable[[], T]) -> T:
-        return patiently(call, lambda: self.patience if self.http.has_answered else min(self.patience, _FIRST_PATIENCE))
+    def with_retries(self, call: Callable[[], T]) -> T:
+        return with_retries(
+            call, lambda: self.patience if self.http.has_answered else min(self.patience, _FIRST_PATIENCE)
+        )
 
     def delete(self, path: str) -> None:
         """A try whose reply was lost may have done it, so only the first must find something there."""
@@ -87,7 +89,7 @@ class Client:
             self.http.call("DELETE", path)
 
         try:
-            self.patiently(delete)
+            self.with_retries(delete)
         except RefusedError as error:
             if error.status != 404 or tries == 1:
                 raise
@@ -208,7 +210,7 @@ class Client:
     def events(self, after: str = "0") -> Iterator[dict[str, Any]]:
         """The caller's jobs' changes of state, for ever. Each has the `cursor` to resume from."""
         while True:
-            page = patiently(partial(self.http.call, "GET", "/v1/events", params={"after": after, "wait": 30}), 60)
+            page = with_retries(partial(self.http.call, "GET", "/v1/events", params={"after": after, "wait": 30}), 60)
             yield from page["items"]
             after = page["next_cursor"]
 
@@ -216,7 +218,7 @@ class Client:
         """The new token's record, with its secret under "token"."""
         make = partial(self.http.call, "POST", "/v1/tokens", json={"name": name, "role": role, "owner": owner})
         # It is repeated only where the server has said that it did nothing: a secret is shown once.
-        return dict(patiently(make, self.patience, lambda error: error.code == "too_many_requests"))
+        return dict(with_retries(make, self.patience, lambda error: error.code == "too_many_requests"))
 
     def tokens(self) -> list[dict[str, Any]]:
         return list(self.request("GET", "/v1/tokens")["items"])

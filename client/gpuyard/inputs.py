@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from gpuyard.errors import UsageError
+from gpuyard_core.formatting import listed, natural_order
 from gpuyard_core.trees import as_text
-from gpuyard_core.wording import listed, natural_order
 
 _REFERENCE = re.compile(r"file-[0-9a-z]{12}|tree-[0-9a-f]{64}(:.*)?|[0-9a-hjkmnp-tv-z]{12}/.*")
 # Below this the server is not asked whether a file should go to its bucket.

@@ -15,7 +15,7 @@ from typing import Any, Literal, cast
 from gpuyard import notebook
 from gpuyard.errors import GpuyardError, JobFailedError, UsageError
 from gpuyard.replies import Failure, FileItem, Progress, State, Why
-from gpuyard.retrying import is_passing, patiently
+from gpuyard.retrying import is_passing, with_retries
 from gpuyard.watched import LONGEST_POLL, PATIENCE, Watched
 
 
@@ -148,7 +148,7 @@ class Job(Watched):
             opened_at = None
             try:
                 with ExitStack() as stack:
-                    response, opened_at = patiently(partial(connect, stack), PATIENCE), time.monotonic()
+                    response, opened_at = with_retries(partial(connect, stack), PATIENCE), time.monotonic()
                     for data in response.iter_bytes():
                         offset, stuck_since = offset + len(data), None
                         yield decoder.decode(data)

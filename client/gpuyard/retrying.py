@@ -18,7 +18,7 @@ def is_passing(error: GpuyardError) -> bool:
     return error.retry_after is not None or (isinstance(error, UnreachableError) and error.code != UntrustedError.code)
 
 
-def patiently(
+def with_retries(
     call: Callable[[], T], seconds: float | Callable[[], float], passes: Callable[[GpuyardError], bool] = is_passing
 ) -> T:
     """Repeats a call that is safe to repeat, no sooner than the server asks, until it has failed for `seconds`."""

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.inputs import LARGE, Upload, expand, is_folder, is_glob, is_reference, open_input
+from gpuyard_core.formatting import natural_order
 from gpuyard_core.trees import as_text
-from gpuyard_core.wording import natural_order
 
 if TYPE_CHECKING:
     from gpuyard.client import Client
@@ -132,8 +132,8 @@ def upload(client: "Client", name: str, value: Any, attached: bool) -> str:
         filename, file = value if isinstance(value, Upload) else open_input(name, value, files)
         query = {"name": Path(filename).name, "attached": attached}
         with client.meter(Path(filename).name, os.fstat(file.fileno()).st_size) as on_data:
-            send = client.carrier.uploader("/v1/uploads", "/v1/files", query, file, once, on_data)
-            return str(client.patiently(send)["id"])
+            send = client.file_transfer.uploader("/v1/uploads", "/v1/files", query, file, once, on_data)
+            return str(client.with_retries(send)["id"])
 
 
 def _discard(client: "Client", file_id: str) -> None:

@@ -65,7 +65,7 @@ class Sweep(Watched):
             with self._client.http.stream("GET", f"{self._path}/elbow.svg") as response:
                 return response.read().decode()
 
-        return self._client.patiently(fetch)
+        return self._client.with_retries(fetch)
 
     def download(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Saves sweep.json, any elbow.svg, and each job's outputs in a folder that is named for its values."""

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from gpuyard.words import assignments, figure
-from gpuyard_core.wording import counted
+from gpuyard_core.formatting import counted
 
 if TYPE_CHECKING:
     from gpuyard.job import Job

@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, Self
 
-from gpuyard.retrying import patiently
+from gpuyard.retrying import with_retries
 
 if TYPE_CHECKING:
     from gpuyard.client import Client
@@ -37,7 +37,7 @@ class Watched(ABC):
     def refresh(self, wait: float = 0) -> Self:
         """Reads it again: once it has ended, or after `wait` seconds."""
         query = {**self._query, "wait": f"{wait:.3f}"}
-        self.data = patiently(lambda: self._client.http.call("GET", self._path, params=query), PATIENCE)
+        self.data = with_retries(lambda: self._client.http.call("GET", self._path, params=query), PATIENCE)
         return self
 
     def wait(self, timeout: float | None = None) -> Self:

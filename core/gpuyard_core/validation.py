@@ -7,8 +7,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, fie
 from pydantic_core import ErrorDetails
 
 from gpuyard_core.errors import MOST_FIELDS, InvalidError
+from gpuyard_core.formatting import suggest
 from gpuyard_core.units import NAME_PATTERN, TEXT_PATTERN
-from gpuyard_core.wording import suggest
 
 _PATTERNS = {
     NAME_PATTERN: "should start with a letter or digit, and hold only those and . _ @ -",

@@ -8,7 +8,7 @@ from benchmarks import kmeans_gpu, knn_gpu
 from benchmarks.targets import Targets
 from gpu_check.report import Status
 from gpu_check.stage import CheckError, Stage
-from gpuyard_core.wording import format_bytes
+from gpuyard_core.formatting import format_bytes
 
 
 def conclude(targets: Targets) -> None:

@@ -121,7 +121,7 @@ def test_cancel_ends_the_process_and_frees_the_worker(yard):
 def test_worker_outlives_its_keeper_and_its_fork_server(yard):
     def is_fork_server(child):
         with suppress(psutil.NoSuchProcess):
-            return "gpuyard_worker.process.forkserver" in child.cmdline()
+            return "gpuyard_worker.processes.forkserver" in child.cmdline()
 
     worker = yard.add_worker("tough")
     job = slow_job(yard.client)

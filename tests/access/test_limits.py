@@ -8,7 +8,7 @@ import pytest
 from werkzeug.exceptions import TooManyRequests
 
 from gpuyard import Client
-from gpuyard_api.limits import Rate
+from gpuyard_api.auth.rate_limits import Rate
 from tests.access.asking import PARKED, as_manifest, reply_on, running_lease, send, send_content, send_tree
 from tests.yard import eventually, story
 

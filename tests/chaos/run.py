@@ -16,7 +16,7 @@ from random import Random
 import psutil
 
 from gpuyard import RefusedError
-from gpuyard.retrying import patiently
+from gpuyard.retrying import with_retries
 from tests.chaos import machine
 from tests.chaos.clients import EVIDENCE, PROGRAM, Clients
 from tests.chaos.faults import NoVictimError, draw
@@ -59,7 +59,7 @@ class Run:
         eventually(lambda: stack.has_online(len(stack.workers)), START_SECONDS)
         self._await(lambda: {each["job"] for each in clients.accepted} | set(clients.states) <= clients.ended)
         self._await(lambda: not any(self._left().values()))
-        jobs = patiently(lambda: [job.data for job in stack.admin.jobs()], _STUCK_SECONDS)
+        jobs = with_retries(lambda: [job.data for job in stack.admin.jobs()], _STUCK_SECONDS)
         history = {
             "faults": self._faults,
             "accepted": clients.accepted,
@@ -118,7 +118,7 @@ class Run:
                 for path, item in listed.items()
             }
 
-        return patiently(fetch, _STUCK_SECONDS)
+        return with_retries(fetch, _STUCK_SECONDS)
 
     def _delete_all(self, jobs):
         stack = self._stack

@@ -122,7 +122,7 @@ def test_chart_runs_the_tag_that_was_last_pushed_which_follows_the_commit_and_an
         return tags.pop().rpartition(":")[2]
 
     seen = [push()]
-    for name in ("worker/gpuyard_worker/node.py", "worker/gpuyard_worker/new.py"):
+    for name in ("worker/gpuyard_worker/node/lifecycle.py", "worker/gpuyard_worker/new.py"):
         (clone.folder / name).write_text("CHANGED = True\n")
         seen.append(push())
     clone.commit()

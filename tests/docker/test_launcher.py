@@ -7,7 +7,7 @@ import tempfile
 import pytest
 
 from gpuyard import Client, RefusedError
-from gpuyard_worker.script.pulled import PulledImages
+from gpuyard_worker.runtimes.pulled import PulledImages
 from tests.docker.engine import engine
 from tests.docker.registry import Registry
 from tests.yard import Yard, await_line, eventually, family_of, kill, story

@@ -3,7 +3,7 @@
 import pytest
 
 from gpuyard import RefusedError
-from gpuyard_worker.script.images import unmet_requirement
+from gpuyard_worker.runtimes.images import unmet_requirement
 from tests.yard import Yard, story
 from tests.yard.engine import Engine
 from tests.yard.nvidia import Host

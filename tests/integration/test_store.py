@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpuyard_core.job import Point, Progress, Report
-from gpuyard_core.placement.retries import Sequel
+from gpuyard_core.placement.retries import RetryDecision
 from gpuyard_core.store.connection import UnfitStoreError
 from gpuyard_core.store.leases import StaleLeaseError
 from tests.integration.driving import (
@@ -74,7 +74,7 @@ def test_attempt_commits_only_when_every_rank_has(store):
 def test_first_failure_fences_the_other_ranks_even_once_the_job_runs_again(store):
     submit(store)
     survivor, failing = start(store, ranks=2)
-    store.leases.finish(failing, Report(), Sequel(CRASH, retry=True))
+    store.leases.finish(failing, Report(), RetryDecision(CRASH, retry=True))
     (fresh,) = start(store)
     assert not store.leases.renew(survivor).current
     with pytest.raises(StaleLeaseError):
@@ -126,7 +126,7 @@ def test_lost_message_and_hand_back_are_not_counted(store):
     submit(store, max_attempts=1)
     expire(store, *assign(store))
     (lease,) = start(store)
-    store.leases.finish(lease, Report(), Sequel(CRASH, retry=True, counts=False))
+    store.leases.finish(lease, Report(), RetryDecision(CRASH, retry=True, counts=False))
     assert job_of(store, lease).state == "queued"
 
 

@@ -20,7 +20,7 @@ from gpuyard_core.kinds.cnn import CnnParams
 from gpuyard_kernels.nets.hardware import Hardware
 from gpuyard_worker.kinds import learning
 from gpuyard_worker.kinds.context import Context
-from gpuyard_worker.process.messages import BuiltIn
+from gpuyard_worker.processes.messages import BuiltIn
 from tests.unit.test_examples import as_zip, png
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (200, 64)).astype(np.uint8)

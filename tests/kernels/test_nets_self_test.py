@@ -13,7 +13,7 @@ from gpuyard_kernels.nets import selftest
 from gpuyard_kernels.nets.hardware import Hardware
 from gpuyard_kernels.nets.optimizers import Optimizer
 from gpuyard_worker.inventory.real import RealHardware, _Run
-from gpuyard_worker.process.messages import Event, Exit
+from gpuyard_worker.processes.messages import Event, Exit
 
 
 def self_test_at(share_of_rate, monkeypatch):

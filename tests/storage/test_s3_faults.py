@@ -9,7 +9,7 @@ from itertools import islice
 import httpx
 import pytest
 
-from gpuyard import Client, UnreachableError, carrier
+from gpuyard import Client, UnreachableError, file_transfer
 from gpuyard.doctor import examine
 from tests.storage.proxy import CUT, EXPIRED, SLOW_DOWN, Proxy
 from tests.yard import Yard, await_line, eventually, family_of, kill, story
@@ -86,7 +86,7 @@ def test_upload_keeps_its_parts_through_an_outage_and_a_failed_completion(yard, 
 
     proxy.fault = from_the_last_part_on
     with large.open("rb") as file:
-        upload = yard.client.carrier.uploader("/v1/uploads", "/v1/files", {}, file)
+        upload = yard.client.file_transfer.uploader("/v1/uploads", "/v1/files", {}, file)
         with pytest.raises(UnreachableError, match="cannot use S3"):
             upload()
         proxy.fault = lambda call: DOWN if call.method == "POST" else None
@@ -103,7 +103,7 @@ def test_upload_starts_over_if_its_parts_are_of_no_more_use(yard, proxy, tmp_pat
     (path := tmp_path / "data").write_bytes(os.urandom(9 * MIB))
     proxy.fault = lambda call: DOWN if call.method == "POST" and "uploadId" in call.query else None
     with path.open("rb") as file:
-        upload = yard.client.carrier.uploader("/v1/uploads", "/v1/files", {}, file)
+        upload = yard.client.file_transfer.uploader("/v1/uploads", "/v1/files", {}, file)
         with pytest.raises(UnreachableError):
             upload()
         if meanwhile == "the file changes":
@@ -124,13 +124,15 @@ def test_only_its_own_sender_has_an_upload_signed_again(yard):
 def test_download_goes_on_from_where_it_was_cut_and_in_the_end_through_the_server(
     yard, proxy, large, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(carrier, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(file_transfer, "_FIRST_PAUSE", 0.001)
     url, data = f"/v1/files/{yard.client.upload(large)}/content", large.read_bytes()
     for then, through_server in (([SLOW_DOWN, EXPIRED], False), ([SLOW_DOWN] * 99, True)):
         proxy.mend()
         faults, moved = [CUT, *then], []
         proxy.fault = lambda call, faults=faults: faults.pop(0) if faults and call.signed_at else None
-        yard.client.carrier.download(url, tmp_path / "copy", hashlib.sha256(data).hexdigest(), on_data=moved.append)
+        yard.client.file_transfer.download(
+            url, tmp_path / "copy", hashlib.sha256(data).hexdigest(), on_data=moved.append
+        )
         assert ((tmp_path / "copy").read_bytes() == data, sum(moved)) == (True, len(data))
         assert {call.range for call in proxy.calls if call.signed_at} == {None, f"bytes={len(data) // 2}-"}
         # The server reads one byte before it answers.
@@ -139,7 +141,7 @@ def test_download_goes_on_from_where_it_was_cut_and_in_the_end_through_the_serve
 
 
 def test_upload_goes_through_the_server_if_the_bucket_refuses_every_url(yard, proxy, large, monkeypatch):
-    monkeypatch.setattr(carrier, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(file_transfer, "_FIRST_PAUSE", 0.001)
     proxy.fault = lambda call: (403, "AccessDenied") if call.signed_at else None
     file = yard.client.upload(large)
     proxy.mend()

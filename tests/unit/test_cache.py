@@ -1,4 +1,4 @@
-from gpuyard_worker.cache import InputCache, Stamp
+from gpuyard_worker.files.cache import InputCache, Stamp
 
 
 def test_cache_fetches_once_evicts_the_oldest_and_distrusts_a_changed_entry(tmp_path):

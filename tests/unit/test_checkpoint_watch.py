@@ -7,7 +7,7 @@ import pytest
 
 from gpuyard.trees.scanning import Item
 from gpuyard_worker.checkpoints.watch import Look, Watch
-from gpuyard_worker.process.writers import Writing
+from gpuyard_worker.processes.writers import Writing
 
 LARGE = 10**6
 

@@ -4,7 +4,7 @@ import signal
 import subprocess
 
 from gpuyard_core.job import LeaseId
-from gpuyard_worker.folder import Folder
+from gpuyard_worker.files.worker_folder import Folder
 
 
 def test_new_boot_ends_what_its_earlier_jobs_left_running_and_no_other_workers(tmp_path):

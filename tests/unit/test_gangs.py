@@ -15,7 +15,7 @@ from gpuyard_core.placement.fleet import Booking, Fleet
 from gpuyard_core.placement.match import settle_device
 from gpuyard_core.placement.plan import Queued, plan
 from gpuyard_core.placement.pools import Pool, with_stand_ins
-from gpuyard_core.placement.retries import sequel
+from gpuyard_core.placement.retries import decide_retry
 from gpuyard_core.placement.why import refusal
 from gpuyard_core.spec import Spec
 from gpuyard_core.torchrun import aborted_on_its_way_out
@@ -125,7 +125,7 @@ def test_retry_leaves_out_the_worker_that_was_out_of_reach_and_not_the_one_that_
     workers, needs = [worker("bad", "T4", cpus=64), *fleet(2)], script(nodes=2)
     assert "bad" in places(workers, ("job", "a", needs, 1))[0]
     booking = Booking(job="job", owner="a", worker="w0", cpus=1)
-    needs = sequel(failure("network", ""), needs, workers[1], booking, [], workers, ["bad", "bad", "w0"]).needs
+    needs = decide_retry(failure("network", ""), needs, workers[1], booking, [], workers, ["bad", "bad", "w0"]).needs
     assert places(workers, ("job", "a", needs, 1)) == [("job", "w1", "w0")]
 
 

@@ -4,8 +4,8 @@ from fractions import Fraction
 import psutil
 import pytest
 
-from gpuyard_worker import host
-from gpuyard_worker.host import SharedHost, host_cpus, host_memory
+from gpuyard_worker.inventory import host
+from gpuyard_worker.inventory.host import SharedHost, host_cpus, host_memory
 
 GIB = 2**30
 V1 = "4:cpu,cpuacct:/pod/own\n3:memory:/pod/own\n0::/pod/own\n"

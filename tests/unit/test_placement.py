@@ -12,7 +12,7 @@ from gpuyard_core.placement.fleet import Booking, Card, Fleet, Worker
 from gpuyard_core.placement.match import Fit, match, settle_device
 from gpuyard_core.placement.needs import Needs
 from gpuyard_core.placement.plan import Queued, plan
-from gpuyard_core.placement.retries import after_overrun, sequel
+from gpuyard_core.placement.retries import after_overrun, decide_retry
 from gpuyard_core.placement.why import explain, refusal
 from gpuyard_worker.inventory.monitor import Monitor
 from gpuyard_worker.inventory.readings import CardReading, visible
@@ -190,7 +190,7 @@ def test_mig_instance_serves_only_jobs_on_one_card():
 def test_failure_sends_the_job_to_a_worker_that_may_do_better(code, moved_to):
     workers = [worker("first", "T4"), worker("same", "T4"), worker("large", "T4", memory=256 * GIB)]
     booking = Booking(job="j", owner="a", worker="first", cpus=1)
-    after = sequel(failure(code, "It failed."), script(device="cpu"), workers[0], booking, [], workers)
+    after = decide_retry(failure(code, "It failed."), script(device="cpu"), workers[0], booking, [], workers)
     assert places(workers, ("j", "a", after.needs, 1)) == [("j", moved_to)]
 
 
@@ -231,7 +231,7 @@ def test_job_that_ran_out_beside_another_program_waits_for_an_idle_card_of_that_
     crowded, idle = worker("crowded", "A100"), worker("idle", "A100")
     crowded.gpus[0].used_by_others = 19 * GIB
     booking = Booking(job="j", owner="o", worker="crowded", gpus=["crowded-0"], cpus=1)
-    after = sequel(failure("gpu_out_of_memory", "Full."), script(), crowded, booking, [], [crowded, idle])
+    after = decide_retry(failure("gpu_out_of_memory", "Full."), script(), crowded, booking, [], [crowded, idle])
     assert (after.retry, isinstance(match(after.needs, idle, ()), Fit)) == (True, True)
     assert match(after.needs, crowded, ()).message.startswith("other programs hold 19.0 GiB")
 

@@ -1,6 +1,6 @@
 import json
 
-from gpuyard_worker.script.metrics import Reports, _new_lines
+from gpuyard_worker.attempt.script_metrics import Reports, _new_lines
 
 
 def read(*lines):

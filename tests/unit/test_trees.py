@@ -13,7 +13,7 @@ from gpuyard.trees.packing import Part, Reader, divide
 from gpuyard.trees.project import Project
 from gpuyard.trees.scanning import OUTSIDE, ChangedError, Disk, Item, scan
 from gpuyard_core.trees import checked, write_manifest
-from gpuyard_worker.job_files import JobDisk
+from gpuyard_worker.files.job_files import JobDisk
 from tests.yard.trees import describe, fill
 
 NAMES = st.sampled_from(["a", "a.b", "a b", "a-", "A", "é", "\n", '"', "\\", "..a", os.fsdecode(b"\xff"), "模"])

@@ -12,7 +12,7 @@ from gpuyard_core.kinds import KINDS
 from gpuyard_core.spec import Spec
 from gpuyard_worker.kinds import runner
 from gpuyard_worker.kinds.context import Context
-from gpuyard_worker.process.messages import BuiltIn
+from gpuyard_worker.processes.messages import BuiltIn
 
 
 @dataclass

@@ -13,9 +13,9 @@ gc.disable()
 import gpuyard
 from gpuyard_core.errors import GpuyardError
 from gpuyard_core.settings import WorkerSettings
-from gpuyard_worker.consumer import consume
-from gpuyard_worker.node import Node
-from gpuyard_worker.offer import parse_offer
+from gpuyard_worker.node.consumer import consume
+from gpuyard_worker.node.lifecycle import Node
+from gpuyard_worker.options import parse_options
 
 log = logging.getLogger("gpuyard.worker")
 
@@ -28,7 +28,7 @@ def main() -> int:
     os.umask(0o022)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        node = Node(parse_offer(), settings)
+        node = Node(parse_options(), settings)
     except (GpuyardError, gpuyard.GpuyardError, OSError) as error:
         log.error("Cannot start: %s", error)
         return 3 if isinstance(error, gpuyard.UnreachableError) else 2

@@ -10,18 +10,18 @@ from pathlib import Path
 import gpuyard
 from gpuyard.doctor import Finding
 from gpuyard_core.errors import GpuyardError
+from gpuyard_core.formatting import format_bytes, listed
 from gpuyard_core.placement.cuda import capability_of
 from gpuyard_core.placement.fleet import Worker
 from gpuyard_core.settings import WorkerSettings
 from gpuyard_core.units import GIB
-from gpuyard_core.wording import format_bytes, listed
-from gpuyard_worker.folder import Folder
+from gpuyard_worker.connection.membership import Membership
+from gpuyard_worker.files.worker_folder import Folder
 from gpuyard_worker.inventory.monitor import Monitor, choose_hardware
-from gpuyard_worker.membership import Membership
-from gpuyard_worker.offer import parse_offer
-from gpuyard_worker.process.launcher import Launcher
-from gpuyard_worker.script.engine import Engine
-from gpuyard_worker.script.isolation import Isolation
+from gpuyard_worker.options import parse_options
+from gpuyard_worker.processes.launcher import Launcher
+from gpuyard_worker.runtimes.engine import Engine
+from gpuyard_worker.runtimes.isolation import Isolation
 
 _LITTLE_DISK = 2 * GIB
 
@@ -30,14 +30,14 @@ def examine(settings: WorkerSettings) -> Iterator[Finding]:
     redis, workers = _redis(settings)
     yield redis
     yield _disk(settings.home)
-    if (offer := parse_offer()).launcher == "docker":
+    if (options := parse_options()).launcher == "docker":
         yield _engine()
     with tempfile.TemporaryDirectory() as home:
         folder = Folder(Path(home), "doctor")
         launcher = Launcher(folder.lock.fileno())
         try:
             launcher.await_warm()
-            yield from _cards(Monitor(choose_hardware(offer, launcher), 60, claiming=False), workers)
+            yield from _cards(Monitor(choose_hardware(options, launcher), 60, claiming=False), workers)
             problem = Isolation(launcher, folder).problem
             yield Finding(
                 "isolation",

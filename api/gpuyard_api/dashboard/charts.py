@@ -12,9 +12,9 @@ from typing import NamedTuple
 from flask import render_template
 
 from gpuyard_core import curves
+from gpuyard_core.formatting import format_short
 from gpuyard_core.job import Job
 from gpuyard_core.sweeps import ranking
-from gpuyard_core.wording import format_short
 
 Points = Sequence[tuple[float, float]]
 MOST_LINES = 8

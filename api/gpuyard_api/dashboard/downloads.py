@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpuyard_api.job_files import JobFiles, Place
 from gpuyard_api.routes.job_files import Item
 from gpuyard_api.server import current
+from gpuyard_api.services.job_files import JobFiles, Place
 from gpuyard_core.errors import BadInputError, StorageUnavailableError
 from gpuyard_core.job import LISTED_OUTPUTS, Content, Job
 from gpuyard_core.store.jobs import JobRecord

@@ -6,13 +6,13 @@ from datetime import UTC, datetime, timedelta
 
 from markupsafe import Markup
 
-from gpuyard_core import wording
+from gpuyard_core import formatting
 from gpuyard_core.sweeps.figures import direction
 
 
 def span(start: datetime, end: datetime | None = None) -> str:
     seconds = max(0, ((end or datetime.now(UTC)) - start).total_seconds())
-    return wording.format_seconds(round(seconds, 1 if end and seconds < 10 else None))
+    return formatting.format_seconds(round(seconds, 1 if end and seconds < 10 else None))
 
 
 def ago(when: datetime) -> Markup:
@@ -42,16 +42,16 @@ def shown(value: object) -> str:
     if isinstance(value, float) and 0.999 < value < 1:
         return f"{math.floor(value * 1e7) / 1e7:.7g}"
     if isinstance(value, float | bool):
-        return wording.format_figure(value)
-    return f"{value:,}" if isinstance(value, int) else wording.format_value(value)
+        return formatting.format_figure(value)
+    return f"{value:,}" if isinstance(value, int) else formatting.format_value(value)
 
 
 ALL: dict[str, Callable[..., object]] = {
     **{function.__name__: function for function in (span, ago, is_recent, prose, label, shown)},
     "direction": direction,
-    "bytes": wording.format_bytes,
-    "value": wording.format_value,
-    "assignments": wording.assignments,
-    "counted": wording.counted,
-    "listed": wording.listed,
+    "bytes": formatting.format_bytes,
+    "value": formatting.format_value,
+    "assignments": formatting.assignments,
+    "counted": formatting.counted,
+    "listed": formatting.listed,
 }

@@ -3,9 +3,9 @@
 from flask import Response
 
 from gpuyard_api.dashboard.rendering import page, signed_in_pages
+from gpuyard_api.http.routing import read_query
 from gpuyard_api.routes import fleet as api
 from gpuyard_api.routes.monitoring import list_pools
-from gpuyard_api.routing import read_query
 from gpuyard_api.server import current
 from gpuyard_core.kinds import KINDS
 

@@ -12,9 +12,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from gpuyard_core.errors import InvalidError
+from gpuyard_core.formatting import command_line, format_value
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.spec import Resources, Spec
-from gpuyard_core.wording import command_line, format_value
 
 _QUOTED = re.compile(r'"([^"\\]|\\.)*"')
 _ENTRIES = {"array": "list", "object": "pairs", "boolean": "choice"}

@@ -5,18 +5,18 @@ from typing import Any
 
 from flask import Response, redirect, request
 
-from gpuyard_api.auth import caller
+from gpuyard_api.auth.caller import caller
 from gpuyard_api.dashboard import charts, downloads
 from gpuyard_api.dashboard.rendering import page, signed_in_pages
+from gpuyard_api.http.routing import read_query
 from gpuyard_api.routes import jobs as api
 from gpuyard_api.routes.sweeps import SweepQuery, get_sweep
-from gpuyard_api.routing import read_query
 from gpuyard_api.server import current
 from gpuyard_core.errors import InvalidError
+from gpuyard_core.formatting import assignments, command_line, format_bytes, format_seconds, listed
 from gpuyard_core.job import Job
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.units import KIB
-from gpuyard_core.wording import assignments, command_line, format_bytes, format_seconds, listed
 
 pages = signed_in_pages("job_pages")
 _LOG_SHOWN = 128 * KIB

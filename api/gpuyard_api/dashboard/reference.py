@@ -8,7 +8,7 @@ from flask import Blueprint, Response
 from markupsafe import Markup
 
 from gpuyard_api.dashboard.rendering import page
-from gpuyard_core.wording import format_value
+from gpuyard_core.formatting import format_value
 
 
 def pages(document: Mapping[str, Any]) -> Blueprint:

@@ -6,8 +6,9 @@ from urllib.parse import urlencode
 from flask import Blueprint, Response, g, redirect, render_template, request
 from werkzeug.exceptions import Unauthorized
 
-from gpuyard_api import cookies, problems
-from gpuyard_api.auth import PEOPLE, authenticate
+from gpuyard_api.auth import cookies
+from gpuyard_api.auth.caller import PEOPLE, authenticate
+from gpuyard_api.http import problems
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; frame-src 'self';"
@@ -23,7 +24,7 @@ def signed_in_pages(name: str) -> Blueprint:
 
 
 def page(template: str, status: int = 200, **view: Any) -> Response:
-    me = g.visit.token if "visit" in g else None
+    me = g.open_request.token if "visit" in g else None
     text = render_template(f"{template}.html", me=me, csrf=cookies.csrf_token() if me else "", **view)
     return Response(text, status, {"Content-Security-Policy": _POLICY, "Cache-Control": "no-store"})
 

@@ -3,9 +3,9 @@
 from flask import Blueprint, Response, request
 from werkzeug.exceptions import Forbidden
 
-from gpuyard_api import cookies
+from gpuyard_api.auth import cookies
+from gpuyard_api.auth.authenticator import unauthorized
 from gpuyard_api.dashboard.rendering import page
-from gpuyard_api.gate import unauthorized
 from gpuyard_api.server import current
 
 pages = Blueprint("signing_in", __name__)

@@ -8,8 +8,8 @@ from flask import Blueprint, Flask, Response, request
 from jinja2 import PackageLoader, StrictUndefined
 from werkzeug.exceptions import NotFound
 
-from gpuyard_api import problems
 from gpuyard_api.dashboard import filters, fleet, jobs, reference, rendering, signing_in, submitting
+from gpuyard_api.http import problems
 
 _YEAR = 365 * 86400
 

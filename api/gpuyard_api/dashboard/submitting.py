@@ -6,13 +6,13 @@ from typing import Any
 
 from flask import Response, jsonify, request
 
-from gpuyard_api.admission import DryRun, Submission
-from gpuyard_api.auth import caller
+from gpuyard_api.auth.caller import caller
 from gpuyard_api.dashboard import form
 from gpuyard_api.dashboard.rendering import page, signed_in_pages
+from gpuyard_api.http.request_bodies import parse_json, read_body
 from gpuyard_api.server import current
+from gpuyard_api.services.admission import DryRun, Submission
 from gpuyard_api.threads import off_loop
-from gpuyard_api.uploads import parse_json, read_body
 from gpuyard_core.data.description import Description, describe, glance_at
 from gpuyard_core.data.options import TableOptions, with_text
 from gpuyard_core.errors import BadInputError, InvalidError, NotFoundError

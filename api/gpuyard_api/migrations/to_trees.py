@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import PurePosixPath
 
-from gpuyard_api import contents
 from gpuyard_api.server import Server
-from gpuyard_api.trees import summary
+from gpuyard_api.services import contents
+from gpuyard_api.services.trees import summary
 from gpuyard_core.errors import NotFoundError
 from gpuyard_core.job import Job, Stored, Tree
 from gpuyard_core.store.jobs import JobRecord

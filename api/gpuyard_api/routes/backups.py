@@ -9,11 +9,19 @@ from flask import Response, request
 from pydantic import BaseModel, Field
 from redis import RedisError
 
+from gpuyard_api.http.request_bodies import parse_json, read_body, receive_body
+from gpuyard_api.http.routing import BYTES, LINES, Routes
 from gpuyard_api.migrations import upgrade_jobs
-from gpuyard_api.routing import BYTES, LINES, Routes
 from gpuyard_api.server import Server, current
-from gpuyard_api.transfers import ArrivalQuery, BeginQuery, DownloadQuery, UploadPlan, begin, finish_upload, send
-from gpuyard_api.uploads import parse_json, read_body, receive_body
+from gpuyard_api.services.transfers import (
+    ArrivalQuery,
+    BeginQuery,
+    DownloadQuery,
+    UploadPlan,
+    begin,
+    finish_upload,
+    send,
+)
 from gpuyard_core.errors import GpuyardError, InvalidError, NotFoundError, StorageUnavailableError
 from gpuyard_core.job import Stored, new_id
 from gpuyard_core.store.backups import HOLD_SECONDS

@@ -2,10 +2,10 @@
 
 from pydantic import BaseModel, Field
 
-from gpuyard_api import contents, trees
-from gpuyard_api.auth import PEOPLE, caller
-from gpuyard_api.routing import BYTES, LINES, Routes
+from gpuyard_api.auth.caller import PEOPLE, caller
+from gpuyard_api.http.routing import BYTES, LINES, Routes
 from gpuyard_api.server import current
+from gpuyard_api.services import contents, trees
 from gpuyard_core.spec import TREE
 
 routes = Routes("contents", PEOPLE)

@@ -4,8 +4,8 @@ from functools import partial
 
 from pydantic import BaseModel, Field
 
-from gpuyard_api.auth import PEOPLE, caller, wait
-from gpuyard_api.routing import Routes
+from gpuyard_api.auth.caller import PEOPLE, caller, wait
+from gpuyard_api.http.routing import Routes
 from gpuyard_api.server import current
 from gpuyard_core.store.events import Event
 from gpuyard_core.units import Wait

@@ -3,12 +3,12 @@
 from flask import Response, request
 from pydantic import BaseModel, Field
 
-from gpuyard_api import contents
-from gpuyard_api.admission import file_record
-from gpuyard_api.auth import PEOPLE, caller
-from gpuyard_api.routing import BYTES, Routes
+from gpuyard_api.auth.caller import PEOPLE, caller
+from gpuyard_api.http.routing import BYTES, Routes
 from gpuyard_api.server import current
-from gpuyard_api.transfers import ArrivalQuery, BeginQuery, DownloadQuery, UploadPlan, begin, send
+from gpuyard_api.services import contents
+from gpuyard_api.services.admission import file_record
+from gpuyard_api.services.transfers import ArrivalQuery, BeginQuery, DownloadQuery, UploadPlan, begin, send
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.job import Content
 from gpuyard_core.store.contents import MissingContentError

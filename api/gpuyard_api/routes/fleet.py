@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from gpuyard_api.auth import PEOPLE, caller
-from gpuyard_api.routing import Routes
+from gpuyard_api.auth.caller import PEOPLE, caller
+from gpuyard_api.http.routing import Routes
 from gpuyard_api.server import current
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.kinds.base import Input

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, Field
 
-from gpuyard_api.routing import Routes
+from gpuyard_api.http.routing import Routes
 from gpuyard_api.server import current
 from gpuyard_core.errors import StorageUnavailableError
 

@@ -8,20 +8,20 @@ from flask import Response
 from pydantic import BaseModel, Field
 from werkzeug.wsgi import FileWrapper
 
-from gpuyard_api.auth import PEOPLE, caller
-from gpuyard_api.contents import send_content
-from gpuyard_api.job_files import JobFiles, Place, once_stopped
-from gpuyard_api.routing import BYTES, LINES, Routes
+from gpuyard_api.auth.caller import PEOPLE, caller
+from gpuyard_api.http.routing import BYTES, LINES, Routes
 from gpuyard_api.server import current
+from gpuyard_api.services.contents import send_content
+from gpuyard_api.services.job_files import JobFiles, Place, once_stopped
+from gpuyard_api.services.transfers import DownloadQuery, send
 from gpuyard_api.threads import off_loop
-from gpuyard_api.transfers import DownloadQuery, send
 from gpuyard_core.errors import BadInputError, NotFoundError
+from gpuyard_core.formatting import suggest
 from gpuyard_core.job import Content
 from gpuyard_core.store.jobs import JobRecord
 from gpuyard_core.trees import as_text, write_manifest
 from gpuyard_core.units import MIB
 from gpuyard_core.validation import Query
-from gpuyard_core.wording import suggest
 
 routes = Routes("job files", PEOPLE, for_browsers=True)
 T = TypeVar("T")

@@ -6,14 +6,14 @@ from typing import Any
 from flask import Response, request
 from pydantic import BaseModel, Field
 
-from gpuyard_api import logs, why
-from gpuyard_api.admission import DryRun, Submission
-from gpuyard_api.auth import PEOPLE, caller, take_seat, wait
+from gpuyard_api.auth.caller import PEOPLE, caller, count_as_waiting, wait
 from gpuyard_api.changes import LONGEST_WAIT
-from gpuyard_api.job_files import JobFiles
-from gpuyard_api.routing import Routes
+from gpuyard_api.http.request_bodies import receive_spec
+from gpuyard_api.http.routing import Routes
 from gpuyard_api.server import current
-from gpuyard_api.uploads import receive_spec
+from gpuyard_api.services import logs, why
+from gpuyard_api.services.admission import DryRun, Submission
+from gpuyard_api.services.job_files import JobFiles
 from gpuyard_core.errors import BadInputError, ConflictError, StorageUnavailableError
 from gpuyard_core.job import LISTED_OUTPUTS, Content, Job, State
 from gpuyard_core.kinds import KINDS
@@ -156,7 +156,7 @@ def get_log(job_id: str, query: LogQuery) -> Response:
     """A job's log, over all its attempts"""
     asked = (current(), _find(job_id).job.id, query.offset)
     if query.follow:
-        take_seat()
+        count_as_waiting()
     stream = logs.follow(*asked, request.environ["gunicorn.socket"]) if query.follow else logs.read(*asked)
     return Response(stream, mimetype="text/plain", headers={"X-Accel-Buffering": "no"})
 

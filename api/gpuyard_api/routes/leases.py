@@ -9,12 +9,12 @@ from flask import Response
 from pydantic import BaseModel, Field
 from werkzeug.exceptions import Forbidden
 
-from gpuyard_api import contents, logs, trees
-from gpuyard_api.auth import bearer, visit
-from gpuyard_api.routing import BYTES, LINES, Routes
+from gpuyard_api.auth.caller import bearer, open_request
+from gpuyard_api.http.request_bodies import read_body
+from gpuyard_api.http.routing import BYTES, LINES, Routes
 from gpuyard_api.server import current
-from gpuyard_api.transfers import BeginQuery, DownloadQuery, UploadPlan, begin, send
-from gpuyard_api.uploads import read_body
+from gpuyard_api.services import contents, logs, trees
+from gpuyard_api.services.transfers import BeginQuery, DownloadQuery, UploadPlan, begin, send
 from gpuyard_core.errors import ConflictError, NotFoundError
 from gpuyard_core.job import LeaseId, Stored
 from gpuyard_core.store.connection import FORMAT
@@ -62,7 +62,7 @@ def join(query: JoinQuery) -> Welcome:
     settings = current().settings
     own, given = settings.redis, settings.worker_redis_url
     redis = replace(own, url=given.get_secret_value()) if given else own
-    user = current().store.tokens.redis_users.admit(bearer(), visit().digest, query.boot)
+    user = current().store.tokens.redis_users.admit(bearer(), open_request().digest, query.boot)
     # The server's own credentials are never handed out: they reach the tokens.
     if not (given and redis.parts.password):
         if user:

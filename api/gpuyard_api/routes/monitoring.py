@@ -4,13 +4,13 @@ from flask import Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel
 
-from gpuyard_api.auth import PEOPLE
-from gpuyard_api.metrics import Metrics
-from gpuyard_api.routing import Routes
+from gpuyard_api.auth.caller import PEOPLE
+from gpuyard_api.http.routing import Routes
 from gpuyard_api.server import current
+from gpuyard_api.services.metrics import Metrics
 from gpuyard_core.errors import NotFoundError
+from gpuyard_core.formatting import suggest
 from gpuyard_core.placement.demand import PoolState, pool_states
-from gpuyard_core.wording import suggest
 
 routes = Routes("monitoring", (*PEOPLE, "monitor"))
 

@@ -3,9 +3,9 @@
 from flask import Response
 from pydantic import BaseModel, Field
 
-from gpuyard_api import cookies
-from gpuyard_api.auth import PEOPLE, caller, visit
-from gpuyard_api.routing import Routes
+from gpuyard_api.auth import cookies
+from gpuyard_api.auth.caller import PEOPLE, caller, open_request
+from gpuyard_api.http.routing import Routes
 from gpuyard_api.server import current
 from gpuyard_core.store.sessions import SECONDS
 from gpuyard_core.store.tokens import Token
@@ -28,10 +28,12 @@ def get_caller() -> Token:
 def create_link() -> Link:
     """A link that signs one browser in to the dashboard, once"""
     # Browsers send no fragment, so it is in no proxy's log, and a chat's preview does not use it up.
-    return Link(path=f"/sign-in#{current().store.sessions.add('link', visit().digest)}", expires_in=SECONDS["link"])
+    return Link(
+        path=f"/sign-in#{current().store.sessions.add('link', open_request().digest)}", expires_in=SECONDS["link"]
+    )
 
 
 @routes.add("POST /v1/sessions", 204)
 def create_session() -> Response:
     """Set the cookie that the dashboard knows the caller by"""
-    return cookies.signed_in(visit().digest)
+    return cookies.signed_in(open_request().digest)

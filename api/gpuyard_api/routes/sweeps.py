@@ -2,13 +2,13 @@
 
 from flask import Response
 
-from gpuyard_api.admission import DryRun, Submission
-from gpuyard_api.auth import PEOPLE, caller, wait
+from gpuyard_api.auth.caller import PEOPLE, caller, wait
 from gpuyard_api.dashboard.charts import elbow_file
+from gpuyard_api.http.request_bodies import receive_spec
+from gpuyard_api.http.routing import Routes
 from gpuyard_api.routes.jobs import SubmitHeaders, SubmitQuery, WaitQuery, spec_bodies
-from gpuyard_api.routing import Routes
 from gpuyard_api.server import current
-from gpuyard_api.uploads import receive_spec
+from gpuyard_api.services.admission import DryRun, Submission
 from gpuyard_core.errors import ConflictError, NotFoundError
 from gpuyard_core.sweeps.figures import RankBy
 from gpuyard_core.sweeps.grid import MOST_JOBS, SweepSpec

@@ -2,10 +2,10 @@
 
 from pydantic import BaseModel, Field
 
-from gpuyard_api.auth import gate, visit
-from gpuyard_api.routing import Routes
+from gpuyard_api.auth.caller import authenticator, open_request
+from gpuyard_api.http.request_bodies import parse_json, read_body
+from gpuyard_api.http.routing import Routes
 from gpuyard_api.server import current
-from gpuyard_api.uploads import parse_json, read_body
 from gpuyard_core.store.tokens import Role, Token, new_secret
 from gpuyard_core.units import Name
 from gpuyard_core.validation import Request, validate
@@ -48,6 +48,6 @@ def list_tokens() -> TokenList:
 def revoke_token(name: str) -> None:
     """Revoke a token"""
     # It may be the caller's own.
-    gate().excuse(visit())
+    authenticator().excuse(open_request())
     current().store.tokens.revoke(name)
-    gate().enforce()
+    authenticator().enforce()

@@ -12,9 +12,9 @@ from fsspec.utils import glob_translate
 from gpuyard_api.storage.objects import Object
 from gpuyard_api.storage.s3 import Client, RefusedByS3Error, locate, translated
 from gpuyard_core.errors import BadInputError
+from gpuyard_core.formatting import listed, natural_order
 from gpuyard_core.job import Stored
 from gpuyard_core.spec import S3
-from gpuyard_core.wording import listed, natural_order
 
 _MOST_PAGES = 200
 _PINNED = re.compile(r"(?s)(?P<url>.*)\?etag=(?P<etag>[\w.-]{1,100})")

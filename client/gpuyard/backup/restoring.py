@@ -56,7 +56,9 @@ def _verified(folder: BackupFolder) -> dict[str, Any]:
 def _send(client: Client, folder: BackupFolder, url: str, entry: Entry) -> int:
     query = {"path": entry.path, "sha256": entry.sha256}
     with folder.place_of(entry.path).open("rb") as file:
-        client.patiently(client.carrier.uploader(f"{url}/uploads?path={entry.path}", f"{url}/files", query, file))
+        client.with_retries(
+            client.file_transfer.uploader(f"{url}/uploads?path={entry.path}", f"{url}/files", query, file)
+        )
     return entry.size
 
 

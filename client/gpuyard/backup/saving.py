@@ -53,7 +53,7 @@ class _Saving:
         self._checksums = {entry.path: entry.sha256 for entry in folder.entries(earlier)} if earlier and sound else {}
 
     def run(self, on_file: Callable[[int, int], None]) -> dict[str, Any]:
-        jobs, wanted = self._client.patiently(self._save_records)
+        jobs, wanted = self._client.with_retries(self._save_records)
         taken_at = datetime.now(UTC).isoformat(timespec="seconds")
         entries, lacks, fetched = list[Entry](), list[str](), 0
         done, total = 0, sum(entry.size for entry in wanted)
@@ -104,9 +104,9 @@ class _Saving:
             return known, False
         place, query = self._folder.place_of(entry.path), {"path": entry.path, "size": entry.size}
         place.parent.mkdir(parents=True, exist_ok=True)
-        fetch = partial(self._client.carrier.download, f"{self._url}/files", place, entry.sha256, query=query)
+        fetch = partial(self._client.file_transfer.download, f"{self._url}/files", place, entry.sha256, query=query)
         try:
-            self._client.patiently(fetch)
+            self._client.with_retries(fetch)
         except RefusedError as error:
             if error.code not in ("gone", "corrupt"):
                 raise

@@ -6,7 +6,7 @@ from typing import Any
 from gpuyard.cli.display import out, plain, print_table
 from gpuyard.replies import Verdict, Why
 from gpuyard.telling import amount
-from gpuyard_core.wording import counted
+from gpuyard_core.formatting import counted
 
 _MOST_COLUMNS = 60
 

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 
 from gpuyard.errors import UsageError
 from gpuyard.parts import OnData
-from gpuyard.retrying import patiently
+from gpuyard.retrying import with_retries
 from gpuyard.trees.laying_out import Layout, set_mode_and_time
 from gpuyard.watched import PATIENCE
+from gpuyard_core.formatting import listed
 from gpuyard_core.trees import Entry, ManifestError, check_entry, followed, read_manifest
-from gpuyard_core.wording import listed
 
 if TYPE_CHECKING:
     from gpuyard.client import Client
@@ -31,7 +31,9 @@ def download(client: "Client", job_id: str, place: str, root: Path, names: Seque
     url = f"/v1/jobs/{job_id}"
     with tempfile.TemporaryDirectory() as spool:
         manifest = Path(spool, "manifest")
-        patiently(partial(client.carrier.download, f"{url}/manifest", manifest, None, query={"of": place}), PATIENCE)
+        with_retries(
+            partial(client.file_transfer.download, f"{url}/manifest", manifest, None, query={"of": place}), PATIENCE
+        )
 
         def entries() -> Iterator[Entry]:
             with manifest.open("rb") as lines:
@@ -136,7 +138,7 @@ class _Download(Layout):
 
     def _fetch(self, file: Entry, target: Path, on_data: OnData) -> None:
         url = f"{self._url}/content/{file.part}"
-        patiently(partial(self._client.carrier.download, url, target, file.part, on_data=on_data), PATIENCE)
+        with_retries(partial(self._client.file_transfer.download, url, target, file.part, on_data=on_data), PATIENCE)
 
 
 def _is_there(file: Entry, target: Path) -> bool:

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import IO, Any
 
-from gpuyard.carrier import Carrier
 from gpuyard.errors import RefusedError
+from gpuyard.file_transfer import FileTransfer
 from gpuyard.http import Http
 from gpuyard.parts import OnData, pieces
 from gpuyard.trees.packing import Part
@@ -20,9 +20,11 @@ _TRIES = 3
 
 
 class Sender:
-    def __init__(self, http: Http, carrier: Carrier, url: str, retrying: Callable[[Callable[[], Any]], Any]) -> None:
+    def __init__(
+        self, http: Http, file_transfer: FileTransfer, url: str, retrying: Callable[[Callable[[], Any]], Any]
+    ) -> None:
         """`url` is /v1 for a user and its lease's for a worker. `retrying` makes a call through outages."""
-        self._http, self._carrier, self._url, self._retrying = http, carrier, url, retrying
+        self._http, self._file_transfer, self._url, self._retrying = http, file_transfer, url, retrying
 
     def send_tree(
         self, parts: Callable[[], Iterable[Part]], query: Mapping[str, str], on_data: OnData = lambda _: None
@@ -98,7 +100,7 @@ class Sender:
         def offset() -> int | None:
             return first if (first := next(known, None)) is not None else ask()
 
-        return self._carrier.content_uploader(self._url, file, part.size, part.sha256, offset, on_data)
+        return self._file_transfer.content_uploader(self._url, file, part.size, part.sha256, offset, on_data)
 
     def _post(self, path: str, **options: Any) -> Any:
         return self._retrying(partial(self._http.call, "POST", f"{self._url}/{path}", **options))

@@ -16,8 +16,8 @@ from gpuyard.trees.checksums import remembered
 from gpuyard.trees.packing import Part, Reader, divide
 from gpuyard.trees.scanning import OUTSIDE, SPECIAL, Disk, Item, scan
 from gpuyard.trees.sending import Sender
+from gpuyard_core.formatting import listed
 from gpuyard_core.trees import MOST_ENTRIES, fault_of_path, followed
-from gpuyard_core.wording import listed
 
 if TYPE_CHECKING:
     from gpuyard.client import Client
@@ -136,4 +136,4 @@ def _upload(client: "Client", disk: Disk, found: Iterable[Item], name: str) -> s
 
 
 def _sender(client: "Client") -> Sender:
-    return Sender(client.http, client.carrier, "/v1", client.patiently)
+    return Sender(client.http, client.file_transfer, "/v1", client.with_retries)

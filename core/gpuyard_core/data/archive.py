@@ -14,8 +14,8 @@ from pathlib import Path, PurePosixPath
 
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
+from gpuyard_core.formatting import format_bytes
 from gpuyard_core.units import GIB
-from gpuyard_core.wording import format_bytes
 
 MOST_BYTES = 4 * GIB
 MOST_ENTRIES = 100_000

@@ -16,8 +16,8 @@ from gpuyard_core.data.matrix import Matrix
 from gpuyard_core.data.options import TableOptions, WithText
 from gpuyard_core.data.source import GLANCE_BYTES, Source, Start
 from gpuyard_core.errors import BadInputError, NoRowsError
+from gpuyard_core.formatting import counted, format_bytes, listed, suggest
 from gpuyard_core.units import MIB
-from gpuyard_core.wording import counted, format_bytes, listed, suggest
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 

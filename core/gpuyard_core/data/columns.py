@@ -7,7 +7,7 @@ from typing import Literal
 from gpuyard_core.data.cells import Mark
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError
-from gpuyard_core.wording import counted, listed, suggest
+from gpuyard_core.formatting import counted, listed, suggest
 
 # An aside has no name and few cells: a remark that someone has put beside the table.
 ColumnType = Literal["number", "vector", "text", "date", "counter", "empty", "aside"]

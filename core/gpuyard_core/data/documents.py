@@ -10,8 +10,8 @@ from gpuyard_core.data.dates import are_milliseconds
 from gpuyard_core.data.source import Source
 from gpuyard_core.data.text import Text
 from gpuyard_core.errors import BadInputError, NoRowsError
+from gpuyard_core.formatting import format_bytes
 from gpuyard_core.units import MIB
-from gpuyard_core.wording import format_bytes
 
 # It is parsed whole, which takes ten times its size in memory.
 _LARGEST = 32 * MIB

@@ -23,7 +23,7 @@ from gpuyard_core.data.options import TableOptions, WithText, has_categories, wi
 from gpuyard_core.data.shards import of_first_with_rows, read_as_written, read_matrix
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
-from gpuyard_core.wording import counted, listed
+from gpuyard_core.formatting import counted, listed
 
 Type = Literal["number", "category", "date"]
 _SAMPLED_ROWS = 20_000

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from urllib.parse import unquote
 
 from gpuyard_core.errors import BadInputError
+from gpuyard_core.formatting import counted, listed, natural_order
 from gpuyard_core.trees import Entry, as_text, followed
-from gpuyard_core.wording import counted, listed, natural_order
 
 # Bookkeeping, such as Spark's _SUCCESS, and what describes the data.
 NO_DATA = re.compile(r"(?i)(^|/)([._]|(readme|licen[cs]e)(\.\w+)?$|thumbs\.db$|desktop\.ini$)")

@@ -30,7 +30,7 @@ from gpuyard_core.data.mapped import Growing, map_table
 from gpuyard_core.data.matrix import Matrix
 from gpuyard_core.data.options import TableOptions, has_categories
 from gpuyard_core.errors import BadInputError, NoRowsError
-from gpuyard_core.wording import listed
+from gpuyard_core.formatting import listed
 
 _SAMPLED_CELLS, _SUSPECT_CELLS = 64, 4096
 _MOST_SUSPECTS = 3

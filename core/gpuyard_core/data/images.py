@@ -18,7 +18,7 @@ from gpuyard_core.data.pictures import Shape, holds_pictures, read_pictures
 from gpuyard_core.data.source import Source
 from gpuyard_core.data.targets import Target, of_classes, target_of
 from gpuyard_core.errors import BadInputError
-from gpuyard_core.wording import counted, listed
+from gpuyard_core.formatting import counted, listed
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from gpuyard_core.data.shards import read_matrix
 from gpuyard_core.data.source import Source
 from gpuyard_core.data.targets import Target, of_classes
 from gpuyard_core.errors import BadInputError
-from gpuyard_core.wording import counted, listed
+from gpuyard_core.formatting import counted, listed
 
 _TRAINING = re.compile(r"(?i)([a-z]+[_-])?train(ing)?([_ -]?(set|data|images))?")
 _TEST = re.compile(r"(?i)([a-z]+[_-])?(test(ing)?|val|valid|validation|dev|eval)([_ -]?(set|data|images))?")

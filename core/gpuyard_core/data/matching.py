@@ -11,7 +11,7 @@ from gpuyard_core.data.matrix import Matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
-from gpuyard_core.wording import counted, listed
+from gpuyard_core.formatting import counted, listed
 
 
 def options_like(source: Source, model: Matrix, options: TableOptions, kept: Sequence[Column] | None) -> TableOptions:

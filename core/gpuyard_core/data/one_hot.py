@@ -24,7 +24,7 @@ from gpuyard_core.data.shards import of_first_with_rows, read_as_written, read_m
 from gpuyard_core.data.source import Source
 from gpuyard_core.data.tallies import MISSING, MOST_CATEGORIES
 from gpuyard_core.errors import BadInputError
-from gpuyard_core.wording import counted, listed
+from gpuyard_core.formatting import counted, listed
 
 _SAMPLED_CELLS, _SLIGHT_SHARE = 1 << 18, 0.05
 

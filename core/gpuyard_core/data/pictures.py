@@ -16,7 +16,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from gpuyard_core.data.mapped import Growing, sample_rows, windows
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
-from gpuyard_core.wording import counted, listed
+from gpuyard_core.formatting import counted, listed
 
 Shape = tuple[int, int, int]
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")

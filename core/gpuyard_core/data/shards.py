@@ -16,8 +16,8 @@ from gpuyard_core.data.options import TableOptions, with_text
 from gpuyard_core.data.source import Source
 from gpuyard_core.data.typed import as_text
 from gpuyard_core.errors import BadInputError, NoRowsError
+from gpuyard_core.formatting import counted, listed
 from gpuyard_core.units import MIB
-from gpuyard_core.wording import counted, listed
 
 _MOST_NOTES = 40
 T = TypeVar("T")

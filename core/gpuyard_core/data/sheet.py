@@ -15,7 +15,7 @@ from gpuyard_core.data.gathering import Gatherer, OddCellError
 from gpuyard_core.data.layout import UNITS, Layout, Row
 from gpuyard_core.data.matrix import Matrix
 from gpuyard_core.errors import BadInputError
-from gpuyard_core.wording import counted
+from gpuyard_core.formatting import counted
 
 _MOST_ROW_NOTES = 20
 

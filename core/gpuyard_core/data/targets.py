@@ -12,7 +12,7 @@ from gpuyard_core.data.categories import Cells, in_order, meaning
 from gpuyard_core.data.examples import Examples, Type
 from gpuyard_core.data.inference import FEW_CATEGORIES
 from gpuyard_core.errors import BadInputError
-from gpuyard_core.wording import listed
+from gpuyard_core.formatting import listed
 
 MOST_CLASSES, _LONGEST_NAME = 10_000, 200
 _NAMED_AS_CLASS = re.compile(r"(?i)label|class|categor|type|kind|group|cluster|grade|stage|level|code")

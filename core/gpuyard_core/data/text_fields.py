@@ -9,8 +9,8 @@ from dataclasses import replace
 from gpuyard_core.data.corpus import Glance, read_text
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
+from gpuyard_core.formatting import suggest
 from gpuyard_core.units import MIB
-from gpuyard_core.wording import suggest
 
 _TELLING_LINES = 3
 _LONGEST_LINE = 16 * MIB

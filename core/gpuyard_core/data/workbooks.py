@@ -19,8 +19,8 @@ from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.sheet import Sheet
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError, GpuyardError, NoRowsError
+from gpuyard_core.formatting import listed, suggest
 from gpuyard_core.units import KIB, MIB
-from gpuyard_core.wording import listed, suggest
 
 _MOST_SHEETS = 50
 _CHUNK_ROWS = 2000

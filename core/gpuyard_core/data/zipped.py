@@ -12,7 +12,7 @@ from pathlib import Path
 from gpuyard_core.data.folders import NO_DATA
 from gpuyard_core.data.source import DAMAGE, Source
 from gpuyard_core.errors import BadInputError
-from gpuyard_core.wording import listed
+from gpuyard_core.formatting import listed
 
 
 @dataclass(frozen=True)

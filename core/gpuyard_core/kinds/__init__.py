@@ -3,6 +3,7 @@
 from typing import Any
 
 from gpuyard_core.errors import InvalidError
+from gpuyard_core.formatting import suggest
 from gpuyard_core.kinds.base import Kind
 from gpuyard_core.kinds.cnn import CNN
 from gpuyard_core.kinds.kmeans import KMEANS
@@ -13,7 +14,6 @@ from gpuyard_core.kinds.predict import PREDICT
 from gpuyard_core.kinds.rbm import RBM
 from gpuyard_core.kinds.script import SCRIPT
 from gpuyard_core.kinds.word2vec import WORD2VEC
-from gpuyard_core.wording import suggest
 
 KINDS: dict[str, Kind[Any]] = {
     kind.name: kind for kind in (KMEANS, KNN, MLP, CNN, LSTM, RBM, WORD2VEC, PREDICT, SCRIPT)

@@ -15,11 +15,11 @@ from gpuyard_core.data.one_hot import Encoded, read_encoded
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError, InvalidError
+from gpuyard_core.formatting import listed, suggest
 from gpuyard_core.placement.fleet import UNKNOWN, Worker
 from gpuyard_core.placement.needs import CUDA_CONTEXT, Feature, Needs, round_up
 from gpuyard_core.spec import Spec
 from gpuyard_core.validation import Request, validate
-from gpuyard_core.wording import listed, suggest
 
 P = TypeVar("P", bound=Request)
 

@@ -11,10 +11,10 @@ from gpuyard_core.data.one_hot import read_points
 from gpuyard_core.data.options import Names, TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import InvalidError
+from gpuyard_core.formatting import counted
 from gpuyard_core.kinds import footprint
 from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming, files_of, glance_encoded, look_at
 from gpuyard_core.validation import Request
-from gpuyard_core.wording import counted
 
 
 class _Fit(Request):

@@ -11,11 +11,11 @@ from gpuyard_core.data.options import Names, TableOptions
 from gpuyard_core.data.shards import read_as_written
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError, InvalidError
+from gpuyard_core.formatting import counted
 from gpuyard_core.kinds import footprint
 from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming, files_of, glance_encoded
 from gpuyard_core.kinds.training import ColumnName
 from gpuyard_core.validation import Request
-from gpuyard_core.wording import counted
 
 TABLE_NEIGHBORS = 10
 

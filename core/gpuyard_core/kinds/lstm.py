@@ -7,11 +7,11 @@ from pydantic import Field
 from gpuyard_core.data.corpus import glance_at_text
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
+from gpuyard_core.formatting import counted
 from gpuyard_core.kinds import training
 from gpuyard_core.kinds.base import Estimate, Input, Kind, blaming, files_of
 from gpuyard_core.kinds.training import BatchSize, TrainingParams
 from gpuyard_core.validation import Request
-from gpuyard_core.wording import counted
 
 MOST_CHARACTERS = 8000
 

@@ -12,6 +12,7 @@ from gpuyard_core.data.images import Images, Reading, read_images
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import InvalidError
+from gpuyard_core.formatting import listed
 from gpuyard_core.kinds import cnn, footprint, training
 from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming, glance_encoded
 from gpuyard_core.models import read_model
@@ -19,7 +20,6 @@ from gpuyard_core.models.base import Model
 from gpuyard_core.models.kmeans import KmeansModel
 from gpuyard_core.models.networks import Classifier, CnnModel, LstmModel, MlpModel, RbmModel
 from gpuyard_core.validation import Request
-from gpuyard_core.wording import listed
 
 TEXT_LENGTH, TEMPERATURE = 1500, 0.8
 

@@ -9,11 +9,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from gpuyard_core.data.archive import unpacked_size
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import InvalidError
+from gpuyard_core.formatting import command_line, format_value
 from gpuyard_core.kinds.base import Estimate, Input, Kind, blaming
 from gpuyard_core.placement.needs import Feature
 from gpuyard_core.units import Image
 from gpuyard_core.validation import Request, validate
-from gpuyard_core.wording import command_line, format_value
 
 
 def _argument(text: str) -> str:

@@ -14,11 +14,11 @@ from gpuyard_core.data.options import Names
 from gpuyard_core.data.source import Source
 from gpuyard_core.data.text_fields import choose_fields, glance_at_fields
 from gpuyard_core.errors import InvalidError
+from gpuyard_core.formatting import counted
 from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming, files_of
 from gpuyard_core.kinds.footprint import PROCESS, with_context
 from gpuyard_core.units import MIB
 from gpuyard_core.validation import Request
-from gpuyard_core.wording import counted
 
 _LONGEST_WORD = 100  # bytes
 _JOINERS = "'\u200c\u200d-"  # The hyphen comes last, where a class of characters takes it as itself.

@@ -6,7 +6,7 @@ from gpuyard_core.placement.fleet import Worker
 from gpuyard_core.placement.needs import Needs
 
 
-def circles(needs: Needs, workers: Iterable[Worker]) -> list[list[Worker]]:
+def compatible_groups(needs: Needs, workers: Iterable[Worker]) -> list[list[Worker]]:
     """Groups whose members can talk to each other, each in the order given. A job takes all its workers from one."""
     found: dict[object, list[Worker]] = {}
     for worker in workers:
@@ -21,12 +21,12 @@ def _enclosure(worker: Worker) -> str | None:
 
 
 def most_together(needs: Needs, workers: Iterable[Worker]) -> int:
-    return max((sum(worker.copies for worker in circle) for circle in circles(needs, workers)), default=0)
+    return max((sum(worker.copies for worker in circle) for circle in compatible_groups(needs, workers)), default=0)
 
 
 def divide(needs: Needs, workers: Iterable[Worker]) -> str:
     """What keeps these workers from being one circle, as a sentence, if anything does."""
-    firsts = [circle[0] for circle in circles(needs, workers)]
+    firsts = [circle[0] for circle in compatible_groups(needs, workers)]
     if len(firsts) < 2:
         return ""
     one, other = firsts[:2]

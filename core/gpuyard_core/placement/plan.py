@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpuyard_core.job import CardUsed, Placement
-from gpuyard_core.placement.board import Board, Want
 from gpuyard_core.placement.fleet import Booking, Fleet
+from gpuyard_core.placement.fleet_state import FleetState, Want
 from gpuyard_core.placement.match import Fit
 from gpuyard_core.placement.needs import Needs
 from gpuyard_core.placement.rules import Misfit
@@ -52,15 +52,15 @@ class Decision:
 def plan(fleet: Fleet, queue: Sequence[Queued], usage: Mapping[str, float]) -> list[Assignment]:
     """Goes through the queue by fair share, then priority, then age. A job that cannot start blocks no other."""
     current, made = _Pass(fleet, queue, usage), []
-    board = current.board
-    left = Counter(board.want(waiting.needs) for waiting in queue)
+    fleet_state = current.fleet_state
+    left = Counter(fleet_state.want(waiting.needs) for waiting in queue)
     hopeful = list(left)
     for waiting in current.turns():
-        while hopeful and not (left[hopeful[-1]] and board.free_team(hopeful[-1])):
+        while hopeful and not (left[hopeful[-1]] and fleet_state.free_team(hopeful[-1])):
             hopeful.pop()
         if not hopeful:
             break
-        left[board.want(waiting.needs)] -= 1
+        left[fleet_state.want(waiting.needs)] -= 1
         if assignment := current.take_turn(waiting):
             made.append(assignment)
             if waiting.hides_others:
@@ -71,12 +71,12 @@ def plan(fleet: Fleet, queue: Sequence[Queued], usage: Mapping[str, float]) -> l
 def decide(job: Queued, fleet: Fleet, queue: Sequence[Queued], usage: Mapping[str, float]) -> Decision:
     """The pass that `plan` makes, as far as it bears on one job, which `queue` need not hold."""
     current = _Pass(fleet, [job, *(other for other in queue if other.job != job.job)], usage)
-    want = current.board.want(job.needs)
+    want = current.fleet_state.want(job.needs)
     for waiting in current.turns():
-        if waiting is job or not current.board.fits(want):
+        if waiting is job or not current.fleet_state.fits(want):
             break
         current.take_turn(waiting)
-    return Decision(job, current.board.outcomes(want), current.take_turn(job))
+    return Decision(job, current.fleet_state.outcomes(want), current.take_turn(job))
 
 
 def standings(fleet: Fleet, usage: Mapping[str, float]) -> defaultdict[str, float]:
@@ -89,7 +89,7 @@ def standings(fleet: Fleet, usage: Mapping[str, float]) -> defaultdict[str, floa
 
 class _Pass:
     def __init__(self, fleet: Fleet, queue: Sequence[Queued], usage: Mapping[str, float]) -> None:
-        self.board = Board(fleet, (waiting.needs for waiting in queue))
+        self.fleet_state = FleetState(fleet, (waiting.needs for waiting in queue))
         self._queue, self._now, self._standing = queue, fleet.now, standings(fleet, usage)
         # The lanes whose first job could not start.
         self._stuck: set[tuple[str, Want]] = set()
@@ -108,22 +108,22 @@ class _Pass:
                 heapq.heappush(turns, (self._standing[owner], lines[owner][0].since, owner))
 
     def take_turn(self, waiting: Queued) -> Assignment | None:
-        want = self.board.want(waiting.needs)
+        want = self.fleet_state.want(waiting.needs)
         if (waiting.owner, want) in self._stuck:
             return None
-        if fits := self.board.free_team(want):
+        if fits := self.fleet_state.free_team(want):
             ranks = [(fit.worker.boot, fit.booking(waiting.job, waiting.owner, want.needs, self._now)) for fit in fits]
             for _, booking in ranks:
-                self.board.book(booking)
+                self.fleet_state.book(booking)
                 self._standing[waiting.owner] += _HOLDING_SECONDS * booking.weight
             needs = want.needs if fits[0].cards else waiting.needs
             return Assignment(waiting.job, _placement(fits, want.note), ranks, needs)
         self._stuck.add((waiting.owner, want))
         if self._now - waiting.since >= RESERVE_AFTER_SECONDS:
-            for fit in self.board.nearest_team(want):
+            for fit in self.fleet_state.nearest_team(want):
                 booking = fit.booking(waiting.job, waiting.owner, want.needs, waiting.since)
                 booking.reserved, booking.cpus = True, want.needs.cpus or (0 if fit.cards else 1)
-                self.board.book(booking)
+                self.fleet_state.book(booking)
         return None
 
 

@@ -5,12 +5,12 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
+from gpuyard_core.formatting import counted
 from gpuyard_core.kinds import KINDS, ON_KERNELS, ON_TORCH
 from gpuyard_core.placement.cuda import CAPABILITIES, NO_TORCH, TOOLKITS, runs_on
 from gpuyard_core.placement.fleet import ANY_MODEL, UNKNOWN, Card, Worker
 from gpuyard_core.units import Image, Name, Size, Text, Version, version
 from gpuyard_core.validation import Request
-from gpuyard_core.wording import counted
 
 NO_ISOLATION = (
     "cannot isolate scripts from the `user` role. That takes a pool with `isolate: true`, which meets the baseline"

@@ -16,7 +16,7 @@ _CONTEXT_GROWTH = 64 * MIB
 
 
 @dataclass(frozen=True)
-class Sequel:
+class RetryDecision:
     failure: Failure
     retry: bool = False
     # Whether the attempt uses up one of max_attempts.
@@ -25,7 +25,7 @@ class Sequel:
     needs: Needs | None = None
 
 
-def sequel(
+def decide_retry(
     failure: Failure,
     needs: Needs,
     worker: Worker,
@@ -33,40 +33,40 @@ def sequel(
     earlier: Sequence[Code],
     fleet: Sequence[Worker],
     suspects: Sequence[str] = (),
-) -> Sequel:
+) -> RetryDecision:
     """`worker` and `booking` are where it ran, and `earlier` the codes of the job's earlier attempts."""
     then, gpus = RULES[failure.code].then, booking.gpus
     if then == "fail" or (then == "retry_once" and failure.code in earlier):
-        return Sequel(failure)
+        return RetryDecision(failure)
     needs = needs.model_copy(deep=True)
     if then != "move":
         needs.avoid = [*needs.avoid, *(suspects or [worker.name])][-_MOST_AVOIDED:]
-        return Sequel(failure, retry=True, needs=needs)
+        return RetryDecision(failure, retry=True, needs=needs)
     if failure.code == "gpu_out_of_memory" and booking.gpu_share is not None:
         # A neighbour may have taken the memory, so the first move is to a card of its own.
         needs.share = False
-        return Sequel(failure, retry=True, counts=False, needs=needs)
+        return RetryDecision(failure, retry=True, counts=False, needs=needs)
     wanted = _rule_out(failure.code, needs, worker, gpus)
     if refusal(needs, fleet):
         message = f"{failure.message.rstrip('.')}. No worker that could run it has {wanted}."
-        return Sequel(failure.model_copy(update={"message": message}))
-    return Sequel(failure, retry=True, counts=False, needs=needs)
+        return RetryDecision(failure.model_copy(update={"message": message}))
+    return RetryDecision(failure, retry=True, counts=False, needs=needs)
 
 
 def after_overrun(
     failure: Failure, needs: Needs, context: int, earlier: Sequence[Code], fleet: Sequence[Worker]
-) -> Sequel:
+) -> RetryDecision:
     """For a built-in job that went past its share with `context` bytes beside its arrays. It takes fewer arrays."""
     smaller = needs.model_copy(update={"context_seen": context + _CONTEXT_GROWTH})
     if earlier.count(failure.code) >= _MOST_SHRINKS or refusal(smaller, fleet):
         smaller = needs.model_copy(update={"share": False, "context_seen": 0})
-    return Sequel(failure, retry=True, counts=False, needs=smaller)
+    return RetryDecision(failure, retry=True, counts=False, needs=smaller)
 
 
-def after_variant_crash(failure: Failure, needs: Needs, variants: Sequence[str]) -> Sequel:
+def after_variant_crash(failure: Failure, needs: Needs, variants: Sequence[str]) -> RetryDecision:
     """The job goes on without them on any card, so a job that crashes by itself does not try every card in turn."""
     portable = needs.model_copy(update={"crashed_variants": sorted({*needs.crashed_variants, *variants})})
-    return Sequel(failure, retry=True, counts=False, needs=portable)
+    return RetryDecision(failure, retry=True, counts=False, needs=portable)
 
 
 def _rule_out(code: Code, needs: Needs, worker: Worker, gpus: Sequence[str]) -> str:

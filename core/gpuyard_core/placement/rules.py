@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from gpuyard_core.formatting import counted, format_bytes
 from gpuyard_core.placement.cuda import TOOLKITS, runs_on
 from gpuyard_core.placement.fleet import ANY_MODEL, Booking, Card, Worker
 from gpuyard_core.placement.needs import CUDA_CONTEXT, Feature, Needs
 from gpuyard_core.units import MIB, version
-from gpuyard_core.wording import counted, format_bytes
 
 # Left free on each card, for the driver and for fragmentation.
 CARD_MARGIN = 256 * MIB

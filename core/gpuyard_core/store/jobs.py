@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from gpuyard_core.errors import InvalidError, NotFoundError, QueueFullError
 from gpuyard_core.failures import Failure
+from gpuyard_core.formatting import assignments
 from gpuyard_core.job import (
     LISTED_OUTPUTS,
     Attempt,
@@ -29,7 +30,6 @@ from gpuyard_core.store.connection import PREFIX, Connection, moment
 from gpuyard_core.store.contents import MissingContentError
 from gpuyard_core.store.files import FileRecord
 from gpuyard_core.store.tokens import Role, Token
-from gpuyard_core.wording import assignments
 
 Inputs = Mapping[str, Sequence[Stored]]
 _INPUTS = TypeAdapter(dict[str, list[Stored]])

@@ -7,7 +7,7 @@ from typing import Literal
 from gpuyard_core.errors import ConflictError
 from gpuyard_core.job import LeaseId, Point, Progress, Report, Tree
 from gpuyard_core.placement.fleet import Booking
-from gpuyard_core.placement.retries import Sequel
+from gpuyard_core.placement.retries import RetryDecision
 from gpuyard_core.store.connection import PREFIX, Connection
 
 
@@ -50,7 +50,7 @@ class Leases:
         found = self._connection.call("renew", lease=str(lease), progress=progress)
         return Renewal(found[0] / 1000, bool(found[1]), bool(found[2])) if found else None
 
-    def muster(
+    def rendezvous(
         self, lease: LeaseId, field: str | None = None, value: str = "", replace: bool = False
     ) -> dict[str, str]:
         """Posts `field`, unless another has and it is not to be replaced. Returns all that the ranks have posted."""
@@ -75,7 +75,7 @@ class Leases:
         self,
         lease: LeaseId,
         report: Report,
-        sequel: Sequel | None = None,
+        sequel: RetryDecision | None = None,
         progress: Progress | None = None,
         salvage: bool = False,
     ) -> bool:

@@ -10,11 +10,11 @@ from redis import ResponseError, WatchError
 
 from gpuyard_core.errors import ConflictError, InvalidError
 from gpuyard_core.failures import failure
+from gpuyard_core.formatting import counted
 from gpuyard_core.job import Report
 from gpuyard_core.store.connection import FORMAT, PREFIX, Connection
 from gpuyard_core.store.copying import AUTH_PREFIX, OF_A_JOB, Key, family, is_kept, raw, text
 from gpuyard_core.store.trash import UNNAMED_SECONDS
-from gpuyard_core.wording import counted
 
 Stage = Literal["loading", "opening", "done"]
 _STATE, _ENDED_AT = f"{PREFIX}restoring", f"{PREFIX}restored:at"

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpuyard_core.errors import NotFoundError
+from gpuyard_core.formatting import suggest
 from gpuyard_core.placement.fleet import Worker
 from gpuyard_core.placement.pools import Pool, with_stand_ins
 from gpuyard_core.store.connection import FORMAT, PREFIX, Connection, moment
-from gpuyard_core.wording import suggest
 
 # These change at every beat, and bear on no decision.
 _GAUGES: Any = {"gpus": {"__all__": {"used", "utilization"}}}

@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gpuyard.trees.scanning import Item
+from gpuyard_worker.attempt.supervisor import Supervisor
 from gpuyard_worker.checkpoints.openings import Openings
 from gpuyard_worker.checkpoints.watch import Look, Verdict, Watch
-from gpuyard_worker.job_files import JobDisk
-from gpuyard_worker.lease import HeldLease
-from gpuyard_worker.process.messages import Exit
-from gpuyard_worker.process.writers import Writing, files_being_written
-from gpuyard_worker.supervisor import Supervisor
+from gpuyard_worker.connection.lease import HeldLease
+from gpuyard_worker.files.job_files import JobDisk
+from gpuyard_worker.processes.messages import Exit
+from gpuyard_worker.processes.writers import Writing, files_being_written
 
 _LOOK_SECONDS = 0.1
 # Finding a job's open files costs most, so before its first checkpoint that is done only at one look in so many.

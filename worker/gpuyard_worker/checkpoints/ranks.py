@@ -6,7 +6,7 @@ from functools import partial
 
 from gpuyard_core.store.leases import Leases
 from gpuyard_worker.checkpoints.snapshot import NotTakenError
-from gpuyard_worker.lease import HeldLease
+from gpuyard_worker.connection.lease import HeldLease
 
 _ASKED, _EVERY_ROUND = "save", 2**53
 
@@ -37,4 +37,6 @@ class Ranks:
         self._post(f"saved:{self._lease.id.rank}", asked)
 
     def _post(self, field: str | None, value: int) -> dict[str, str]:
-        return self._lease.insist(partial(self._leases.muster, self._lease.id, field, str(value), replace=True))
+        return self._lease.with_retries(
+            partial(self._leases.rendezvous, self._lease.id, field, str(value), replace=True)
+        )

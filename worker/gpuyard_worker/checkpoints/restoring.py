@@ -3,13 +3,13 @@
 import json
 from contextlib import suppress
 
+from gpuyard_core.formatting import listed
 from gpuyard_core.store.jobs import JobRecord
 from gpuyard_core.store.leases import saved_name
 from gpuyard_core.trees import Entry
-from gpuyard_core.wording import listed
-from gpuyard_worker.inputs import Fetcher
-from gpuyard_worker.job_files import JobDisk
-from gpuyard_worker.work import Changes, WorkFolder
+from gpuyard_worker.files.inputs import Fetcher
+from gpuyard_worker.files.job_files import JobDisk
+from gpuyard_worker.files.work_folder import Changes, WorkFolder
 
 # The file of a saved tree that holds its working folder's Changes, if there are any.
 CHANGES = "work.json"

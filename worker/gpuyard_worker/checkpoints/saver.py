@@ -13,23 +13,23 @@ from itertools import chain
 from gpuyard import GpuyardError, RefusedError
 from gpuyard.trees.packing import Part, Reader, divide
 from gpuyard.trees.scanning import ChangedError, Item
+from gpuyard_core.formatting import listed
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.logs import JobLog
 from gpuyard_core.store.jobs import JobRecord
 from gpuyard_core.store.leases import Leases
 from gpuyard_core.units import MIB
-from gpuyard_core.wording import listed
+from gpuyard_worker.attempt.supervisor import Supervisor
 from gpuyard_worker.checkpoints.observer import DUTY, Observer
 from gpuyard_worker.checkpoints.ranks import Ranks
 from gpuyard_worker.checkpoints.restoring import CHANGES, restore
 from gpuyard_worker.checkpoints.snapshot import NotTakenError, Snapshot
-from gpuyard_worker.inputs import Fetcher
-from gpuyard_worker.lease import FENCED, EndedError, HeldLease
-from gpuyard_worker.outputs import Allowance, Outputs, placed
-from gpuyard_worker.process.messages import Exit
-from gpuyard_worker.process.writers import Writing
-from gpuyard_worker.supervisor import Supervisor
-from gpuyard_worker.work import Changes
+from gpuyard_worker.connection.lease import FENCED, EndedError, HeldLease
+from gpuyard_worker.files.inputs import Fetcher
+from gpuyard_worker.files.outputs import Allowance, Outputs, placed
+from gpuyard_worker.files.work_folder import Changes
+from gpuyard_worker.processes.messages import Exit
+from gpuyard_worker.processes.writers import Writing
 
 log = logging.getLogger("gpuyard.worker")
 # Outputs are saved again without a new checkpoint: this soon at first, and in a long job this seldom.

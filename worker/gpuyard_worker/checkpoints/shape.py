@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 
 from gpuyard.trees.scanning import Item
+from gpuyard_core.formatting import natural_order
 from gpuyard_core.trees import followed
-from gpuyard_core.wording import natural_order
 
 
 def emptied(items: Mapping[str, Item], had_bytes: Collection[str]) -> set[str]:

@@ -10,9 +10,9 @@ from typing import IO
 
 from gpuyard.trees.packing import Part, Reader
 from gpuyard.trees.scanning import ChangedError, Item
-from gpuyard_core.wording import format_bytes
-from gpuyard_worker.job_files import JobDisk
-from gpuyard_worker.process.writers import Writing
+from gpuyard_core.formatting import format_bytes
+from gpuyard_worker.files.job_files import JobDisk
+from gpuyard_worker.processes.writers import Writing
 
 # Any more are opened when their turn comes.
 _MOST_HELD = 200

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from gpuyard.trees.scanning import Item
 from gpuyard_worker.checkpoints import shape
 from gpuyard_worker.checkpoints.openings import Openings
-from gpuyard_worker.process.writers import Writing
+from gpuyard_worker.processes.writers import Writing
 
 _SECOND = 10**9
 # A checkpoint may be several files, with a pause between them that grows with their size.

@@ -15,8 +15,8 @@ import psutil
 from gpuyard.config import is_loopback
 from gpuyard.stack.programs import bound
 from gpuyard_core.errors import GpuyardError
+from gpuyard_core.formatting import format_bytes
 from gpuyard_core.units import GIB
-from gpuyard_core.wording import format_bytes
 
 # NCCL pins its buffers, and fails with "Failed to register memory region" under a lower limit.
 _LEAST_LOCKED = GIB

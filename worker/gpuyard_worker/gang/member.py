@@ -15,11 +15,11 @@ from redis import RedisError
 from gpuyard.stack.programs import bound
 from gpuyard_core.failures import Failure, failure
 from gpuyard_core.job import Job, new_id
+from gpuyard_worker.attempt.worker_services import WorkerServices
+from gpuyard_worker.connection.lease import FENCED, Ending, HeldLease
 from gpuyard_worker.gang.links import GOODBYE, Links
 from gpuyard_worker.gang.watch import FOLLOWING, PULSE_SECONDS, Watch
-from gpuyard_worker.lease import FENCED, Ending, HeldLease
-from gpuyard_worker.process.messages import Seat
-from gpuyard_worker.site import Site
+from gpuyard_worker.processes.messages import RankAssignment
 
 # After the grace period, for the others to store their checkpoints and outputs.
 _STORING_SECONDS = 20
@@ -41,10 +41,10 @@ class _Card(BaseModel):
 
 
 class Member:
-    def __init__(self, site: Site, lease: HeldLease, job: Job, pids: Callable[[], set[int]]) -> None:
-        self._site, self._lease, self._job, self._pids = site, lease, job, pids
+    def __init__(self, services: WorkerServices, lease: HeldLease, job: Job, pids: Callable[[], set[int]]) -> None:
+        self._services, self._lease, self._job, self._pids = services, lease, job, pids
         self.rank, self.nodes = lease.id.rank, job.needs.nodes
-        self._silence = site.settings.silence_seconds
+        self._silence = services.settings.silence_seconds
         self._cards: list[_Card] = []
         self._notes: list[str] = []
         self._held, self._failed = ExitStack(), False
@@ -60,9 +60,9 @@ class Member:
                     self._notes.append(f"{early} The others may have been waiting for it.")
                 self._leave(*self._joined)
 
-    def meet(self, processes: int, notes: list[str], contained: bool = False) -> tuple[Seat, socket.socket]:
+    def meet(self, processes: int, notes: list[str], contained: bool = False) -> tuple[RankAssignment, socket.socket]:
         """Returns once every member is ready and can reach the others. They meet at the leader's socket."""
-        fabric = self._site.fabric if self.nodes > 1 else replace(self._site.fabric, address="127.0.0.1")
+        fabric = self._services.fabric if self.nodes > 1 else replace(self._services.fabric, address="127.0.0.1")
         listener, self._notes = self._held.enter_context(bound(fabric.address, 0)), notes
         leader, variables = (fabric.address, listener.getsockname()[1]), fabric.variables()
         if self.nodes > 1:
@@ -73,17 +73,17 @@ class Member:
                 notes.append(f"The workers talked over TCP, since {problem}.")
         elif processes > 1:
             self._watch(self._held.enter_context(closing(Links(fabric.address))))
-        seconds = self._site.settings.collective_seconds
+        seconds = self._services.settings.collective_seconds
         place = {"leader": leader, "address": fabric.address, "variables": variables, "seconds": seconds}
-        return Seat(node=self.rank, nodes=self.nodes, processes=processes, **place), listener
+        return RankAssignment(node=self.rank, nodes=self.nodes, processes=processes, **place), listener
 
-    def own_up(self, found: Failure | None) -> None:
+    def report_failure(self, found: Failure | None) -> None:
         """At once, since the others are about to lose their connections, and will ask who failed first."""
         if self._joined and found and found.code != "network" and not self._lease.ending:
             self._joined[1].stop_all()
             # Unless another's word has come just before.
             if not self._lease.ending:
-                self._lease.insist(partial(self._post, _CAUSE, str(self.rank)))
+                self._lease.with_retries(partial(self._post, _CAUSE, str(self.rank)))
 
     def defer(self, found: Failure) -> Failure:
         """A rank that has only lost a connection gives the others time to fail, or to be missed."""
@@ -91,7 +91,7 @@ class Member:
         if not self._joined or found.code != "network":
             return found
         links, watch = self._joined
-        waited_until = links.clock + self._silence + self._site.settings.grace_seconds
+        waited_until = links.clock + self._silence + self._services.settings.grace_seconds
         self._await(lambda: (links.clock >= waited_until or watch.alone) and not self._lease.ending)
         hint = self._early() or "The workers still heard each other."
         return found.model_copy(update={"message": f"{found.message.rstrip('.')}. {hint}"})
@@ -108,7 +108,7 @@ class Member:
         links.send(GOODBYE)
         follows = self._lease.ending in FOLLOWING.values()
         is_cause = not follows and self._post(_CAUSE, str(self.rank)).get(_CAUSE) == str(self.rank)
-        patience = self._site.settings.grace_seconds + _STORING_SECONDS * (1 if is_cause else 1.5)
+        patience = self._services.settings.grace_seconds + _STORING_SECONDS * (1 if is_cause else 1.5)
         while time.monotonic() < (watch.stopping_at or 0) + patience:
             if (is_cause and watch.alone) or not self._post(None, ""):
                 return
@@ -119,10 +119,10 @@ class Member:
         return self._held.enter_context(closing(Watch(self._lease, links, places, self._pids, self._silence)))
 
     def _join(self, meeting_port: int, contained: bool) -> None:
-        fabric, links = self._site.fabric, Links(self._site.fabric.address)
+        fabric, links = self._services.fabric, Links(self._services.fabric.address)
         self._held.callback(links.close)
         own = _Card(
-            worker=self._site.offer.name,
+            worker=self._services.options.name,
             address=fabric.address,
             links_port=links.port,
             meeting_port=meeting_port,
@@ -157,12 +157,12 @@ class Member:
 
     def _await(self, condition: Callable[[], bool]) -> None:
         pause = 0.01
-        while not self._lease.insist(condition):
+        while not self._lease.with_retries(condition):
             self._lease.check()
             time.sleep(pause := min(1.5 * pause, PULSE_SECONDS))
 
     def _post(self, field: str | None, value: str) -> dict[str, str]:
-        return self._site.store.leases.muster(self._lease.id, field, value)
+        return self._services.store.leases.rendezvous(self._lease.id, field, value)
 
     def _infiniband_problem(self) -> str | None:
         earlier = (attempt.failure for attempt in self._job.attempts if attempt.failure)

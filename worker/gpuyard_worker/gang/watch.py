@@ -8,9 +8,9 @@ from contextlib import suppress
 import psutil
 
 from gpuyard_core.failures import Code, failure
-from gpuyard_core.wording import format_seconds
+from gpuyard_core.formatting import format_seconds
+from gpuyard_worker.connection.lease import FENCED, Ending, HeldLease
 from gpuyard_worker.gang.links import FAILED, LEAVING, Links
-from gpuyard_worker.lease import FENCED, Ending, HeldLease
 
 PULSE_SECONDS = 0.25
 # Of a rank that stops because another has told it to. That one reports the cause.

@@ -9,25 +9,25 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from gpuyard_core.failures import failure
+from gpuyard_core.formatting import format_bytes
 from gpuyard_core.placement.cuda import NO_TORCH, build_problem
 from gpuyard_core.placement.fleet import Card
-from gpuyard_core.wording import format_bytes
+from gpuyard_worker.connection.lease import Ending
+from gpuyard_worker.inventory.gpu_usage import GpuUsage
 from gpuyard_worker.inventory.health import Health
 from gpuyard_worker.inventory.readings import Hardware, Reading, visible
 from gpuyard_worker.inventory.real import SELF_TEST_SECONDS, RealHardware
 from gpuyard_worker.inventory.simulated import SimulatedHardware
-from gpuyard_worker.inventory.tenant import Tenant
-from gpuyard_worker.lease import Ending
-from gpuyard_worker.offer import Offer, has_torch
-from gpuyard_worker.process.launcher import Launcher
+from gpuyard_worker.options import WorkerOptions, has_torch
+from gpuyard_worker.processes.launcher import Launcher
 
 log = logging.getLogger("gpuyard.worker")
 # The kernels', again after each of two variants, and PyTorch's.
 _MOST_TEST_RUNS = 4
 
 
-def choose_hardware(offer: Offer, launcher: Launcher) -> Hardware:
-    return SimulatedHardware(offer.simulate, offer.name) if offer.simulate else RealHardware(launcher)
+def choose_hardware(options: WorkerOptions, launcher: Launcher) -> Hardware:
+    return SimulatedHardware(options.simulate, options.name) if options.simulate else RealHardware(launcher)
 
 
 class Monitor:
@@ -40,7 +40,7 @@ class Monitor:
             self._setting = None
         self._lock = threading.RLock()
         self._health: dict[str, Health] = {}
-        self._tenants: list[Tenant] = []
+        self._usages: list[GpuUsage] = []
         self._testing: set[str] = set()
         # Replaced whole, so that a heartbeat need not wait for a driver that hangs.
         self.reading = Reading()
@@ -68,20 +68,20 @@ class Monitor:
             told = self.cards
 
     @contextmanager
-    def hosting(self, tenant: Tenant) -> Iterator[None]:
+    def hosting(self, usage: GpuUsage) -> Iterator[None]:
         """A card that has failed since the job was assigned ends it before it starts."""
-        if not tenant.booking.gpus:
+        if not usage.booking.gpus:
             yield
             return
         with self._lock:
-            self._tenants.append(tenant)
+            self._usages.append(usage)
         try:
             self.poll()
             yield
         finally:
             self.poll()
             with self._lock:
-                self._tenants.remove(tenant)
+                self._usages.remove(usage)
 
     def examine(self, uuids: Sequence[str]) -> str | None:
         """Tests cards that a job's failure has put in doubt. Returns what is wrong with them."""
@@ -118,37 +118,37 @@ class Monitor:
             for uuid, health in self._health.items():
                 if uuid not in present or present[uuid].lost:
                     health.lose()
-                self._attend(health, [tenant for tenant in self._tenants if uuid in tenant.booking.gpus])
+                self._attend(health, [usage for usage in self._usages if uuid in usage.booking.gpus])
             self._publish()
 
-    def _attend(self, health: Health, tenants: Sequence[Tenant]) -> None:
+    def _attend(self, health: Health, usages: Sequence[GpuUsage]) -> None:
         card, (_, problem) = health.reading, health.condition
         if problem:
-            for tenant in tenants:
-                tenant.end(Ending(failure("gpu_fault", problem), blameless=True, grace=False))
+            for usage in usages:
+                usage.end(Ending(failure("gpu_fault", problem), blameless=True, grace=False))
             return
-        pids = {tenant: tenant.pids() for tenant in tenants}
-        if card.processes is not None and (health.advert().sees_processes or not tenants):
-            used = {tenant: sum(card.processes.get(pid, 0) for pid in pids[tenant]) for tenant in tenants}
+        pids = {usage: usage.pids() for usage in usages}
+        if card.processes is not None and (health.advert().sees_processes or not usages):
+            used = {usage: sum(card.processes.get(pid, 0) for pid in pids[usage]) for usage in usages}
             health.used_by_others = max(0, card.used - sum(used.values()))
-        elif all(tenant.booking.gpu_share for tenant in tenants):
+        elif all(usage.booking.gpu_share for usage in usages):
             # Whatever the shares do not explain is someone else's.
-            booked, used = sum(tenant.booking.gpu_share or 0 for tenant in tenants), {}
+            booked, used = sum(usage.booking.gpu_share or 0 for usage in usages), {}
             health.used_by_others = max(card.used - booked, min(card.used, health.used_by_others))
         else:
-            used = {tenants[0]: max(0, card.used - health.used_by_others)}
-        for tenant in (tenant for tenant in tenants if pids[tenant]):
-            tenant.sample(card.uuid, card.utilization, used.get(tenant))
-            if (share := tenant.booking.gpu_share) and used.get(tenant, 0) > share:
+            used = {usages[0]: max(0, card.used - health.used_by_others)}
+        for usage in (usage for usage in usages if pids[usage]):
+            usage.sample(card.uuid, card.utilization, used.get(usage))
+            if (share := usage.booking.gpu_share) and used.get(usage, 0) > share:
                 message = (
-                    f"It used {format_bytes(used[tenant])} of {card.name}, past its share of {format_bytes(share)}."
+                    f"It used {format_bytes(used[usage])} of {card.name}, past its share of {format_bytes(share)}."
                 )
-                tenant.overrun = max(tenant.overrun, used[tenant] - share)
-                tenant.end(Ending(failure("gpu_out_of_memory", message), final=not tenant.can_shrink, grace=False))
+                usage.overrun = max(usage.overrun, used[usage] - share)
+                usage.end(Ending(failure("gpu_out_of_memory", message), final=not usage.can_shrink, grace=False))
 
     def _start_due_tests(self) -> list[threading.Thread]:
         with self._lock:
-            busy = {uuid for tenant in self._tenants for uuid in tenant.booking.gpus} | self._testing
+            busy = {uuid for usage in self._usages for uuid in usage.booking.gpus} | self._testing
             due = [
                 uuid
                 for uuid, health in self._health.items()

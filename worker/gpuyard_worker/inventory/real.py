@@ -15,8 +15,8 @@ from gpuyard_kernels.cuda.build import available_architectures
 from gpuyard_kernels.nets import MISMATCH
 from gpuyard_worker.inventory.nvml import Nvml
 from gpuyard_worker.inventory.readings import CardReading, Reading, TestResult, gave_way
-from gpuyard_worker.process.launcher import Launcher
-from gpuyard_worker.process.messages import Event, Exit, SelfTest, Task, TorchTest, now
+from gpuyard_worker.processes.launcher import Launcher
+from gpuyard_worker.processes.messages import Event, Exit, SelfTest, Task, TorchTest, now
 
 SELF_TEST_SECONDS = 120
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from gpuyard_core.data.categories import UNKNOWN, Cells, are_booleans
 from gpuyard_core.data.targets import Target
 from gpuyard_core.errors import BadInputError
+from gpuyard_core.formatting import counted, listed, suggest
 from gpuyard_core.kinds.training import ClassChoice
 from gpuyard_core.models.networks import weights_of_threshold
-from gpuyard_core.wording import counted, listed, suggest
 from gpuyard_kernels.nets import evaluating
 from gpuyard_kernels.nets.hardware import Hardware
 from gpuyard_kernels.nets.network import Supervised

@@ -14,7 +14,7 @@ from gpuyard_core.data import tallies
 from gpuyard_core.data.categories import UNKNOWN
 from gpuyard_core.data.mapped import windows
 from gpuyard_core.data.one_hot import Encoded
-from gpuyard_core.wording import format_figure
+from gpuyard_core.formatting import format_figure
 
 # Of numbers, and again of categories.
 _MOST_TRAITS = 3
@@ -68,7 +68,7 @@ class _Strongest:
         # Strengths, values, and places among the subjects.
         self._kept = np.empty((3, clusters, 0))
 
-    def offer(
+    def options(
         self,
         subjects: Sequence[tuple[str, str | None, float]],
         strengths: NDArray[Any],
@@ -140,7 +140,9 @@ class Profile:
         deviation, usual = np.sqrt(np.maximum(squares / total - np.square(mean), 0)), origin + mean
         unit = np.where(deviation > 1e-12 * np.abs(usual), deviation, np.inf)
         subjects = [(name, None, value) for name, value in zip(names, usual.tolist(), strict=True)]
-        self._numbers.offer(subjects, (counts > 0) * np.abs(means - mean) / unit, origin + means, np.arange(len(names)))
+        self._numbers.options(
+            subjects, (counts > 0) * np.abs(means - mean) / unit, origin + means, np.arange(len(names))
+        )
 
     def _encoded_runs(self, span: range) -> Runs:
         for rows in windows(self._data.values, self._labels):
@@ -176,7 +178,7 @@ class Profile:
         best = order[np.flatnonzero(np.diff(clusters[order], prepend=-1))]
         offered = np.zeros((3, self._clusters, 1))
         offered[:, clusters[best], 0] = gains[best], shares[best], places[best]
-        self._categories.offer(
+        self._categories.options(
             [(self._called(column), name, float(usual[at])) for at, name in enumerate(names)], *offered
         )
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gpuyard_core.data.mapped import sample_rows, take_rows, windows
 from gpuyard_core.data.one_hot import Encoded
 from gpuyard_core.data.writing import write_table
-from gpuyard_core.wording import counted
+from gpuyard_core.formatting import counted
 from gpuyard_worker.kinds import plots
 from gpuyard_worker.kinds.cluster_profile import Profile, Trait
 

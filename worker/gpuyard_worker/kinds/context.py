@@ -20,14 +20,14 @@ from gpuyard_core.data.one_hot import Encoded, read_encoded
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
+from gpuyard_core.formatting import counted
 from gpuyard_core.job import Point, Progress
 from gpuyard_core.kinds.base import files_of
 from gpuyard_core.kinds.footprint import PROCESS
 from gpuyard_core.units import MIB
-from gpuyard_core.wording import counted
 from gpuyard_kernels import errors
 from gpuyard_kernels.gang import Gang
-from gpuyard_worker.process.messages import BuiltIn, Event
+from gpuyard_worker.processes.messages import BuiltIn, Event
 
 M = TypeVar("M", bound=Matrix)
 State = Mapping[str, NDArray[Any]]

@@ -12,10 +12,10 @@ from gpuyard_core.data.examples import Examples
 from gpuyard_core.data.mapped import windows
 from gpuyard_core.data.tallies import MOST_CATEGORIES
 from gpuyard_core.errors import BadInputError
+from gpuyard_core.formatting import counted, listed
 from gpuyard_core.kinds.mlp import read_dates
 from gpuyard_core.models.base import UsedColumn
 from gpuyard_core.models.networks import CategoryColumn, DateColumn, Features, MlpModel
-from gpuyard_core.wording import counted, listed
 from gpuyard_kernels.nets import cycles
 from gpuyard_kernels.nets.scaling import Scaling
 from gpuyard_kernels.nets.splitting import Rows

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from gpuyard_core.data.targets import Target
 from gpuyard_core.errors import BadInputError
-from gpuyard_core.wording import counted, listed
+from gpuyard_core.formatting import counted, listed
 from gpuyard_kernels.nets.hardware import Hardware
 from gpuyard_kernels.nets.network import Supervised
 from gpuyard_kernels.nets.splitting import Rows, Split

@@ -11,9 +11,9 @@ from gpuyard_core.data.one_hot import Encoded, read_points
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.writing import write_table
 from gpuyard_core.errors import BadInputError
+from gpuyard_core.formatting import counted
 from gpuyard_core.kinds.kmeans import KmeansParams, start_fault, weights_fault
 from gpuyard_core.models.kmeans import KmeansModel, TrainingTable
-from gpuyard_core.wording import counted
 from gpuyard_kernels import kmeans
 from gpuyard_worker.kinds import clusters, plots, report
 from gpuyard_worker.kinds.context import Context

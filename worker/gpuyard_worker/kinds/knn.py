@@ -7,10 +7,10 @@ from gpuyard_core.data.mapped import windows
 from gpuyard_core.data.one_hot import Encoded
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError
+from gpuyard_core.formatting import counted
 from gpuyard_core.kinds.base import glance_encoded
 from gpuyard_core.kinds.knn import KnnParams, named_id
 from gpuyard_core.kinds.row_ids import evident_id
-from gpuyard_core.wording import counted
 from gpuyard_kernels import knn
 from gpuyard_worker.kinds import neighbor_report, report
 from gpuyard_worker.kinds.context import Context

@@ -13,9 +13,9 @@ from gpuyard_core import curves
 from gpuyard_core.data.mapped import Growing, windows
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
+from gpuyard_core.formatting import counted
 from gpuyard_core.kinds.training import TrainingParams
 from gpuyard_core.models.base import Tensors
-from gpuyard_core.wording import counted
 from gpuyard_kernels.nets import hardware, loop
 from gpuyard_kernels.nets.network import Network
 from gpuyard_kernels.nets.optimizers import flat_sizes

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from gpuyard_core.data.corpus import read_text
 from gpuyard_core.data.mapped import windows
+from gpuyard_core.formatting import counted
 from gpuyard_core.kinds.lstm import MOST_CHARACTERS, LstmParams, check_text
 from gpuyard_core.kinds.predict import TEXT_LENGTH
 from gpuyard_core.models.networks import LstmModel
-from gpuyard_core.wording import counted
 from gpuyard_kernels.nets.lstm import CharLstm
 from gpuyard_kernels.nets.splitting import Rows, split_runs
 from gpuyard_worker.kinds import learning, report

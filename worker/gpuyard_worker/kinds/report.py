@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from gpuyard_core.wording import format_figure, format_short
+from gpuyard_core.formatting import format_figure, format_short
 from gpuyard_worker.kinds.context import Context
 
 _ENVIRONMENT = Environment(

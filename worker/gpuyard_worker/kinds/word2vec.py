@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 from gpuyard_core import curves
 from gpuyard_core.data.corpus import glance_at_text, read_text
 from gpuyard_core.data.text_fields import choose_fields, read_fields
+from gpuyard_core.formatting import counted
 from gpuyard_core.kinds.word2vec import Word2vecParams
-from gpuyard_core.wording import counted
 from gpuyard_kernels import knn, word2vec
 from gpuyard_worker.kinds import report
 from gpuyard_worker.kinds.context import Context

@@ -1,0 +1,1 @@
+"""Loops that a server runs beside its requests."""

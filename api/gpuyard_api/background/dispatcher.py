@@ -1,0 +1,97 @@
+"""The loop that turns `plan` into attempts. Every server runs it, and one of them leads."""
+
+import logging
+import threading
+import time
+
+from kombu.exceptions import OperationalError
+from redis import RedisError
+
+from gpuyard_api.server import Server
+from gpuyard_api.services.inputs import admit
+from gpuyard_core.errors import StorageUnavailableError
+from gpuyard_core.formatting import listed
+from gpuyard_core.job import LeaseId, new_id
+from gpuyard_core.logs import JobLog
+from gpuyard_core.placement.plan import plan
+from gpuyard_core.transport import TASK, celery_app
+
+log = logging.getLogger("gpuyard.dispatcher")
+_MOST_DEPTH = 32
+
+
+class Dispatcher:
+    def __init__(self, server: Server) -> None:
+        self._id, self._server = new_id(), server
+        self._dispatch = server.store.dispatch
+        self._woken = server.changes.dispatch
+        self._celery = celery_app(server.settings.redis)
+        # The lead must lapse in any outage that is long enough to cost a worker its lease.
+        self._lead_seconds = min(2.0, server.settings.lease_seconds / 2)
+        self._tick = self._lead_seconds / 4
+        self._admitting = False
+        # How many jobs of each lane the next pass reads: few on a full fleet, more while they keep starting.
+        self._depth = 1
+
+    def run(self) -> None:
+        leading, next_tick, reachable = False, 0.0, True
+        while True:
+            self._woken.clear()
+            try:
+                if time.monotonic() >= next_tick:
+                    next_tick = time.monotonic() + self._tick
+                    leading = self._dispatch.lead(self._id, self._lead_seconds)
+                    for boot, lease in self._dispatch.sweep(self._id) if leading else ():
+                        self._send(boot, lease)
+                if leading:
+                    self._place()
+                reachable = True
+            except (RedisError, OperationalError) as error:
+                if reachable:
+                    log.warning("Redis is out of reach: %s", error)
+                leading = reachable = False
+            except Exception:
+                log.exception("A pass failed.")
+                leading = False
+            self._woken.wait(max(0.001, next_tick - time.monotonic()))
+
+    def _place(self) -> None:
+        snapshot = self._dispatch.snapshot(depth=self._depth)
+        if snapshot.has_unblocked and not self._admitting and (unblocked := self._dispatch.unblocked()):
+            # It reads their inputs, and a slow bucket must hold up no other job.
+            self._admitting = True
+            threading.Thread(target=self._admit, args=[unblocked], daemon=True).start()
+        planned = plan(snapshot.fleet, snapshot.queue, snapshot.usage)
+        if planned and any(waiting.hides_others for waiting in snapshot.queue if waiting.job == planned[-1].job):
+            self._depth = min(2 * self._depth, _MOST_DEPTH)
+            self._woken.set()
+        else:
+            self._depth = min(len(planned) + 1, _MOST_DEPTH)
+        for made, assignment in enumerate(planned):
+            leases = self._dispatch.assign(assignment, snapshot.version + made)
+            if leases is None:
+                self._woken.set()
+                return
+            workers = listed(assignment.placement.workers)
+            JobLog(log, assignment.job, leases[0].attempt).info("assigned to %s.", workers)
+            for (boot, _), lease in zip(assignment.ranks, leases, strict=True):
+                self._send(boot, lease)
+
+    def _admit(self, job_ids: list[str]) -> None:
+        put_off: tuple[str, Exception] | None = None
+        try:
+            for job_id in job_ids:
+                try:
+                    admit(self._server, job_id)
+                except (RedisError, StorageUnavailableError) as error:
+                    # Those behind it may have no input in storage.
+                    put_off = put_off or (job_id, error)
+            if put_off:
+                JobLog(log, put_off[0]).warning("its inputs cannot be checked yet: %s", put_off[1])
+                time.sleep(2)
+        finally:
+            self._admitting = False
+            self._woken.set()
+
+    def _send(self, boot: str, lease: LeaseId) -> None:
+        self._celery.send_task(TASK, args=list(lease), queue=boot)

@@ -1,0 +1,1 @@
+"""How routes are declared, request bodies read and errors sent."""

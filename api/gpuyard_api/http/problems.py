@@ -1,0 +1,114 @@
+"""Every error leaves as an RFC 9457 problem document, and none with a traceback."""
+
+import errno
+import logging
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any
+
+from flask import Flask, Response, jsonify, request
+from pydantic import BaseModel, ConfigDict
+from redis import RedisError
+from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
+
+from gpuyard_api.server import current
+from gpuyard_core.errors import (
+    ConflictError,
+    GpuyardError,
+    InvalidError,
+    NotFoundError,
+    NoWorkerError,
+    QueueFullError,
+    StorageUnavailableError,
+)
+from gpuyard_core.formatting import format_bytes
+from gpuyard_core.store.connection import UnfitStoreError
+
+log = logging.getLogger("gpuyard.server")
+_STATUS = {
+    NotFoundError: 404,
+    ConflictError: 409,
+    InvalidError: 422,
+    NoWorkerError: 422,
+    QueueFullError: 429,
+    StorageUnavailableError: 503,
+    UnfitStoreError: 503,
+}
+_MAKE_ROOM = "Delete jobs or files, or have its operator add space."
+# By code, and else by status.
+_REMEDIES: dict[str | int, str] = {
+    "no_worker_fits": "Ask for less, add a worker that can run it, or set wait_for_hardware.",
+    "bad_input": "Correct the file, or say how it is to be read. A dry run shows how it is read now.",
+    "queue_full": "Wait for some jobs to start, or cancel some.",
+    "job_unfinished": "Wait for it to end, or cancel it.",
+    "missing_content": "Send that content, and ask again.",
+    401: "Ask an admin for a token, and run `gpuyard login URL`.",
+    403: "Ask an admin for a token with that role.",
+    404: "Check the id or the name. `gpuyard jobs` lists your jobs.",
+    409: "Deal with what stands in its way, and ask again.",
+    413: "Send less, or have the server's operator raise the limit.",
+    422: "Correct the fields that are named.",
+    429: "Ask again after the time in Retry-After.",
+    500: "Tell the server's operator.",
+    503: "Ask again shortly. If it lasts, tell the server's operator.",
+    507: _MAKE_ROOM,
+}
+_RETRY_SECONDS = {429: 30, 503: 1, 507: 10}
+
+
+class Problem(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+    code: str
+    remedy: str
+    fields: dict[str, str] | None = None
+
+
+def register(app: Flask) -> None:
+    app.register_error_handler(Exception, respond)
+
+
+def respond(error: Exception) -> Response:
+    match error:
+        case GpuyardError():
+            status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 500)
+            return _problem(status, error.code, str(error), error.details)
+        case RequestEntityTooLarge() if error.description == RequestEntityTooLarge.description:
+            limit = format_bytes(current().settings.max_upload)
+            return _problem(
+                413, "too_large", f"The limits are {limit} for a request, 1 MiB for a spec, and 1000 files."
+            )
+        case RequestEntityTooLarge():
+            return _problem(413, "too_large", str(error.description))
+        case HTTPException():
+            response = _problem(error.code or 500, error.name.lower().replace(" ", "_"), str(error.description))
+            response.headers.update([(name, value) for name, value in error.get_headers() if name != "Content-Type"])
+            return response
+        case RedisError():
+            log.warning("%s %s: Redis: %s", request.method, request.path, error)
+            return _problem(503, "store_unavailable", "The server cannot use Redis just now.")
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            with suppress(RedisError):
+                current().store.contents.unpin_idle()
+            return _problem(507, "storage_full", f"The server's file storage is full. {_MAKE_ROOM}")
+        case ConnectionError() | OSError(errno=None):
+            # gunicorn raises these when a client hangs up or breaks the chunked encoding.
+            return _problem(400, "bad_request", "The request's body was cut short.")
+    log.error("%s %s failed.", request.method, request.path, exc_info=error)
+    return _problem(500, "internal", "The server met a fault of its own. Its log has the details.")
+
+
+def _problem(status: int, code: str, detail: str, more: dict[str, Any] | None = None) -> Response:
+    remedy = _REMEDIES.get(code) or _REMEDIES.get(status) or "Correct the request. /docs describes each call."
+    problem = Problem(
+        title=HTTPStatus(status).phrase, status=status, detail=detail, code=code, remedy=remedy, **(more or {})
+    )
+    response = jsonify(problem.model_dump(mode="json", exclude_none=True))
+    response.status_code, response.mimetype = status, "application/problem+json"
+    if status in _RETRY_SECONDS:
+        response.headers["Retry-After"] = str(_RETRY_SECONDS[status])
+    return response

@@ -1,0 +1,82 @@
+"""Routes whose signatures are their specification: `query` is checked by its model, and the reply is a model."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar, get_args, get_type_hints
+
+from flask import Blueprint, Response, request
+from pydantic import BaseModel
+
+from gpuyard_api.auth.caller import authenticate
+from gpuyard_core.store.tokens import Role
+from gpuyard_core.validation import M, validate
+
+View = TypeVar("View", bound=Callable[..., Any])
+BYTES = {"application/octet-stream": {"type": "string", "format": "binary"}}
+LINES = {"application/x-ndjson": {"type": "string"}}
+
+
+def read_query(model: type[M], **defaults: object) -> M:
+    """`?state=` means no state."""
+    return validate(model, defaults | {name: value for name, value in request.args.items() if value})
+
+
+@dataclass(frozen=True)
+class Operation:
+    method: str
+    rule: str
+    view: Callable[..., Any]
+    status: int
+    query: type[BaseModel] | None
+    headers: type[BaseModel] | None
+    replies: list[type[BaseModel]]
+    # For bodies that the view streams itself: each media type, with its model or JSON Schema.
+    takes: Mapping[str, Any]
+    gives: Mapping[str, Any]
+
+    def __call__(self, **arguments: Any) -> Response:
+        if self.query:
+            arguments["query"] = read_query(self.query)
+        if self.headers:
+            names = [field.alias or name for name, field in self.headers.model_fields.items()]
+            arguments["headers"] = validate(
+                self.headers, {n: request.headers[n] for n in names if n in request.headers}
+            )
+        reply = self.view(**arguments)
+        if isinstance(reply, BaseModel):
+            status = self.status if isinstance(reply, self.replies[0]) else 200
+            return Response(reply.model_dump_json() + "\n", status, mimetype="application/json")
+        return reply or Response(status=self.status)
+
+
+class Routes:
+    """A group of routes for tokens with one of `roles`. They are named here, so no route is open by omission."""
+
+    def __init__(
+        self, name: str, roles: tuple[Role, ...] | None, metered: bool = True, for_browsers: bool = False
+    ) -> None:
+        """Requests that are `metered` count against a token's rate. Only routes `for_browsers` take a session."""
+        self.blueprint, self.roles = Blueprint(name, __name__), roles
+        self.operations: list[Operation] = []
+        if roles is not None:
+            self.blueprint.before_request(lambda: authenticate(roles, metered, for_browsers))
+
+    def add(
+        self,
+        call: str,
+        status: int = 200,
+        takes: Mapping[str, Any] | None = None,
+        gives: Mapping[str, Any] | None = None,
+    ) -> Callable[[View], View]:
+        """`status` is that of the first model in the view's return type. Any other is sent with 200."""
+        method, rule = call.split()
+
+        def register(view: View) -> View:
+            hints = get_type_hints(view)
+            replies = [kind for kind in get_args(hints["return"]) or [hints["return"]] if issubclass(kind, BaseModel)]
+            models = (hints.get("query"), hints.get("headers"), replies)
+            self.operations.append(Operation(method, rule, view, status, *models, takes or {}, gives or {}))
+            self.blueprint.add_url_rule(rule, view.__name__, self.operations[-1], methods=[method])
+            return view
+
+        return register

@@ -1,0 +1,70 @@
+"""Answers `why` for a stored job, and for one that is only proposed."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from gpuyard_api.server import Server
+from gpuyard_core.errors import NotFoundError
+from gpuyard_core.formatting import listed
+from gpuyard_core.job import Job, State
+from gpuyard_core.placement.needs import Needs
+from gpuyard_core.placement.plan import Queued
+from gpuyard_core.placement.why import Why, explain, in_brief, refusal
+from gpuyard_core.spec import Spec
+from gpuyard_core.store.jobs import JobRecord, order_of_newest
+from gpuyard_core.store.tokens import Token
+
+
+def of_job(server: Server, record: JobRecord, caller: Token) -> Why:
+    job = record.job
+    if job.state == "running":
+        return Why(summary=" ".join([f"It is running on {listed(job.attempts[-1].workers)}.", *job.attempts[-1].notes]))
+    if job.failure:
+        return Why(summary=f"It has failed: {job.failure.message}")
+    if job.ended:
+        return Why(summary="It has succeeded." if job.state == "succeeded" else "It was cancelled.")
+    return _in_queue(server, record.queued, job.spec, caller, is_new=record.blocked)
+
+
+def of_proposal(server: Server, spec: Spec, needs: Needs, caller: Token) -> Why:
+    if not spec.wait_for_hardware and (why := refusal(needs, server.store.workers.placeable())):
+        return why
+    return _in_queue(server, Queued("", caller.owner, needs, order_of_newest(spec.priority)), spec, caller, is_new=True)
+
+
+def fill_in(server: Server, jobs: Sequence[Job]) -> None:
+    """Gives each queued job its reason in brief. Jobs of one lane have that of the first of them."""
+    if not (queued := [job for job in jobs if job.state == "queued"]):
+        return
+    snapshot, reasons = server.store.dispatch.snapshot(depth=1), dict[tuple[str, str], str]()
+    heads = {(head.owner, head.needs.model_dump_json()): head for head in snapshot.queue}
+    for job in queued:
+        lane = (job.owner, job.needs.model_dump_json())
+        # It may have ended since it was read, and what it waited for been deleted.
+        with suppress(NotFoundError):
+            if awaited := _awaited(server, job.spec):
+                job.why = _waits_for(awaited)
+            elif lane in heads:
+                if lane not in reasons:
+                    reasons[lane] = in_brief(heads[lane], snapshot.fleet, snapshot.queue, snapshot.usage)
+                job.why = reasons[lane]
+
+
+def _in_queue(server: Server, job: Queued, spec: Spec, caller: Token, is_new: bool) -> Why:
+    snapshot = server.store.dispatch.snapshot(about=job)
+    if is_new:
+        job = replace(job, since=snapshot.fleet.now)
+    why = explain(job, snapshot.fleet, snapshot.queue, snapshot.usage, snapshot.lanes, caller.sees)
+    if awaited := _awaited(server, spec):
+        why.waits_for, why.summary = list(awaited), _waits_for(awaited)
+    return why
+
+
+def _awaited(server: Server, spec: Spec) -> dict[str, State]:
+    others = (server.store.jobs.get(job_id).job for job_id in spec.awaited())
+    return {other.id: other.state for other in others if other.state != "succeeded"}
+
+
+def _waits_for(awaited: Mapping[str, State]) -> str:
+    return f"It waits for {listed(f'job {job_id} ({state})' for job_id, state in awaited.items())} to succeed."

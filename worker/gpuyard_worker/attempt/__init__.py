@@ -1,0 +1,1 @@
+"""Runs one rank of one attempt, from its claim to its end."""

@@ -1,0 +1,233 @@
+"""One rank of one attempt, from its claim to its commit."""
+
+import errno
+import logging
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from functools import partial
+from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV
+
+from gpuyard import RefusedError, UnreachableError
+from gpuyard_core.errors import BadInputError, NotFoundError
+from gpuyard_core.failures import Failure, failure
+from gpuyard_core.job import Job, Report
+from gpuyard_core.kinds import KINDS
+from gpuyard_core.logs import JobLog
+from gpuyard_core.placement.retries import RetryDecision, after_overrun, after_variant_crash, decide_retry
+from gpuyard_core.placement.rules import context_on
+from gpuyard_core.store.jobs import JobRecord
+from gpuyard_worker.attempt.script import Script
+from gpuyard_worker.attempt.supervisor import Supervisor
+from gpuyard_worker.attempt.worker_services import WorkerServices
+from gpuyard_worker.checkpoints.saver import Checkpoints
+from gpuyard_worker.connection.lease import FENCED, EndedError, Ending, HeldLease
+from gpuyard_worker.connection.log_shipper import LogShipper
+from gpuyard_worker.connection.transfers import Transfers
+from gpuyard_worker.files.inputs import Fetcher
+from gpuyard_worker.files.job_files import JobDisk
+from gpuyard_worker.files.outputs import Outputs
+from gpuyard_worker.gang.member import Member
+from gpuyard_worker.inventory.gpu_usage import GpuUsage
+from gpuyard_worker.inventory.host import host_memory
+from gpuyard_worker.processes.messages import BuiltIn
+
+log = logging.getLogger("gpuyard.worker")
+# A job that takes down one card after another is, in the end, the cause.
+_MOST_EXCUSED_FAULTS = 5
+# A dead card can show as any of these.
+_CARD_IN_DOUBT = ("gpu_fault", "crashed", "exit_code", "network", "internal")
+# Any other was sent to the job, and is no kernel's doing.
+_OWN_SIGNALS = (SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV)
+
+
+class Attempt:
+    def __init__(self, services: WorkerServices, lease: HeldLease) -> None:
+        self._services, self._lease = services, lease
+        self._transfers = Transfers(services.http, services.file_transfer, lease)
+        self._report, self._log = Report(), JobLog(log, lease.id.job, lease.id.attempt)
+        # What a built-in job was taken to hold on a card beside its arrays, and by how much it went past its share.
+        self._context = self._overrun = 0
+        # If a built-in job has crashed, the variants of kernels that it had used, as the supervisor has them.
+        self._crashed_with: set[tuple[int, str]] | None = None
+
+    def run(self) -> None:
+        lease, store = self._lease, self._services.store
+        self._log.info("attempt %d has started.", lease.id.attempt)
+        with suppress(EndedError):
+            try:
+                record = lease.with_retries(lambda: store.jobs.get(lease.id.job), even_if_ended=True)
+                ending = self._work(record)
+                next_step = (
+                    lease.with_retries(partial(self._sequel, ending, record), even_if_ended=True) if ending else None
+                )
+                salvage = not KINDS[record.job.kind].built_in
+            except NotFoundError:
+                next_step, salvage = RetryDecision(FENCED.failure), False
+            lease.with_retries(lease.send_points, even_if_ended=True)
+            finish = partial(store.leases.finish, lease.id, self._report, next_step, lease.progress, salvage)
+            if lease.with_retries(finish, even_if_ended=True):
+                # A failure's message may quote the job, and so the values in its `env`.
+                self._log.info("%s", f"failed ({next_step.failure.code})." if next_step else "succeeded.")
+
+    def _work(self, record: JobRecord) -> Ending | None:
+        """None if the job has succeeded."""
+        services, lease = self._services, self._lease
+        held = ExitStack()
+        try:
+            self._folder = held.enter_context(services.folder.attempts.make(lease.id, self._first_job(record.job)))
+            prefix = f"[rank {lease.id.rank}] " if record.job.needs.nodes > 1 else ""
+            spool, notes = self._folder / "log", self._report.notes
+            with LogShipper(services.http, lease, spool, services.settings.max_log, prefix, notes) as shipper:
+                if lease.id.attempt > 1:
+                    heading = f"--- attempt {lease.id.attempt}, on {services.options.name} ---\n"
+                    shipper.write((heading if prefix else f"\n{heading}").encode())
+                supervisor = Supervisor(services, lease, shipper, self._folder)
+                with Member(services, lease, record.job, supervisor.pids_meant_to_run) as member:
+                    if found := self._watched(record, supervisor, member):
+                        found = member.defer(found)
+            return self._blame(found)
+        except EndedError:
+            return lease.ending
+        except (UnreachableError, RefusedError) as error:
+            if isinstance(error, RefusedError) and error.status not in (401, 403):
+                return lease.ending or Ending(self._diagnose(error))
+            services.withdraw()
+            return Ending(failure("worker_lost", f"Its worker could not move the job's files: {error}"), blameless=True)
+        except Exception as error:
+            return lease.ending or Ending(self._diagnose(error))
+        finally:
+            held.close()
+
+    def _first_job(self, job: Job) -> str:
+        """The earliest in its chain of resumed jobs that is still known."""
+        with suppress(NotFoundError):
+            while job.spec.resume:
+                job = self._lease.with_retries(partial(self._services.store.jobs.get, job.spec.resume)).job
+        return job.spec.resume or job.id
+
+    def _watched(self, record: JobRecord, supervisor: Supervisor, member: Member) -> Failure | None:
+        usage = GpuUsage(
+            self._lease.booking,
+            supervisor.pids,
+            self._lease.end,
+            self._lease.record,
+            member.rank * len(self._lease.booking.gpus),
+            can_shrink=KINDS[record.job.kind].built_in,
+        )
+        try:
+            with self._services.monitor.hosting(usage), self._services.guard.watching(usage.pids, usage.end):
+                fetcher = Fetcher(self._services.cache, self._transfers, record, self._folder, self._lease.check)
+                if KINDS[record.job.kind].built_in:
+                    with closing(JobDisk(self._folder)) as disk:
+                        return self._run_built_in(record, supervisor, member, fetcher, disk)
+                script = Script(self._services, self._lease, record, supervisor, self._transfers, self._folder)
+                return script.run(fetcher, member, self._report)
+        finally:
+            self._report.use, self._overrun = usage.use(), usage.overrun
+            self._report.notes += usage.notes()
+
+    def _run_built_in(
+        self, record: JobRecord, supervisor: Supervisor, member: Member, fetcher: Fetcher, disk: JobDisk
+    ) -> Failure | None:
+        job, booking, inputs = record.job, self._lease.booking, fetcher.for_built_in(self._report.notes)
+        outputs = Outputs(disk, self._transfers, self._services.max_outputs())
+        checkpoints = Checkpoints(record, self._lease, self._services.store.leases, supervisor, outputs)
+        limit = job.spec.resources.memory
+        cards = [card for card in self._services.monitor.cards if card.uuid in booking.gpus]
+        self._context = max((context_on(job.needs, card) for card in cards), default=0)
+        work = BuiltIn(
+            job=job.id,
+            name=job.name,
+            kind=job.kind,
+            params=job.spec.params,
+            inputs=inputs,
+            outputs=self._folder / "outputs",
+            checkpoints=self._folder / "checkpoints",
+            card_memory=booking.gpu_share and max(1, booking.gpu_share - self._context),
+            variants_off=self._variants_off(job),
+            # An estimate may be too low, if it was made from a guess at the number of rows.
+            memory=limit or (booking.memory if booking.memory < job.needs.memory else host_memory()),
+        )
+        for folder in (work.outputs, work.checkpoints):
+            folder.mkdir()
+        checkpoints.restore(fetcher)
+        gpus = [] if self._services.monitor.hardware.simulated else booking.gpus
+        processes, listener = max(1, len(booking.gpus)) if KINDS[job.kind].needs_torch else 1, None
+        if member.nodes * processes > 1:
+            work.seat, listener = member.meet(processes, self._report.notes)
+        with checkpoints.saving():
+            exit_ = supervisor.run(work, gpus, job.spec.timeout, limit, None if member.rank else listener)
+            said = None if exit_.status else supervisor.report
+            member.report_failure(found := said.failure if said else supervisor.diagnose(exit_))
+        if found and found.code == "crashed" and exit_.signal in (None, *_OWN_SIGNALS):
+            self._crashed_with = supervisor.variants
+        checkpoints.save_last(exit_)
+        if not said:
+            self._lease.check()
+            return found
+        self._report.notes += said.notes
+        if not found:
+            found = outputs.upload(self._lease.id.rank, self._report.notes)
+            self._report.result = said.result
+        return found
+
+    def _variants_off(self, job: Job) -> list[dict[str, str]]:
+        why = "An earlier attempt crashed while it used {}, so the portable kernel is used."
+        of_job = {name: why.format(name) for name in job.needs.crashed_variants}
+        return [of_job | self._services.monitor.variants_off(uuid) for uuid in self._lease.booking.gpus]
+
+    def _blame(self, found: Failure | None) -> Ending | None:
+        """A job's own words may classify the job, but only the worker's own check may quarantine a card."""
+        ending, gpus = self._lease.ending, self._lease.booking.gpus
+        if ending and ending.failure.code == "gpu_fault":
+            # Even with exit status 0: a framework that finds no card carries on, quietly, on the CPU.
+            return ending
+        if found and found.code in _CARD_IN_DOUBT and (problem := self._services.monitor.examine(gpus)):
+            return Ending(failure("gpu_fault", problem, found.output), blameless=True)
+        if found and self._crashed_with is not None:
+            for place, uuid in enumerate(gpus):
+                used = {name for card, name in self._crashed_with if card == place}
+                self._services.monitor.job_crashed(uuid, self._lease.id.job, used, found.message)
+        return Ending(found) if found else None
+
+    def _sequel(self, ending: Ending, record: JobRecord) -> RetryDecision:
+        services, found = self._services, ending.failure
+        if record.job.needs.nodes > 1 and not found.message.startswith("Rank "):
+            where = f"Rank {self._lease.id.rank}, on {services.options.name}"
+            found = found.model_copy(update={"message": f"{where}: {found.message}"})
+        earlier = [attempt.failure.code for attempt in record.job.attempts if attempt.failure]
+        if ending.final:
+            return RetryDecision(found)
+        if found.code == "gpu_fault":
+            # The dispatcher must know of the card before it has the job to place again.
+            services.beat()
+        elif ending.blameless:
+            return RetryDecision(found, retry=True, counts=False)
+        if found.code == "crashed" and self._crashed_with:
+            return after_variant_crash(found, record.job.needs, [name for _, name in self._crashed_with])
+        fleet = services.store.workers.placeable()
+        if found.code == "gpu_out_of_memory" and self._overrun:
+            return after_overrun(found, record.job.needs, self._context + self._overrun, earlier, fleet)
+        decided = decide_retry(
+            found, record.job.needs, services.advert(), self._lease.booking, earlier, fleet, ending.suspects
+        )
+        excused = ending.blameless and earlier.count(found.code) < _MOST_EXCUSED_FAULTS
+        return replace(decided, counts=False) if excused else decided
+
+    def _diagnose(self, error: Exception) -> Failure:
+        name = self._services.options.name
+        match error:
+            case BadInputError():
+                return failure("bad_input", str(error))
+            case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+                return failure("disk_full", f"Worker {name} ran out of disk space.")
+            case RefusedError(code="gone"):
+                return failure("bad_input", str(error))
+            case RefusedError(code="storage_full"):
+                return failure("disk_full", str(error))
+            case RefusedError(code="too_large"):
+                return failure("too_large", str(error))
+            case RefusedError():
+                return failure("internal", f"The server refused worker {name}: {error}")
+        self._log.error("the attempt failed.", exc_info=error)
+        return failure("internal", f"Worker {name} met a fault of its own. Its log has the details.")

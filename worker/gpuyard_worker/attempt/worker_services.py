@@ -1,0 +1,45 @@
+"""What a worker's attempts share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gpuyard.file_transfer import FileTransfer
+from gpuyard.http import Http
+from gpuyard_core.placement.fleet import Worker
+from gpuyard_core.settings import WorkerSettings
+from gpuyard_core.store import Store
+from gpuyard_worker.attempt.memory_guard import MemoryGuard
+from gpuyard_worker.files.cache import InputCache
+from gpuyard_worker.files.worker_folder import Folder
+from gpuyard_worker.gang.fabric import Fabric
+from gpuyard_worker.inventory.monitor import Monitor
+from gpuyard_worker.options import WorkerOptions
+from gpuyard_worker.processes.launcher import Launcher
+from gpuyard_worker.runtimes.engine import Engine
+from gpuyard_worker.runtimes.environments import Environments
+from gpuyard_worker.runtimes.isolation import Isolation
+
+
+@dataclass(frozen=True)
+class WorkerServices:
+    options: WorkerOptions
+    settings: WorkerSettings
+    folder: Folder
+    store: Store
+    http: Http
+    file_transfer: FileTransfer
+    cache: InputCache
+    launcher: Launcher
+    monitor: Monitor
+    isolation: Isolation
+    environments: Environments
+    engine: Engine | None
+    guard: MemoryGuard
+    fabric: Fabric
+    advert: Callable[[], Worker]
+    # The server's limit on an attempt's outputs, in bytes.
+    max_outputs: Callable[[], int]
+    # Tells the store at once how the cards stand.
+    beat: Callable[[], None]
+    # Takes the worker offline until the server answers it again.
+    withdraw: Callable[[], None]

@@ -1,0 +1,98 @@
+"""The folders that attempts run in.
+
+Training frameworks put absolute paths in their checkpoints, and Lightning forgets its best and last ones if that path
+changes. So all of a job's attempts get one path, on every worker whose home has the same path.
+"""
+
+import fcntl
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from gpuyard_core.job import LeaseId
+from gpuyard_worker.files import job_files
+from gpuyard_worker.processes.family import signal_all
+
+# The attempt before may still be clearing up.
+_WAIT_SECONDS = 2
+
+
+class AttemptFolders:
+    def __init__(self, shared: Path, own: Path) -> None:
+        """`shared` is for all workers of a home. `own` is this one's, and has an entry for each of its attempts."""
+        self._shared, self._own = shared, own
+        _clear(own)
+        for folder in (shared, own):
+            folder.mkdir(exist_ok=True)
+            # An isolated job may pass through to its own folders, and may list none.
+            folder.chmod(0o711)
+        for lock in shared.glob("*.lock"):
+            with self._claimed(lock.stem, 0):
+                pass
+        # Inputs are hard links into the worker's cache.
+        self._can_share = shared.stat().st_dev == own.stat().st_dev
+
+    @contextmanager
+    def make(self, lease: LeaseId, first_job: str) -> Iterator[Path]:
+        """`first_job` began the work: it is this job, or the earliest of those that it resumes."""
+        own, seconds = self._own / str(lease), _WAIT_SECONDS if lease.attempt > 1 else 0
+        with ExitStack() as held:
+            shared = (
+                held.enter_context(self._claimed(f"{first_job}.{lease.rank}", seconds)) if self._can_share else None
+            )
+            (folder := shared or own).mkdir(mode=0o700)
+            if shared:
+                held.callback(own.unlink, missing_ok=True)
+            held.callback(job_files.remove, folder)
+            if shared:
+                own.symlink_to(shared)
+            yield folder
+
+    @contextmanager
+    def _claimed(self, name: str, seconds: float) -> Iterator[Path | None]:
+        """A path at which there is nothing, or None if another attempt has it."""
+        lock, deadline = self._shared / f"{name}.lock", time.monotonic() + seconds
+        while True:
+            with lock.open("a") as file:
+                if _has_locked(file.fileno(), lock):
+                    try:
+                        _clear(self._shared / name)
+                        yield self._shared / name
+                    finally:
+                        lock.unlink()
+                    return
+            if time.monotonic() >= deadline:
+                yield None
+                return
+            time.sleep(0.02)
+
+
+def _has_locked(descriptor: int, path: Path) -> bool:
+    with suppress(BlockingIOError, FileNotFoundError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # Its last holder may have removed it meanwhile.
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    return False
+
+
+def _clear(folder: Path) -> None:
+    """If a worker, its fork server and a keeper are all killed at once, nobody is left to end what the job started."""
+
+    def is_orphan(process: psutil.Process) -> bool:
+        with suppress(psutil.Error):
+            return process.environ().get("GPUYARD_OUTPUTS", "").startswith(f"{folder}/")
+        return False
+
+    if not (folder.exists() and any(folder.iterdir())):
+        job_files.remove(folder)
+        return
+    while orphans := list(filter(is_orphan, psutil.process_iter())):
+        signal_all(orphans, signal.SIGKILL)
+        time.sleep(0.005)
+    job_files.remove(folder)
+    job_files.remove_links_into(folder)

@@ -1,0 +1,180 @@
+"""Puts an attempt's inputs, and what it resumes from, in its folder."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from gpuyard.trees.laying_out import Layout, set_mode_and_time
+from gpuyard_core.data.archive import unpack
+from gpuyard_core.data.folders import choose_files
+from gpuyard_core.data.source import Source
+from gpuyard_core.errors import BadInputError
+from gpuyard_core.job import Stored, new_id
+from gpuyard_core.kinds import KINDS
+from gpuyard_core.store.jobs import JobRecord
+from gpuyard_core.trees import Entry, ManifestError, checked, within
+from gpuyard_worker.connection.transfers import Transfers
+from gpuyard_worker.files import job_files
+from gpuyard_worker.files.cache import InputCache, Stamp
+
+_SAVED_FOLDERS = ("checkpoints/", "outputs/", "work/")
+
+
+class Fetcher:
+    """Fetches through the worker's cache, in which no owner has another's content."""
+
+    def __init__(
+        self, cache: InputCache, transfers: Transfers, record: JobRecord, folder: Path, check: Callable[[], None]
+    ) -> None:
+        self._cache, self._transfers, self._record, self._folder = cache, transfers, record, folder
+        self.check = check
+
+    def for_built_in(self, notes: list[str]) -> dict[str, list[Source]]:
+        """Of a folder, only the data files are fetched."""
+        sources: dict[str, list[Source]] = {}
+        for name, file, path in self._places():
+            if file.folder is None:
+                self._link_file(file, path)
+                sources.setdefault(name, []).append(Source(file.name, path))
+                continue
+            described, among_others = KINDS[self._record.job.kind].inputs[name], len(self._record.inputs[name]) > 1
+            with self.entries(file) as entries:
+                chosen, passed_over = choose_files(file.name, entries, described.images, described.shards, among_others)
+            notes += passed_over
+            sources.setdefault(name, []).extend(Source(each.shown, path / str(at)) for at, each in enumerate(chosen))
+            # In the order of their parts, each of which is then read once.
+            numbered = sorted((each._replace(path=str(at)) for at, each in enumerate(chosen)), key=lambda e: e.part)
+            path.mkdir()
+            _FromServer(self, path, file.scope, None, is_read_only=True).lay_out(numbered)
+        return sources
+
+    def for_script(self, uid: int | None) -> dict[str, str]:
+        """The code becomes the working folder. Returns the checksums of its files, by their paths."""
+        work, code = self._folder / "work", dict[str, str]()
+        for name, file, path in self._places():
+            if file.folder is None:
+                self._link_file(file, path)
+                code |= unpack(Source(file.name, path), work) if name == "code" else {}
+                continue
+            (root := work if name == "code" else path).mkdir(exist_ok=True)
+            with self.entries(file) as entries:
+                if name == "code":
+                    entries = iter(listed := list(entries))
+                    code = {entry.path: entry.sha256 for entry in listed if entry.kind == "file"}
+                _FromServer(self, root, file.scope, uid, is_read_only=name != "code").lay_out(entries)
+        return code
+
+    def read(self, manifest: Stored, path: str) -> bytes | None:
+        """One file of a tree."""
+        with self.entries(manifest) as entries:
+            file = next((entry for entry in entries if entry.path == path and entry.size), None)
+        if not file:
+            return None
+        with self.borrowed(manifest.scope, file.part, file.part_size) as part:
+            return part.read_bytes()[file.offset : file.offset + file.size]
+
+    def restore(self, manifest: Stored, wanted: Callable[[Entry], bool], uid: int | None) -> None:
+        """Lays a saved tree out over the attempt's folders."""
+        with self.entries(manifest) as entries:
+            inside = (entry for entry in entries if entry.path.startswith(_SAVED_FOLDERS) and wanted(entry))
+            _FromServer(self, self._folder, manifest.scope, uid, is_read_only=False, is_cached=False).lay_out(inside)
+
+    @contextmanager
+    def entries(self, manifest: Stored) -> Iterator[Iterator[Entry]]:
+        with self.borrowed(manifest.scope, manifest.sha256, manifest.size) as path, path.open("rb") as lines:
+            try:
+                yield within(checked(lines), manifest.folder or "")
+            except ManifestError as error:
+                raise BadInputError(f"{manifest.name}: {error}") from None
+
+    @contextmanager
+    def borrowed(self, scope: str, sha256: str, size: int) -> Iterator[Path]:
+        """A path at which some content can be read."""
+        self.link_content(scope, sha256, Stamp(size), path := self._folder / new_id())
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+    def copy_content(self, scope: str, sha256: str, size: int, target: Path, is_cached: bool) -> None:
+        if not is_cached:
+            self._transfers.download_content(scope, sha256, target)
+            return
+        with self.borrowed(scope, sha256, size) as path:
+            shutil.copyfile(path, target)
+
+    def link_content(self, scope: str, sha256: str, stamp: Stamp, target: Path) -> None:
+        self._link(sha256, stamp, target, partial(self._transfers.download_content, scope, sha256))
+
+    def _link_file(self, file: Stored, target: Path) -> None:
+        self._link(file.sha256, Stamp(file.size), target, partial(self._transfers.download_input, file))
+
+    def _link(self, sha256: str, stamp: Stamp, target: Path, fetch: Callable[[Path], None]) -> None:
+        self._cache.link(f"{self._record.job.owner}:{sha256}", stamp, target, fetch, self.check)
+
+    def _places(self) -> Iterator[tuple[str, Stored, Path]]:
+        """An input is a file or a folder under its own name. A list is a folder of them."""
+        (root := self._folder / "inputs").mkdir()
+        for name, files in self._record.inputs.items():
+            paths = [root / name]
+            if isinstance(self._record.job.spec.inputs[name], list) and name != "code":
+                (root / name).mkdir()
+                paths = [root / name / each for each in _distinct_names(files)]
+            yield from ((name, file, path) for file, path in zip(files, paths, strict=True))
+
+
+def _distinct_names(files: Iterable[Stored]) -> list[str]:
+    names = [Path(file.name.replace("\0", "")).name for file in files]
+    if len(set(names)) == len(names) and all(name.strip(".") and len(name.encode()) < 240 for name in names):
+        return names
+    return [f"{at:04}-{name[-50:]}" for at, name in enumerate(names)]
+
+
+class _FromServer(Layout):
+    def __init__(
+        self, fetcher: Fetcher, root: Path, scope: str, uid: int | None, is_read_only: bool, is_cached: bool = True
+    ) -> None:
+        """With `is_read_only`, large files are the cache's own. Without `is_cached`, it keeps no copy of them."""
+        super().__init__(root)
+        self._is_cached = is_cached
+        self._fetcher, self._scope, self._uid, self._is_read_only = fetcher, scope, uid, is_read_only
+
+    def read_part(self, file: Entry) -> bytes:
+        self._fetcher.check()
+        with self._fetcher.borrowed(self._scope, file.part, file.part_size) as path:
+            return path.read_bytes()
+
+    def place_large(self, file: Entry, target: Path) -> None:
+        self._fetcher.check()
+        self.clear(target)
+        if self._is_read_only:
+            mode = 0o555 if file.mode & 0o100 else 0o444
+            self._fetcher.link_content(self._scope, file.sha256, Stamp(file.size, mode, file.mtime_ns), target)
+            return
+        self._fetcher.copy_content(self._scope, file.sha256, file.size, target, self._is_cached)
+        set_mode_and_time(target, file, file.mode)
+        self._hand_over(target)
+
+    def write_small(self, file: Entry, path: str, data: memoryview) -> None:
+        super().write_small(file, path, data)
+        self._hand_over(path)
+
+    def make_link(self, link: Entry, path: Path) -> None:
+        super().make_link(link, path)
+        self._hand_over(path)
+
+    def finish_folder(self, folder: Entry, path: Path) -> None:
+        super().finish_folder(folder, path)
+        self._hand_over(path)
+
+    def clear(self, path: Path) -> None:
+        if path.is_dir() and not path.is_symlink():
+            job_files.remove(path)
+        super().clear(path)
+
+    def _hand_over(self, path: Path | str) -> None:
+        if self._uid is not None:
+            os.chown(path, self._uid, self._uid, follow_symlinks=False)

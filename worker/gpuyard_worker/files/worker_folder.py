@@ -1,0 +1,49 @@
+"""A worker's own folder, which one process at a time may use."""
+
+import fcntl
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from gpuyard_core.errors import ConflictError
+from gpuyard_core.job import new_id
+from gpuyard_core.units import MIB
+from gpuyard_worker.files.attempt_folders import AttemptFolders
+
+# With less than this free, the disk is taken for full.
+LEAST_DISK = 4 * MIB
+
+
+class Folder:
+    def __init__(self, home: Path, name: str) -> None:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.root = home.resolve() / "workers" / name
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Keepers inherit the lock, so once it is ours no job of an earlier boot is still running.
+        (self.root / "lock").touch(0o600)
+        self.lock = (self.root / "lock").open("a+")
+        self._acquire(name)
+        self.lock.seek(0)
+        saved = self.lock.read()
+        if not saved:
+            self.lock.write(saved := new_id())
+            self.lock.flush()
+        # A copy of this folder, in a cloned machine image say, is another folder: its lock proves nothing here.
+        self.identity = f"{saved}-{(self.root / 'lock').stat().st_ino}-{socket.gethostname()}"
+        self.cache, self.scratch, self.environments = (
+            self.root / name for name in ("cache", "scratch", "environments")
+        )
+        self.attempts = AttemptFolders(self.root.with_name(".attempts"), self.scratch)
+        # An isolated job may pass through to its own environment, and may list none.
+        for folder, mode in ((self.cache, 0o700), (self.environments, 0o711)):
+            folder.mkdir(exist_ok=True)
+            folder.chmod(mode)
+
+    def _acquire(self, name: str) -> None:
+        for _ in range(60):
+            with suppress(BlockingIOError):
+                fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            time.sleep(0.05)
+        raise ConflictError(f"A worker named {name} is already running on this host. Give this one another --name.")

@@ -1,0 +1,62 @@
+"""An attempt, as seen from the cards that it is on."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from gpuyard_core.job import CardUse, Point
+from gpuyard_core.placement.fleet import Booking
+from gpuyard_worker.connection.lease import Ending
+
+# A shorter job spends much of its time starting up, and says little about its card.
+_FEWEST_SAMPLES = 10
+_IDLE_BELOW = 30
+
+
+@dataclass(eq=False)
+class GpuUsage:
+    booking: Booking
+    pids: Callable[[], set[int]]
+    end: Callable[[Ending], None]
+    record: Callable[[list[Point]], None]
+    # Its first card's place among those of all the attempt's workers.
+    first_card: int = 0
+    # Whether it can go on with smaller arrays, as a built-in job can, and by how many bytes it went past its share.
+    can_shrink: bool = False
+    overrun: int = 0
+    _since: float = field(default_factory=time.monotonic)
+    _recorded_at: dict[str, float] = field(default_factory=dict)
+    _samples: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    _busy: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    _peak: dict[str, int] = field(default_factory=dict)
+
+    def sample(self, uuid: str, utilization: int | None, memory: int | None) -> None:
+        seconds = time.monotonic() - self._since
+        # Ever more thinly, so that a month has about a thousand points.
+        if seconds >= 1.01 * self._recorded_at.get(uuid, 0):
+            self._recorded_at[uuid], card = seconds, f"gpu{self.first_card + self.booking.gpus.index(uuid)}"
+            seen = {f"{card}_utilization": utilization, f"{card}_memory": memory}
+            self.record([Point(name, int(seconds), value) for name, value in seen.items() if value is not None])
+        if utilization is not None:
+            self._samples[uuid] += 1
+            self._busy[uuid] += utilization
+        if memory is not None:
+            self._peak[uuid] = max(memory, self._peak.get(uuid, 0))
+
+    def use(self) -> dict[str, CardUse]:
+        means = {uuid: round(self._busy[uuid] / count, 1) for uuid, count in self._samples.items()}
+        return {
+            uuid: CardUse(utilization=means.get(uuid), peak_memory=self._peak.get(uuid)) for uuid in self.booking.gpus
+        }
+
+    def notes(self) -> list[str]:
+        long_enough = [self._busy[uuid] / count for uuid, count in self._samples.items() if count >= _FEWEST_SAMPLES]
+        idle = [mean for mean in long_enough if mean < _IDLE_BELOW]
+        if not idle or self.booking.gpu_share is not None:
+            return []
+        which = "its card" if len(self.booking.gpus) == 1 else f"{len(idle)} of its {len(self.booking.gpus)} cards"
+        remedy = (
+            "Larger batches or faster data loading would feed it; resources.share would let other jobs use the rest."
+        )
+        return [f"It left {which} mostly idle: {sum(idle) / len(idle):.0f}% busy on average. {remedy}"]

@@ -1,0 +1,51 @@
+"""The Celery side of a worker: one task, one queue, and the heartbeat."""
+
+from typing import Any
+
+from celery import bootsteps
+from celery.worker.consumer import Consumer
+
+from gpuyard_core.job import LeaseId
+from gpuyard_core.transport import TASK, celery_app
+from gpuyard_worker.node.lifecycle import Node
+
+# The dispatcher decides how many jobs a worker has. Threads start only as they are needed.
+_MOST_THREADS = 1024
+
+
+def consume(node: Node) -> None:
+    class PromptConsumer(Consumer):  # type: ignore[misc]
+        def ensure_connected(self, conn: Any) -> Any:
+            """Celery's own pauses grow to 30 s, for which a worker would stay offline after Redis is back."""
+            pauses = {"interval_start": 0.2, "interval_step": 0.2, "interval_max": 1}
+            return conn.ensure_connection(lambda *_: node.miss_beat(), max_retries=None, **pauses)
+
+    class Heartbeat(bootsteps.StartStopStep):  # type: ignore[misc]
+        """Beats from the consumer's own loop, so that a worker that can take no job does not look alive."""
+
+        requires = ("celery.worker.consumer.tasks:Tasks",)
+        timer: Any = None
+
+        def start(self, consumer: Any) -> None:
+            node.beat()
+            self.timer = consumer.timer.call_repeatedly(node.beat_seconds, node.beat)
+
+        def stop(self, consumer: Any) -> None:
+            if self.timer:
+                self.timer.cancel()
+
+    def run(job: str, attempt: int, rank: int) -> None:
+        node.run(LeaseId(job, attempt, rank))
+
+    app = celery_app(node.redis)
+    app.task(run, name=TASK)
+    app.steps["consumer"].add(Heartbeat)
+    app.WorkController(
+        queues=[node.boot],
+        consumer_cls=PromptConsumer,
+        pool_cls="threads",
+        concurrency=_MOST_THREADS,
+        without_mingle=True,
+        without_gossip=True,
+        without_heartbeat=True,
+    ).start()

@@ -1,0 +1,62 @@
+"""The fork server for users' commands. It loads next to nothing, since a fork costs as much as its parent is large."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from gpuyard_worker.processes import family, forking, limits, sandbox
+from gpuyard_worker.processes.messages import Command, Sandbox, Task
+
+
+@contextmanager
+def _start(task: Task, pipes: list[int]) -> Iterator[int]:
+    assert isinstance(task.work, Command)
+    own_score = limits.set_oom_score(1000)
+    job = _spawn(task.work, task.gpus, pipes[0])
+    limits.set_oom_score(own_score)
+    with family.taking_along(job):
+        yield job
+
+
+def _spawn(command: Command, gpus: list[str], output: int) -> int:
+    """With no sandbox to enter, Python uses vfork, which takes a quarter of a fork's time."""
+    try:
+        process = subprocess.Popen(
+            command.argv,
+            env={**command.env, "CUDA_VISIBLE_DEVICES": ",".join(gpus)},
+            cwd=command.folder,
+            stdout=output,
+            stderr=output,
+            # A job that signals its own process group must not reach its keeper.
+            process_group=0,
+            preexec_fn=partial(_enter, command.sandbox, command.folder) if command.sandbox else None,
+        )
+    except (OSError, ValueError) as error:
+        # A folder on the PATH that the job's user may not enter shows as a lack of permission.
+        missing = not shutil.which(
+            command.folder / argv0 if "/" in (argv0 := command.argv[0]) else argv0, os.F_OK, command.env["PATH"]
+        )
+        words = "command not found" if missing else f"cannot be run: {error}"
+        os.write(output, f"{command.argv[0][:1000]}: {words[:1000]}\n".encode(errors="replace"))
+        return family.fork(partial(os._exit, 127 if missing else 126), [])
+    # The keeper waits for it, and so Popen must not.
+    process.returncode = 0
+    return process.pid
+
+
+def _enter(box: Sandbox, folder: Path) -> None:
+    try:
+        sandbox.enter(box)
+        os.chdir(folder)
+    except OSError as error:
+        os.write(1, f"The job's user and folder could not be set up: {error}\n".encode(errors="replace"))
+        os._exit(126)
+
+
+if __name__ == "__main__":
+    forking.ignore_termination()
+    forking.serve(_start)

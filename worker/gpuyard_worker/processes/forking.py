@@ -1,0 +1,58 @@
+"""What both fork servers do: fork a keeper for each task that the worker sends."""
+
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+from contextlib import suppress
+from functools import partial
+
+import psutil
+
+from gpuyard_worker.processes import family
+from gpuyard_worker.processes.keeper import Starter, keep
+from gpuyard_worker.processes.messages import LONGEST_MESSAGE
+
+
+def ignore_termination() -> None:
+    """A service manager signals every process at once. Only the worker should act on that, by handing its jobs back."""
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    # An ignored signal, as under nohup, would stay so in every job.
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
+def serve(start: Starter) -> None:
+    """The command line has the descriptors of the worker's socket and of its folder's lock."""
+    control, lock = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
+    child_ended = family.adopt_orphans()
+    keepers: set[int] = set()
+    # The collector would touch, and so copy, every page of the shared heap in each job.
+    gc.freeze()
+    gc.enable()
+    # A worker that could not start has already gone.
+    with suppress(ConnectionError):
+        control.send(b"warm")
+        while True:
+            ready = select.select([control.fileno(), child_ended], [], [])[0]
+            if child_ended in ready:
+                os.read(child_ended, 4096)
+                ended, _ = family.reap()
+                keepers -= ended.keys()
+                if any(ended.values()):
+                    _kill_strays(keepers)
+            if control.fileno() in ready:
+                path, descriptors, _, _ = socket.recv_fds(control, LONGEST_MESSAGE, 4)
+                if not path:
+                    return
+                keeper = partial(keep, start, path, descriptors)
+                keepers.add(family.fork(keeper, [lock, *descriptors]))
+                for descriptor in descriptors:
+                    os.close(descriptor)
+
+
+def _kill_strays(keepers: set[int]) -> None:
+    """What a killed keeper was keeping has become this process's children. Each one's death leads here again."""
+    family.signal_all([child for child in psutil.Process().children() if child.pid not in keepers], signal.SIGKILL)

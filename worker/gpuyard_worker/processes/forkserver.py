@@ -1,0 +1,55 @@
+"""The fork server for gpuyard's own code. It loads all that a built-in job needs, once."""
+
+import gc
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from gpuyard_kernels.cpu.jit import has_filled_cache
+from gpuyard_worker.kinds import warm
+from gpuyard_worker.processes import container, family, forking, limits
+from gpuyard_worker.processes.child import run_child
+from gpuyard_worker.processes.messages import Container, Task
+
+
+@contextmanager
+def _start(task: Task, pipes: list[int]) -> Iterator[int]:
+    # Blocked, it waits for the child to be ready for it. The fork server's handler would swallow it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    yield family.fork(partial(_become_job, task, *pipes), pipes)
+    if isinstance(task.work, Container):
+        container.remove(task.work)
+
+
+def _become_job(task: Task, output: int, events: int, listener: int | None = None) -> None:
+    # A job that signals its own process group must not reach its keeper.
+    os.setpgid(0, 0)
+    family.die_with_parent()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    for stream in (1, 2):
+        os.dup2(output, stream)
+    os.close(output)
+    sys.stdout = sys.stderr = os.fdopen(1, "w", buffering=1, encoding="utf-8", errors="replace")
+    limits.set_oom_score(1000)
+    run_child(task, events, listener)
+
+
+def main() -> None:
+    gc.disable()
+    forking.ignore_termination()
+    # Compiling takes a while, and should not go on for a worker that has died.
+    family.die_with_parent()
+    warm()
+    if has_filled_cache() and "again" not in sys.argv:
+        # The compiler keeps over 100 MiB, which would count against every job's limit.
+        os.execv(sys.executable, [*sys.orig_argv, "again"])
+    family.die_with_parent(False)
+    forking.serve(_start)
+
+
+if __name__ == "__main__":
+    main()

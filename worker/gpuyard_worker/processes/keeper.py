@@ -1,0 +1,106 @@
+"""The parent of a job. It kills every descendant when the job ends, the lease runs out or the worker dies."""
+
+import math
+import os
+import select
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+
+from gpuyard_worker.processes import family, limits
+from gpuyard_worker.processes.alarm import Alarm
+from gpuyard_worker.processes.messages import LONGEST_MESSAGE, Command, Container, Exit, Orders, Task, now
+
+# Starts a job in a process group of its own, and gives its id for as long as it is kept. It takes the descriptors of
+# the pipes for output and for events, and of any socket at which ranks meet.
+Starter = Callable[[Task, list[int]], AbstractContextManager[int]]
+# Also bounds each wait, since select's own clock stands still while the host sleeps.
+_CHECK_SECONDS = 0.25
+
+
+def keep(start: Starter, path: bytes, descriptors: list[int]) -> None:
+    """Keeps one job, and then any more that the worker sends at once: a keeper costs more than a short job."""
+    os.setsid()
+    child_ended, alarm = family.adopt_orphans(), Alarm()
+    while descriptors:
+        control, *pipes = descriptors
+        with socket.socket(fileno=control) as worker:
+            task = Task.model_validate_json(Path(os.fsdecode(path)).read_bytes())
+            with suppress(OSError):
+                worker.send(str(os.getpid()).encode())
+            alarm.wake_after(_CHECK_SECONDS)
+            # It may have waited so long for the fork server that its cards are already given away.
+            if (first := _receive(worker, socket.MSG_PEEK)) and now() < first.deadline:
+                oom_kills, headcount = limits.oom_kills(), limits.Headcount(task.most_processes)
+                with start(task, pipes) as job:
+                    exit_ = _watch(job, task, worker, child_ended, alarm, headcount)
+                exit_.out_of_memory = exit_.out_of_memory and limits.oom_kills() > oom_kills
+            else:
+                exit_ = Exit(status=-signal.SIGKILL, killed=True, overdue=True)
+            for descriptor in pipes:
+                os.close(descriptor)
+            path, descriptors = _report_and_await_next(worker, exit_)
+
+
+def _watch(
+    job: int, task: Task, worker: socket.socket, child_ended: int, alarm: Alarm, headcount: limits.Headcount
+) -> Exit:
+    control = worker.fileno()
+    statuses: dict[int, int] = {}
+    deadline = stop_by = math.inf
+    any_left, over_limit, too_many, check_at = True, False, False, now() + _CHECK_SECONDS
+    # The engine holds a container to its limit.
+    limit = None if isinstance(task.work, Container) else task.memory_limit
+    uid = task.work.sandbox.uid if isinstance(task.work, Command) and task.work.sandbox else None
+    while (left := min(deadline, stop_by) - now()) > 0:
+        alarm.wake_after(min(left, _CHECK_SECONDS) + 0.01)
+        ready = select.select([control, child_ended], [], [], min(left, _CHECK_SECONDS))[0]
+        if child_ended in ready:
+            os.read(child_ended, 4096)
+            ended, any_left = family.reap()
+            statuses = ended | statuses
+            # The grace is for all of them: a shell dies at once, and the program under it may need the time.
+            if not any_left or (job in statuses and stop_by == math.inf):
+                break
+        if control in ready:
+            if not (orders := _receive(worker)):
+                break
+            deadline = orders.deadline
+            if orders.grace is not None and stop_by == math.inf:
+                stop_by = now() + orders.grace
+                family.signal_all(family.descendants(), signal.SIGTERM)
+        if now() >= check_at:
+            check_at = now() + _CHECK_SECONDS
+            over_limit = bool(limit and limits.uses_more_than(limit, uid))
+            if over_limit or (too_many := headcount.is_over()):
+                break
+    alarm.wake_after(_CHECK_SECONDS)
+    return Exit(
+        status=(family.kill_descendants() | statuses)[job],
+        stopped=stop_by != math.inf,
+        killed=any_left,
+        overdue=job not in statuses and now() >= deadline,
+        over_limit=over_limit,
+        too_many=too_many,
+        out_of_memory=statuses.get(job) in (-signal.SIGKILL, 128 + signal.SIGKILL),
+    )
+
+
+def _report_and_await_next(worker: socket.socket, exit_: Exit) -> tuple[bytes, list[int]]:
+    """With no descriptors once the worker has let go."""
+    with suppress(OSError):
+        worker.send(exit_.model_dump_json().encode())
+        # The last job's orders may still be on their way.
+        while (sent := socket.recv_fds(worker, LONGEST_MESSAGE, 4))[0]:
+            if sent[1]:
+                return sent[0], sent[1]
+    return b"", []
+
+
+def _receive(worker: socket.socket, flags: int = 0) -> Orders | None:
+    with suppress(ConnectionError):
+        if message := worker.recv(LONGEST_MESSAGE, flags):
+            return Orders.model_validate_json(message)
+    return None

@@ -1,0 +1,217 @@
+"""The worker's end: starts the fork server, and through it each job."""
+
+import logging
+import os
+import select
+import selectors
+import signal
+import socket
+import subprocess
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from gpuyard.stack.programs import module
+from gpuyard_core.errors import GpuyardError
+from gpuyard_worker.processes.environment import inherited
+from gpuyard_worker.processes.family import kill_session
+from gpuyard_worker.processes.messages import LONGEST_MESSAGE, Command, Event, Exit, Orders, Task, now
+
+log = logging.getLogger("gpuyard.worker")
+_TICK_SECONDS = 0.3
+_OF_LIBRARIES = {
+    # A thread that a library starts at import would not survive the fork.
+    "OPENBLAS_NUM_THREADS": "1",
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
+    # PyTorch's threads otherwise spin for milliseconds, which on a busy host slows a job tenfold.
+    "GOMP_SPINCOUNT": "3000",
+}
+
+
+class Process:
+    """A running job. Closing it, as the worker's death does, makes its keeper kill it."""
+
+    def __init__(
+        self, control: socket.socket, output: int, events: int, retire: Callable[[socket.socket], None]
+    ) -> None:
+        """`retire` gets the socket of a keeper that has reported, and so could keep another job."""
+        self._retire, self._has_reported, self._is_closed = retire, False, False
+        self._control, self._output, self._events = control, output, events
+        self._sending = threading.Lock()
+        # Its id, which is also that of the job's session.
+        self.keeper = 0
+
+    def steer(self, deadline: float, grace: float | None = None) -> None:
+        orders = Orders(deadline=deadline, grace=grace).model_dump_json().encode()
+        with self._sending, suppress(OSError):
+            if not self._is_closed:
+                self._control.send(orders, socket.MSG_DONTWAIT)
+
+    def wait(
+        self,
+        on_output: Callable[[bytes], None],
+        on_event: Callable[[Event], None],
+        on_tick: Callable[[], None] = lambda: None,
+    ) -> Exit:
+        """Returns once every process of the job is gone."""
+        pending, tick_at = b"", now() + _TICK_SECONDS
+
+        def on_events(data: bytes) -> None:
+            nonlocal pending
+            *lines, pending = (pending + data).split(b"\n")
+            for line in lines:
+                on_event(Event.model_validate_json(line))
+
+        self.keeper = int(self._receive() or 0)
+        with selectors.PollSelector() as selector:
+            selector.register(self._control, selectors.EVENT_READ)
+            selector.register(self._output, selectors.EVENT_READ, on_output)
+            selector.register(self._events, selectors.EVENT_READ, on_events)
+            exit_ = None
+            # Once the keeper has reported, this only drains the pipes.
+            while (ready := selector.select(_TICK_SECONDS if exit_ is None else 0)) or exit_ is None:
+                if now() >= tick_at:
+                    on_tick()
+                    tick_at = now() + _TICK_SECONDS
+                for key, _ in ready:
+                    if key.data and (data := os.read(key.fd, 1 << 16)):
+                        key.data(data)
+                        continue
+                    selector.unregister(key.fileobj)
+                    if key.fileobj is self._control:
+                        exit_ = self._read_exit()
+        return exit_
+
+    def _read_exit(self) -> Exit:
+        if report := self._receive():
+            self._has_reported = True
+            return Exit.model_validate_json(report)
+        # The keeper itself was killed.
+        if self.keeper:
+            kill_session(self.keeper)
+        return Exit(status=-signal.SIGKILL, killed=True)
+
+    def _receive(self) -> bytes:
+        try:
+            return self._control.recv(LONGEST_MESSAGE)
+        except ConnectionResetError:
+            # Orders that the keeper never read show as a reset, once, before what it sent.
+            return self._control.recv(LONGEST_MESSAGE)
+
+    def close(self) -> None:
+        with self._sending:
+            self._is_closed = True
+        self._retire(self._control) if self._has_reported else self._control.close()
+        os.close(self._output)
+        os.close(self._events)
+
+
+class _ForkServer:
+    def __init__(self, name: str, lock: int) -> None:
+        self._name, self._lock, self._using = name, lock, threading.Lock()
+        self._idle_keepers: list[socket.socket] = []
+        self._start()
+
+    def await_warm(self, on_delay: Callable[[], None] = lambda: None) -> None:
+        if not select.select([self._control], [], [], 4)[0]:
+            on_delay()
+        if not self._control.recv(16):
+            raise GpuyardError("The process that runs jobs did not start. Its message is above.")
+
+    def fork(self, path: Path, descriptors: list[int], when_ready: Callable[[], None]) -> None:
+        # Popping is atomic, and the lock may be held for as long as a fork server takes to start.
+        with suppress(IndexError, OSError), self._idle_keepers.pop() as keeper:
+            when_ready()
+            socket.send_fds(keeper, [bytes(path)], descriptors)
+            return
+        with self._using:
+            for tries_left in (2, 1, 0):
+                try:
+                    self._revive()
+                    when_ready()
+                    socket.send_fds(self._control, [bytes(path)], descriptors)
+                    return
+                except (ConnectionError, GpuyardError):
+                    if not tries_left:
+                        raise
+                    self._process.kill()
+                    self._process.wait()
+
+    def retire(self, keeper: socket.socket) -> None:
+        self._idle_keepers.append(keeper)
+
+    def dismiss_idle(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle_keepers.pop().close()
+
+    def _revive(self) -> None:
+        if self._process.poll() is not None:
+            log.warning("The fork server has died. Starting another.")
+            self._control.close()
+            self._start()
+            self.await_warm()
+        # One that has been stopped would hold the job for ever.
+        self._process.send_signal(signal.SIGCONT)
+
+    def close(self) -> None:
+        self.dismiss_idle()
+        self._control.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(2)
+
+    def _start(self) -> None:
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self._process = subprocess.Popen(
+                module(f"{__package__}.{self._name}", str(theirs.fileno()), str(self._lock)),
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno(), self._lock],
+                env={**inherited(), **_OF_LIBRARIES},
+                # Ctrl-C at the terminal is for the worker, which stops its jobs in order.
+                start_new_session=True,
+            )
+
+
+class Launcher:
+    def __init__(self, lock: int) -> None:
+        """`lock` is a descriptor that the fork servers and the keepers hold for as long as they live."""
+        self._for_kinds, self._for_commands = _ForkServer("forkserver", lock), _ForkServer("command", lock)
+
+    def await_warm(self) -> None:
+        self._for_commands.await_warm()
+        self._for_kinds.await_warm(
+            lambda: log.info("Compiling the kernels for this processor. Only the first start does this.")
+        )
+
+    def launch(
+        self, task: Task, path: Path, deadline: Callable[[], float], listener: socket.socket | None = None
+    ) -> Process:
+        """`deadline` is asked at the last moment, since starting another fork server can outlast a lease."""
+        with open(path, "w", encoding="utf-8", opener=partial(os.open, mode=0o600)) as file:
+            file.write(task.model_dump_json())
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        (output, output_end), (events, events_end) = os.pipe(), os.pipe()
+        # A command leaves nothing of its keeper's memory behind at exec. gpuyard's own code would still have it.
+        server = self._for_commands if isinstance(task.work, Command) else self._for_kinds
+        process = Process(ours, output, events, server.retire if server is self._for_commands else socket.socket.close)
+        try:
+            given = [theirs.fileno(), output_end, events_end, *([listener.fileno()] if listener else [])]
+            server.fork(path, given, lambda: process.steer(deadline()))
+        except BaseException:
+            process.close()
+            raise
+        finally:
+            theirs.close()
+            os.close(output_end)
+            os.close(events_end)
+        return process
+
+    def dismiss_idle(self) -> None:
+        self._for_commands.dismiss_idle()
+
+    def close(self) -> None:
+        self._for_kinds.close()
+        self._for_commands.close()

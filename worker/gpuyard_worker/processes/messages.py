@@ -1,0 +1,175 @@
+"""What the worker, the keeper and the job tell each other, always as JSON."""
+
+import time
+from pathlib import Path
+from signal import Signals
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from gpuyard_core.job import Point, Progress, Report
+
+LONGEST_MESSAGE = 1 << 16
+
+
+def now() -> float:
+    """A clock that all this host's processes share, and that runs on while the host sleeps, as a lease does."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+class RankAssignment(BaseModel):
+    """A worker's place among those of an attempt, each of which runs so many processes."""
+
+    node: int
+    nodes: int
+    processes: int
+    leader: tuple[str, int]
+    address: str
+    variables: dict[str, str]
+    # How long a process waits for the others' part of a sum.
+    seconds: float
+
+    def for_scripts(self) -> dict[str, str]:
+        """torchrun reads its flags from the PET_ ones."""
+        plain = {"MASTER_ADDR": self.leader[0], "MASTER_PORT": self.leader[1], "NODE_RANK": self.node}
+        flags = plain | {"NNODES": self.nodes, "NPROC_PER_NODE": self.processes}
+        named = plain | {f"PET_{name}": value for name, value in flags.items()}
+        return self.variables | {name: str(value) for name, value in named.items()}
+
+
+class Input(BaseModel, from_attributes=True):
+    """Stands for a reader's `Source`, whose imports would make the fork server for commands large."""
+
+    name: str
+    path: Path
+
+
+class BuiltIn(BaseModel):
+    job: str
+    name: str | None
+    kind: str
+    params: dict[str, Any]
+    inputs: dict[str, list[Input]]
+    outputs: Path
+    checkpoints: Path
+    # Bytes to stay within: for its arrays on each card that it shares, and on the host.
+    card_memory: int | None
+    memory: int
+    # For each of its cards, the variants of kernels not to use, each with a sentence that says why.
+    variants_off: list[dict[str, str]] = []
+    # If it is more than one process.
+    seat: RankAssignment | None = None
+
+
+class Sandbox(BaseModel):
+    uid: int
+    groups: list[int]
+    # Folders to make reachable through a mount namespace, if the worker can make one.
+    exposed: list[Path]
+    processes: int = 4096
+
+
+class Command(BaseModel):
+    argv: list[str]
+    env: dict[str, str]
+    folder: Path
+    sandbox: Sandbox | None
+
+
+class Pull(BaseModel):
+    # The DOCKER_* variables.
+    engine: dict[str, str]
+    reference: str
+    # Whether it must be one that anyone can pull: the host's credentials and its own copy are then not used.
+    public: bool = False
+
+
+class Bind(BaseModel):
+    source: Path
+    target: Path
+    read_only: bool
+
+
+class Container(BaseModel):
+    engine: dict[str, str]
+    name: str
+    labels: dict[str, str]
+    image: str
+    argv: list[str]
+    env: dict[str, str]
+    folder: Path
+    binds: list[Bind]
+    user: str
+    # For an engine that would map the user to another, who could not write the job's folders.
+    host_users: bool
+    shared_memory: int
+    # For a job on several nodes, whose processes must reach each other.
+    host_network: bool = False
+
+
+class SelfTest(BaseModel):
+    uuid: str
+    with_kernels: bool
+    variants_off: dict[str, str] = {}
+
+
+class TorchTest(BaseModel):
+    of: Literal["torch"] = "torch"
+    uuid: str
+
+
+Work = BuiltIn | Command | Pull | Container | SelfTest | TorchTest
+
+
+class Task(BaseModel):
+    """Worker to job."""
+
+    work: Work
+    gpus: list[str]
+    cpus: int
+    memory_limit: int | None = None
+    most_processes: int = 4096
+
+
+class Event(BaseModel):
+    """Job to worker."""
+
+    progress: Progress | None = None
+    points: list[Point] = []
+    report: Report | None = None
+    # It is about to use a variant of a kernel: the card's place among its own, and the variant's name.
+    variant: tuple[int, str] | None = None
+    # A container's processes are the engine's children, and only the engine knows why they ended.
+    container_pid: int | None = None
+    container_out_of_memory: bool = False
+
+
+class Orders(BaseModel):
+    """Worker to keeper. With `grace`, the job is sent SIGTERM and has that many seconds left."""
+
+    deadline: float
+    grace: float | None = None
+
+
+class Exit(BaseModel):
+    """Keeper to worker, after the id of its session, once every process is gone. A negative status is a signal."""
+
+    status: int
+    # It was sent SIGTERM; some of its processes had to be killed.
+    stopped: bool = False
+    killed: bool = False
+    # Why the keeper ended it, if it did: the lease ran out; it had more memory, or more processes, than it may.
+    overdue: bool = False
+    over_limit: bool = False
+    too_many: bool = False
+    out_of_memory: bool = False
+
+    @property
+    def signal(self) -> Signals | None:
+        """A shell reports its command's signal as 128 more."""
+        number = -self.status if self.status < 0 else self.status - 128
+        fatal = (Signals.SIGSEGV, Signals.SIGBUS, Signals.SIGILL, Signals.SIGFPE, Signals.SIGABRT, Signals.SIGKILL)
+        return Signals(number) if number in (list(Signals) if self.status < 0 else fatal) else None
+
+    def describe(self) -> str:
+        return f"was ended by {self.signal.name}" if self.signal else f"exited with status {self.status}"
