@@ -24,7 +24,7 @@ def signed_in_pages(name: str) -> Blueprint:
 
 
 def page(template: str, status: int = 200, **view: Any) -> Response:
-    me = g.open_request.token if "visit" in g else None
+    me = g.open_request.token if "open_request" in g else None
     text = render_template(f"{template}.html", me=me, csrf=cookies.csrf_token() if me else "", **view)
     return Response(text, status, {"Content-Security-Policy": _POLICY, "Cache-Control": "no-store"})
 
