@@ -15,7 +15,7 @@ from benchmarks.targets import report_targets
 from gpuyard_core.store import Store
 from gpuyard_core.store.connection import RedisAddress
 from gpuyard_core.store.jobs import NewJob
-from tests.yard import Yard
+from tests.support import Yard
 
 LONGEST_STALL_MS = 100
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from benchmarks.crowd import Crowd
 from benchmarks.targets import report_targets
 from gpuyard_core.placement.plan import RESERVE_AFTER_SECONDS
-from tests.yard import Yard
-from tests.yard.browser import chromium, signed_in
+from tests.support import Yard
+from tests.support.browser import chromium, signed_in
 
 JOBS, CARDS, ENDED, LOADS = 10_000, 200, 300, 11
 TIMES = "(([entry]) => [entry.responseEnd, entry.loadEventEnd])(performance.getEntriesByType('navigation'))"

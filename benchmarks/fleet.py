@@ -24,7 +24,7 @@ from benchmarks.stack import Caller, milliseconds
 from benchmarks.targets import report_targets
 from gpuyard_core.job import LeaseId
 from gpuyard_core.placement.plan import RESERVE_AFTER_SECONDS
-from tests.yard import Yard
+from tests.support import Yard
 
 FOLLOWERS, FOLLOWED = 200, 20
 # A worker sends a job's output five times a second at most.

@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.nets import MNIST, TEST_IMAGES, TEST_LABELS
 from benchmarks.targets import report_targets
 from gpuyard import Client, Job
-from tests.yard.pair import pair
+from tests.support.pair import pair
 
 _MODES = {"one worker": (1, 1), "two, sync_every 1": (2, 1), "two, sync_every 15": (2, 15)}
 _SEEDS = (1, 2, 3)

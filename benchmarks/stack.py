@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from tests.yard import Yard, eventually
+from tests.support import Yard, eventually
 
 
 class Caller:

@@ -19,7 +19,7 @@ from redis import Redis
 from benchmarks.stack import Caller, cpu_seconds, parts, resident_megabytes
 from benchmarks.targets import report_targets
 from gpuyard.stack.redis import LocalRedis
-from tests.yard import Yard, eventually
+from tests.support import Yard, eventually
 
 COMMAND = ["true"]
 # Both sides run so many commands at once, and have so many clients.

@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.targets import report_targets
-from tests.yard import Yard
-from tests.yard.seaweed import Seaweed
+from tests.support import Yard
+from tests.support.seaweed import Seaweed
 
 MB = 10**6
 MOST_ADDED = 300 * MB

@@ -20,7 +20,7 @@ import psutil
 
 from benchmarks.targets import report_targets
 from benchmarks.transfers import MB, MOST_ADDED, resident, write
-from tests.yard import Yard
+from tests.support import Yard
 
 FILES, ROUNDS = 20_000, 5
 # The job says when it has the files, and then counts them.

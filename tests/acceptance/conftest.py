@@ -1,6 +1,6 @@
 import pytest
 
-from tests.yard import Yard
+from tests.support import Yard
 
 
 @pytest.fixture(scope="session")

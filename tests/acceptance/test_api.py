@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from gpuyard import Client
-from tests.yard import eventually
-from tests.yard.samples import TABLE, blobs
+from tests.support import eventually
+from tests.support.samples import TABLE, blobs
 
 # No worker has this label, so the job stays queued.
 PARKED = {"resources": {"labels": {"zone": "none"}}, "wait_for_hardware": True}

@@ -8,9 +8,9 @@ import pytest
 
 from gpuyard import RefusedError
 from gpuyard_core.kinds import KINDS
-from tests.yard import await_line, eventually, story
-from tests.yard.nvidia import GIB, NOT_SUPPORTED, UNKNOWN, Host
-from tests.yard.samples import HOLD, blobs, groups_as_blobs
+from tests.support import await_line, eventually, story
+from tests.support.fake_nvidia import GIB, NOT_SUPPORTED, UNKNOWN, Host
+from tests.support.samples import HOLD, blobs, groups_as_blobs
 
 ON_A_CARD = {"gpus": 1}
 MIB = 2**20

@@ -7,9 +7,9 @@ import time
 import pytest
 
 from gpuyard import RefusedError
-from tests.yard import Yard, await_line, eventually, story
-from tests.yard.samples import T4
-from tests.yard.trees import fill
+from tests.support import Yard, await_line, eventually, story
+from tests.support.folders import fill
+from tests.support.samples import T4
 
 RESUMING = """
     import os, pathlib, signal, sys, time

@@ -5,8 +5,8 @@ import socket
 import numpy as np
 import pytest
 
-from tests.yard import eventually
-from tests.yard.samples import TABLE, blobs
+from tests.support import eventually
+from tests.support.samples import TABLE, blobs
 
 
 @pytest.fixture

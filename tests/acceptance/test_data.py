@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from gpuyard import RefusedError
-from tests.yard.samples import blobs, groups_as_blobs
+from tests.support.samples import blobs, groups_as_blobs
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "data"
 # Each file's rows, its columns, and how many of those hold numbers.

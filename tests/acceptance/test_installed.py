@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.kernels.compiled import lend_compiled
-from tests.yard import Yard
+from tests.support import Yard
 
 ROOT = Path(__file__).parents[2]
 # Redis may lie in this environment.

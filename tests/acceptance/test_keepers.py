@@ -4,7 +4,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.yard import await_line, eventually, is_gone, kill, story
+from tests.support import await_line, eventually, is_gone, kill, story
 
 
 def test_job_that_keeps_forking_is_stopped_and_its_neighbour_and_worker_go_on(patient):

@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 from gpuyard import JobFailedError, RefusedError
 from gpuyard_kernels import kmeans
-from tests.yard.samples import TABLE, blobs, groups_as_blobs
+from tests.support.samples import TABLE, blobs, groups_as_blobs
 
 
 def test_array_is_clustered_and_the_result_describes_the_outputs(shared, tmp_path):

@@ -15,8 +15,8 @@ import pytest
 
 from gpuyard_kernels import kmeans
 from tests.kernels.compiled import PACKAGE, lend_compiled
-from tests.yard import eventually, story
-from tests.yard.samples import blobs
+from tests.support import eventually, story
+from tests.support.samples import blobs
 
 MIB = 1 << 20
 

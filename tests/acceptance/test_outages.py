@@ -9,10 +9,10 @@ import httpx
 import psutil
 import pytest
 
-from tests.yard import GPUYARD, Yard, await_line, eventually, frozen, is_gone, story
-from tests.yard.clock import HOUR, Clock
-from tests.yard.programs import need_root
-from tests.yard.relay import Relay
+from tests.support import GPUYARD, Yard, await_line, eventually, frozen, is_gone, story
+from tests.support.clock import HOUR, Clock
+from tests.support.programs import need_root
+from tests.support.tcp_relay import Relay
 
 SAVING = """
     cd "$GPUYARD_CHECKPOINTS"

@@ -7,8 +7,8 @@ import pytest
 
 from gpuyard import Client, RefusedError
 from gpuyard_core.placement.plan import RESERVE_AFTER_SECONDS
-from tests.yard import Yard, await_line, eventually, story
-from tests.yard.samples import A100, GTX_580, HOLD, K80, T4, TABLE, V100, blobs, groups_as_blobs
+from tests.support import Yard, await_line, eventually, story
+from tests.support.samples import A100, GTX_580, HOLD, K80, T4, TABLE, V100, blobs, groups_as_blobs
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ import sys
 import time
 from pathlib import Path
 
-from tests.yard import eventually
-from tests.yard.trees import describe
+from tests.support import eventually
+from tests.support.folders import describe
 
 PROGRAM = Path(__file__).with_name("writing_job.py").read_text()
 SEEDS = range(*map(int, os.environ.get("GPUYARD_TEST_SEEDS", "0-9").split("-")))

@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from gpuyard import Client, RefusedError
-from tests.yard import await_line, eventually, is_gone, story
-from tests.yard.samples import HOLD, blobs, groups_as_blobs
+from tests.support import await_line, eventually, is_gone, story
+from tests.support.samples import HOLD, blobs, groups_as_blobs
 
 # Starts a child in a session of its own, and a grandchild whose parent is gone.
 FAMILY = """

@@ -12,8 +12,8 @@ import numpy as np
 import psutil
 from celery import Celery
 
-from tests.yard import Yard, eventually, family_of, is_gone, kill, story
-from tests.yard.samples import blobs, groups_as_blobs, slow_job
+from tests.support import Yard, eventually, family_of, is_gone, kill, story
+from tests.support.samples import blobs, groups_as_blobs, slow_job
 
 
 def test_job_whose_worker_is_killed_finishes_on_another_with_one_result(yard):

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from gpuyard import Client, RefusedError, UsageError
-from tests.yard.samples import blobs, groups_as_blobs
-from tests.yard.trees import describe, fill
+from tests.support.folders import describe, fill
+from tests.support.samples import blobs, groups_as_blobs
 
 NESTED = {
     "_meta.json": "{}",

@@ -9,8 +9,8 @@ import pytest
 import redis
 
 from gpuyard_core.store.connection import FORMAT
-from tests.yard import Yard, eventually, family_of, is_gone
-from tests.yard.samples import blobs, slow_job
+from tests.support import Yard, eventually, family_of, is_gone
+from tests.support.samples import blobs, slow_job
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

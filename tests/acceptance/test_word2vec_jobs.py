@@ -9,8 +9,8 @@ from benchmarks.word_pairs import GCIDE, WORDSIM, agreement, purity, topical_tex
 from gpuyard import RefusedError
 from gpuyard_core.kinds.word2vec import Word2vecParams
 from gpuyard_kernels import word2vec
-from tests.yard import eventually, story
-from tests.yard.samples import card
+from tests.support import eventually, story
+from tests.support.samples import card
 
 
 def vectors_of(job, folder, name="vectors.bin"):

@@ -4,7 +4,7 @@ from copy import copy
 import pytest
 
 from gpuyard import Client
-from tests.yard import START_SECONDS, Yard, eventually
+from tests.support import START_SECONDS, Yard, eventually
 
 TIGHT = {"MAX_UPLOAD": "1MiB", "MAX_OUTPUTS": "100KiB", "MAX_QUEUED": "3", "MAX_WAITS": "4", "MAX_RATE": "2"}
 

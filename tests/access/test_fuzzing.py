@@ -21,8 +21,8 @@ from schemathesis import GenerationMode
 from gpuyard_core.placement.fleet import Worker
 from gpuyard_core.store import Store
 from gpuyard_core.store.connection import RedisAddress
-from tests.access.asking import PARKED, as_manifest, operations, send_content, send_tree, sha256
-from tests.yard import Yard, eventually
+from tests.access.api_calls import PARKED, as_manifest, operations, send_content, send_tree, sha256
+from tests.support import Yard, eventually
 
 EXAMPLES, SEED = int(os.environ.get("FUZZ_EXAMPLES", 5)), int(os.environ.get("FUZZ_SEED", 1))
 # It will do as a table, as images of 16 by 16, and as text.

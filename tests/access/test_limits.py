@@ -9,8 +9,8 @@ from werkzeug.exceptions import TooManyRequests
 
 from gpuyard import Client
 from gpuyard_api.auth.rate_limits import Rate
-from tests.access.asking import PARKED, as_manifest, reply_on, running_lease, send, send_content, send_tree
-from tests.yard import eventually, story
+from tests.access.api_calls import PARKED, as_manifest, reply_on, running_lease, send, send_content, send_tree
+from tests.support import eventually, story
 
 
 @pytest.mark.parametrize(

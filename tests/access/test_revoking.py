@@ -8,8 +8,8 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from tests.access.asking import PARKED, reply_on, running_lease, send
-from tests.yard import Yard, eventually, kill
+from tests.access.api_calls import PARKED, reply_on, running_lease, send
+from tests.support import Yard, eventually, kill
 
 
 def redis_of(yard, token, **query):

@@ -10,9 +10,9 @@ from gpuyard import Client
 from gpuyard_api.app import create_app
 from gpuyard_core.settings import ServerSettings
 from gpuyard_core.store.tokens import Role
-from tests.access.asking import PARKED, operations
-from tests.yard import eventually
-from tests.yard.samples import blobs
+from tests.access.api_calls import PARKED, operations
+from tests.support import eventually
+from tests.support.samples import blobs
 
 PEOPLE = {"user", "trusted", "admin"}
 # Stated apart from the code. The first that matches holds, and a route that none matches fails.

@@ -9,8 +9,8 @@ import httpx
 import pytest
 
 from gpuyard import Client
-from tests.access.asking import PARKED, operations, reply_on, send
-from tests.yard import await_line, eventually
+from tests.access.api_calls import PARKED, operations, reply_on, send
+from tests.support import await_line, eventually
 
 VALUE = "s3cr3t-of-the-owner"
 

@@ -8,8 +8,8 @@ from functools import partial
 import psutil
 
 from tests.chaos.stack import generation
-from tests.yard import family_of
-from tests.yard.clock import HOUR
+from tests.support import family_of
+from tests.support.clock import HOUR
 
 _DIRECTIONS = [("to", "from"), ("to", "from"), ("to",), ("from",)]
 _FORK_SERVER, _KEEPER, _JOB = 1, 2, 3

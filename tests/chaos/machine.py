@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.yard.programs import program
+from tests.support.programs import program
 
 ROOT = Path("/run/chaos")
 _MIB = 2**20

@@ -21,8 +21,8 @@ from tests.chaos import machine
 from tests.chaos.clients import EVIDENCE, PROGRAM, Clients
 from tests.chaos.faults import NoVictimError, draw
 from tests.chaos.stack import Stack, generation
-from tests.yard import START_SECONDS, eventually, is_gone
-from tests.yard.clock import HOUR
+from tests.support import START_SECONDS, eventually, is_gone
+from tests.support.clock import HOUR
 
 _FAULTS_AT_ONCE, _CLIENTS, _BACKLOG = 3, 12, 60
 # With no fault left, the stack is taken for stuck once nothing has changed for this long.

@@ -13,9 +13,9 @@ import redis
 from gpuyard import Client, GpuyardError
 from gpuyard.stack.redis import configure, find_redis
 from tests.chaos.machine import ROOT, Disk, Link
-from tests.yard import GPUYARD, START_SECONDS, eventually, family_of
-from tests.yard.clock import HOUR, Clock
-from tests.yard.samples import T4
+from tests.support import GPUYARD, START_SECONDS, eventually, family_of
+from tests.support.clock import HOUR, Clock
+from tests.support.samples import T4
 
 CARDS_PER_WORKER = 4
 _REDIS_PORT, _SERVER_PORTS = 6379, (8750, 8751)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import gpuyard_core
 from tests.chaos import checker
-from tests.yard.programs import need_root
+from tests.support.programs import need_root
 
 FENCE = "if not is_current(lease) then return false end\n"
 

@@ -1,9 +1,9 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.yard import Yard
-from tests.yard.browser import chromium, signed_in
-from tests.yard.samples import K80, T4
+from tests.support import Yard
+from tests.support.browser import chromium, signed_in
+from tests.support.samples import K80, T4
 
 expect.set_options(timeout=60_000)
 

@@ -8,10 +8,10 @@ import textwrap
 from playwright.sync_api import expect
 
 from gpuyard import Client
-from tests.access.asking import PARKED
-from tests.yard import await_line, eventually
-from tests.yard.browser import signed_in
-from tests.yard.samples import blobs
+from tests.access.api_calls import PARKED
+from tests.support import await_line, eventually
+from tests.support.browser import signed_in
+from tests.support.samples import blobs
 
 MARKUP = '<img src=x onerror=alert(1)>"><script>alert(2)</script>'
 SLEEPS = "import time; print('ready'); time.sleep(600)"

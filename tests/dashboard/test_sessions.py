@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.access.asking import PARKED, operations
+from tests.access.api_calls import PARKED, operations
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.yard.programs import program
+from tests.support.programs import program
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "helm/gpuyard"

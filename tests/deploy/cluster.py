@@ -13,8 +13,8 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.deploy.chart import CHART, Release, helm
-from tests.yard import eventually
-from tests.yard.programs import free_port, program
+from tests.support import eventually
+from tests.support.programs import free_port, program
 
 # Each would wait for a controller that is not running.
 _WITHOUT = "StorageObjectInUseProtection,TaintNodesByCondition"

@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.yard.programs import program
+from tests.support.programs import program
 
 ROOT = Path(__file__).parents[2]
 

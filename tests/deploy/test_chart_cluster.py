@@ -6,8 +6,8 @@ import pytest
 
 from tests.deploy.chart import CHART, container, example, render
 from tests.deploy.cluster import Cluster, path_of, pod_from, record
-from tests.yard import Yard, await_line, eventually
-from tests.yard.samples import HOLD
+from tests.support import Yard, await_line, eventually
+from tests.support.samples import HOLD
 
 SECRET, CLAIM = "Secret", "PersistentVolumeClaim"
 NFS = {"name": "data", "source": {"nfs": {"server": "nfs.example.com", "path": "/data"}}}

@@ -7,7 +7,7 @@ import pytest
 
 from gpuyard_core.placement.cuda import TOOLKITS
 from tests.deploy.rendering import ROOT, baked, rendered, without_engine
-from tests.yard.programs import program
+from tests.support.programs import program
 
 PROFILES = [*(toolkit.name for toolkit in TOOLKITS), "cuda12-torch", "cuda13-torch"]
 ALL = ("--profile", "*")

@@ -11,8 +11,8 @@ from gpuyard_core.placement.cuda import TOOLKITS, capability_of, runs_on
 from scripts.version import RELEASE
 from tests.deploy.chart import CHART, Release, container, helm
 from tests.deploy.rendering import ROOT, baked
-from tests.yard.clone import Clone
-from tests.yard.programs import program
+from tests.support.git_clone import Clone
+from tests.support.programs import program
 
 TOOLKIT = {toolkit.name: toolkit for toolkit in TOOLKITS}
 # Those of cards that plug into a server or a workstation.

@@ -6,8 +6,8 @@ import subprocess
 
 from gpuyard import Client
 from tests.docker.engine import engine, unique_name
-from tests.yard import START_SECONDS, eventually
-from tests.yard.programs import free_port, program
+from tests.support import START_SECONDS, eventually
+from tests.support.programs import free_port, program
 
 
 class Stack:

@@ -13,7 +13,7 @@ import docker
 import pytest
 
 from scripts.images.engine import BuildError, require_engine
-from tests.yard.clone import Clone
+from tests.support.git_clone import Clone
 
 # Bake targets that are built and tried beside the light ones, as in "worker-cuda12 worker-cuda13-torch team".
 HEAVY = os.environ.get("GPUYARD_TEST_IMAGES", "").split()

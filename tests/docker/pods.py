@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from gpuyard_core.units import Size
 from tests.deploy.chart import container, selects
 from tests.docker.engine import engine, unique_name
-from tests.yard import START_SECONDS, eventually
+from tests.support import START_SECONDS, eventually
 
 parse_size = TypeAdapter(Size).validate_python
 

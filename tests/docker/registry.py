@@ -16,7 +16,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from docker.errors import ImageNotFound
 
 from tests.docker.engine import engine
-from tests.yard.programs import program
+from tests.support.programs import program
 
 _TOOLS = ("sh", "cat", "chmod", "env", "head", "id", "ls", "sleep", "tail", "touch")
 _TYPE = "application/vnd.docker"

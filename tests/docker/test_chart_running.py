@@ -13,8 +13,8 @@ from gpuyard import Client
 from tests.deploy.chart import container, render
 from tests.deploy.cluster import record
 from tests.docker.pods import Node
-from tests.yard import await_line, eventually, story
-from tests.yard.samples import A100
+from tests.support import await_line, eventually, story
+from tests.support.samples import A100
 
 DATA = {"name": "data", "source": {"persistentVolumeClaim": {"claimName": "data"}}}
 PROXY = [{"name": "HTTP_PROXY", "value": "http://127.0.0.1:9"}]

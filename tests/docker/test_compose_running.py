@@ -14,10 +14,10 @@ import pytest
 from gpuyard import Client, RefusedError
 from tests.docker.compose import Stack
 from tests.docker.engine import HEAVY, cli, engine, unique_name
-from tests.yard import await_line, eventually, story
-from tests.yard.clone import ROOT
-from tests.yard.programs import program
-from tests.yard.samples import T4, blobs, groups_as_blobs
+from tests.support import await_line, eventually, story
+from tests.support.git_clone import ROOT
+from tests.support.programs import program
+from tests.support.samples import T4, blobs, groups_as_blobs
 
 # Counts to 40 in four seconds or so, and goes on from its checkpoint.
 COUNT = """

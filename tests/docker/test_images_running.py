@@ -14,8 +14,8 @@ import pytest
 from gpuyard_core.placement.cuda import TOOLKITS, capability_of
 from gpuyard_kernels.cuda import build
 from tests.docker.engine import HEAVY, Images, cli, engine, unique_name
-from tests.yard.clone import ROOT
-from tests.yard.nvidia import Host
+from tests.support.fake_nvidia import Host
+from tests.support.git_clone import ROOT
 
 CONFINED = ("run", "--rm", "--pull=never", "--network=none", "--read-only", "--cap-drop=ALL", "--tmpfs=/tmp")
 # What CuPy does for any operation on an array, short of loading the result on a card.

@@ -10,9 +10,9 @@ from gpuyard import Client, RefusedError
 from gpuyard_worker.runtimes.pulled import PulledImages
 from tests.docker.engine import engine
 from tests.docker.registry import Registry
-from tests.yard import Yard, await_line, eventually, family_of, kill, story
-from tests.yard.programs import need_root
-from tests.yard.relay import Relay
+from tests.support import Yard, await_line, eventually, family_of, kill, story
+from tests.support.programs import need_root
+from tests.support.tcp_relay import Relay
 
 HOLD = "echo holding; while :; do sleep 0.05; done"
 MIB = 2**20

@@ -4,8 +4,8 @@ import pytest
 
 from tests.integration.conftest import redis_url, store  # noqa: F401
 from tests.storage.conftest import seaweed  # noqa: F401
-from tests.yard import Yard
-from tests.yard.programs import need_root
+from tests.support import Yard
+from tests.support.programs import need_root
 
 
 @pytest.fixture(scope="package")

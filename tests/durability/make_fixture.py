@@ -13,7 +13,7 @@ import numpy as np
 
 from gpuyard import Client
 from gpuyard_core.store.connection import FORMAT
-from tests.yard import Yard, eventually
+from tests.support import Yard, eventually
 
 SUCCEEDS = """
     echo "a line of the log"; cd "$GPUYARD_OUTPUTS"; mkdir -p größe/deep; touch empty

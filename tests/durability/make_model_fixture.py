@@ -12,7 +12,7 @@ import pandas as pd
 
 from gpuyard_core.models.base import FORMAT
 from gpuyard_worker.kinds import context
-from tests.yard.in_process import run
+from tests.support.in_process import run
 
 _RANDOM = np.random.default_rng(0)
 TABLE = pd.DataFrame(

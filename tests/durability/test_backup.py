@@ -10,7 +10,7 @@ import pytest
 from gpuyard import Client, RefusedError, UsageError
 from gpuyard.backup.restoring import restore
 from gpuyard.backup.saving import back_up
-from tests.yard import Yard, await_line, eventually
+from tests.support import Yard, await_line, eventually
 
 WRITES = """
     import os

@@ -5,7 +5,7 @@ import shutil
 
 from gpuyard_core.kinds.script import ScriptParams
 from gpuyard_worker.runtimes.environments import Environments
-from tests.yard import Yard, eventually
+from tests.support import Yard, eventually
 
 
 def test_least_recently_used_environment_is_evicted_unless_a_job_has_it(tmp_path):

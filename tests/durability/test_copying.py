@@ -10,7 +10,7 @@ from gpuyard_core.store import Store, backups
 from gpuyard_core.store.connection import FORMAT, RedisAddress
 from gpuyard_core.store.copying import DERIVED, Unit, family, is_kept
 from gpuyard_core.store.files import FileRecord
-from tests.integration.driving import add_content, add_tree, join, start, submit
+from tests.integration.job_steps import add_content, add_tree, join, start, submit
 
 BACKUP = "0123456789ab"
 

@@ -11,8 +11,8 @@ from gpuyard_core.errors import ConflictError
 from gpuyard_core.job import Report, Tree, new_id
 from gpuyard_core.settings import ServerSettings
 from gpuyard_core.store.files import FileRecord
-from tests.integration.driving import expire, join, start, submit
-from tests.yard import eventually
+from tests.integration.job_steps import expire, join, start, submit
+from tests.support import eventually
 
 DAY = 24 * 3600
 

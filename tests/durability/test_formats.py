@@ -25,7 +25,7 @@ from gpuyard_core.placement.fleet import Worker
 from gpuyard_core.settings import ServerSettings
 from gpuyard_core.store.connection import FORMAT, Connection, RedisAddress, UnfitStoreError
 from tests.storage.proxy import SLOW_DOWN, Proxy
-from tests.yard import Yard, eventually, family_of, kill
+from tests.support import Yard, eventually, family_of, kill
 
 RELEASED = Path(__file__).with_name("format1-bucket")
 

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 from gpuyard_core.models.base import FORMAT
 from gpuyard_worker.kinds.context import Context
 from tests.durability.make_model_fixture import JOBS, RESUMED
-from tests.yard.in_process import run
+from tests.support.in_process import run
 
 FOLDERS = [Path(__file__).with_name(f"models{number}") for number in range(1, FORMAT + 1)]
 

@@ -20,10 +20,10 @@ from gpuyard_api.services import logs
 from gpuyard_api.storage.folder import Folder
 from gpuyard_core.errors import StorageUnavailableError
 from gpuyard_core.store import connection
-from tests.access.asking import send_content
-from tests.integration.driving import join, start, submit
-from tests.yard import Yard, await_line, eventually
-from tests.yard.relay import Relay
+from tests.access.api_calls import send_content
+from tests.integration.job_steps import join, start, submit
+from tests.support import Yard, await_line, eventually
+from tests.support.tcp_relay import Relay
 
 WAITS = {"resources": {"labels": {"zone": "nowhere"}}, "wait_for_hardware": True}
 

@@ -15,10 +15,10 @@ from gpuyard_core.placement.fleet import Worker
 from gpuyard_core.placement.retries import RetryDecision
 from gpuyard_core.store import Store
 from gpuyard_core.store.connection import RedisAddress
-from tests.access.asking import PARKED, as_manifest, send_content, send_tree, sha256
-from tests.integration.driving import CRASH
-from tests.yard import Yard, eventually
-from tests.yard.samples import TABLE
+from tests.access.api_calls import PARKED, as_manifest, send_content, send_tree, sha256
+from tests.integration.job_steps import CRASH
+from tests.support import Yard, eventually
+from tests.support.samples import TABLE
 
 MIB = 2**20
 SCRIPT = {"kind": "script", "params": {"command": ["true"]}}

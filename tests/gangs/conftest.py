@@ -1,6 +1,6 @@
 import pytest
 
-from tests.yard.pair import pair
+from tests.support.pair import pair
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from tests.gangs.test_two_machines import DIGITS, NUMBERS, done
-from tests.yard import Yard, eventually, family_of, frozen, is_gone, kill, story
-from tests.yard.samples import A100
+from tests.support import Yard, eventually, family_of, frozen, is_gone, kill, story
+from tests.support.samples import A100
 
 TABLE = {"data": np.c_[DIGITS, NUMBERS], "target": 65, "seed": 1, "optimizer": "sgd"}
 # Rank 0 is slow to save. The first argument is what rank 1 does once rank 0 is ready, as it says in the second.

@@ -10,9 +10,9 @@ import pandas as pd
 import pytest
 from sklearn.datasets import load_digits
 
-from tests.yard import eventually, is_gone, story
-from tests.yard.network import FAST_ADDRESSES
-from tests.yard.samples import blobs
+from tests.support import eventually, is_gone, story
+from tests.support.network import FAST_ADDRESSES
+from tests.support.samples import blobs
 
 DIGITS, NUMBERS = load_digits(return_X_y=True)
 IMAGES = (DIGITS * 15).astype(np.uint8).reshape(-1, 8, 8).repeat(2, 1).repeat(2, 2)

@@ -8,10 +8,10 @@ import sys
 import pytest
 
 from gpuyard.stack.certificate import generated
-from tests.yard import START_SECONDS, Yard, eventually, family_of, kill
-from tests.yard.network import DIRECT, two_machines
-from tests.yard.programs import program
-from tests.yard.samples import TABLE
+from tests.support import START_SECONDS, Yard, eventually, family_of, kill
+from tests.support.network import DIRECT, two_machines
+from tests.support.programs import program
+from tests.support.samples import TABLE
 
 CELERY = """
 import sys

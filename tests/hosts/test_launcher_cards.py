@@ -4,10 +4,10 @@ import pytest
 
 from gpuyard import RefusedError
 from gpuyard_worker.runtimes.images import unmet_requirement
-from tests.yard import Yard, story
-from tests.yard.engine import Engine
-from tests.yard.nvidia import Host
-from tests.yard.samples import T4
+from tests.support import Yard, story
+from tests.support.fake_docker import Engine
+from tests.support.fake_nvidia import Host
+from tests.support.samples import T4
 
 
 @pytest.fixture(scope="module")

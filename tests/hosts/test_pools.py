@@ -8,8 +8,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpuyard import Client, RefusedError
-from tests.yard import Yard, await_line, eventually, story
-from tests.yard.samples import HOLD, T4, blobs
+from tests.support import Yard, await_line, eventually, story
+from tests.support.samples import HOLD, T4, blobs
 
 MONITOR = "m" * 24
 POOLS = [{"name": "gpu", "gpus": 1, "image": "docker.io/team/app", "max_workers": 3}]

@@ -5,7 +5,7 @@ import pytest
 from gpuyard.stack.redis import LocalRedis
 from gpuyard_core.store import Store
 from gpuyard_core.store.connection import RedisAddress
-from tests.yard import eventually
+from tests.support import eventually
 
 
 @pytest.fixture(scope="session")

@@ -8,9 +8,9 @@ import pytest
 from gpuyard.stack.redis import LocalRedis
 from gpuyard_core.store import Store
 from gpuyard_core.store.connection import RedisAddress
-from tests.integration.driving import job_of, join, start, submit
-from tests.yard import eventually
-from tests.yard.clock import HOUR, Clock
+from tests.integration.job_steps import job_of, join, start, submit
+from tests.support import eventually
+from tests.support.clock import HOUR, Clock
 
 LEASE = 60
 

@@ -8,7 +8,15 @@ import sys
 import psutil
 import pytest
 
-from tests.yard.nvidia import DRIVER_NOT_LOADED, GIB, GPU_IS_LOST, NOT_SUPPORTED, UNKNOWN, VERSION_MISMATCH, Host
+from tests.support.fake_nvidia import (
+    DRIVER_NOT_LOADED,
+    GIB,
+    GPU_IS_LOST,
+    NOT_SUPPORTED,
+    UNKNOWN,
+    VERSION_MISMATCH,
+    Host,
+)
 
 READER = """
 import dataclasses, json, sys

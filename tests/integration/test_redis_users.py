@@ -10,7 +10,7 @@ from gpuyard_core.store import Store
 from gpuyard_core.store.connection import RedisAddress
 from gpuyard_core.store.redis_users import WORKER_RULES
 from gpuyard_core.store.tokens import digest_of
-from tests.integration.driving import join, start, submit
+from tests.integration.job_steps import join, start, submit
 
 
 def admit(store, url, name, boot=None):

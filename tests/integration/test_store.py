@@ -6,7 +6,7 @@ from gpuyard_core.job import Point, Progress, Report
 from gpuyard_core.placement.retries import RetryDecision
 from gpuyard_core.store.connection import UnfitStoreError
 from gpuyard_core.store.leases import StaleLeaseError
-from tests.integration.driving import (
+from tests.integration.job_steps import (
     CRASH,
     add_tree,
     assign,

@@ -12,8 +12,8 @@ import pytest
 from gpuyard.errors import UsageError
 from gpuyard.stack import redis as local
 from gpuyard_core.store.connection import Connection, RedisAddress, UnfitStoreError
-from tests.yard import Yard, eventually
-from tests.yard.programs import free_port
+from tests.support import Yard, eventually
+from tests.support.programs import free_port
 
 
 def check(url):

@@ -8,7 +8,7 @@ from sklearn import metrics
 
 from gpuyard_core.errors import BadInputError, InvalidError
 from tests.kernels.test_net_kinds import as_documented
-from tests.yard.in_process import run
+from tests.support.in_process import run
 
 SMALL = {"hidden": [32]}
 

@@ -12,8 +12,8 @@ from safetensors.numpy import load_file
 
 from gpuyard_worker.kinds import word2vec
 from gpuyard_worker.kinds.context import Context
+from tests.support.in_process import run
 from tests.unit.test_cluster_charts import chart, number, scale_of
-from tests.yard.in_process import run
 
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame({"x": (X := RNG.normal(size=300)), "y": np.array(["a", "b", "c"])[np.digitize(X, [-1, 0.3])]})

@@ -10,7 +10,7 @@ from gpuyard_core.errors import InvalidError
 from gpuyard_core.models.networks import LstmModel
 from gpuyard_kernels.nets.lstm import CharLstm
 from gpuyard_worker.kinds.learning import tensors_of
-from tests.yard.in_process import examine, run
+from tests.support.in_process import examine, run
 
 ALPHABET = "\n <>abi"
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.yard import Yard
-from tests.yard.seaweed import Seaweed
+from tests.support import Yard
+from tests.support.seaweed import Seaweed
 
 
 @pytest.fixture(scope="session")

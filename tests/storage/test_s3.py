@@ -12,8 +12,8 @@ import httpx
 import pytest
 
 from gpuyard import Client, RefusedError
-from tests.yard import Yard, story
-from tests.yard.programs import free_port
+from tests.support import Yard, story
+from tests.support.programs import free_port
 
 MIB = 2**20
 LIST = """

@@ -12,8 +12,8 @@ import pytest
 from gpuyard import Client, UnreachableError, file_transfer
 from gpuyard.doctor import examine
 from tests.storage.proxy import CUT, EXPIRED, SLOW_DOWN, Proxy
-from tests.yard import Yard, await_line, eventually, family_of, kill, story
-from tests.yard.programs import free_port
+from tests.support import Yard, await_line, eventually, family_of, kill, story
+from tests.support.programs import free_port
 
 MIB = 2**20
 DOWN = (503, "ServiceUnavailable")

@@ -11,8 +11,8 @@ import pytest
 
 from gpuyard_api.storage import folder
 from gpuyard_api.storage.folder import Folder
-from tests.yard import Yard, eventually
-from tests.yard.samples import blobs
+from tests.support import Yard, eventually
+from tests.support.samples import blobs
 
 
 @pytest.fixture

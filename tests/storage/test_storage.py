@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from gpuyard import Client, RefusedError
-from tests.yard import await_line
+from tests.support import await_line
 
 MIB = 2**20
 POINTS = np.random.default_rng(0).normal(size=(3000, 4)) + 20 * (np.arange(3000) % 3)[:, None]

@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests.yard import START_SECONDS, Yard, eventually, family_of, kill, story
+from tests.support import START_SECONDS, Yard, eventually, family_of, kill, story
 
 CODE = Path(__file__).with_name("frameworks")
 QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "OMP_NUM_THREADS": "1"}

@@ -14,9 +14,9 @@ from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 
 from gpuyard import RefusedError
+from tests.support import eventually, family_of, kill, story
+from tests.support.samples import A100, K80
 from tests.unit.test_examples import as_zip, png
-from tests.yard import eventually, family_of, kill, story
-from tests.yard.samples import A100, K80
 
 DIGITS, NUMBERS = load_digits(return_X_y=True)
 WORDS = np.array(["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "=nine"])

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from gpuyard_core.errors import BadInputError, InvalidError
 from gpuyard_kernels import kmeans
-from tests.yard.in_process import examine, run
+from tests.support.in_process import examine, run
 
 RNG = np.random.default_rng(0)
 SHOPS = pd.DataFrame(

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from gpuyard_kernels import kmeans
-from tests.yard.in_process import run
+from tests.support.in_process import run
 
 RNG = np.random.default_rng(0)
 GROUPS = np.repeat(np.arange(3), [120, 60, 20])

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from gpuyard_worker.attempt.memory_guard import MemoryGuard
-from tests.yard import eventually
+from tests.support import eventually
 
 GIB = 2**30
 

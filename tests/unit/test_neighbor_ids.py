@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from gpuyard_core.errors import InvalidError
-from tests.yard.in_process import examine, run
+from tests.support.in_process import examine, run
 
 POINTS = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 6)), columns=list("abcdef"))
 NAMES = np.array([f"item {at}" for at in range(60)])

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gpuyard_core.errors import BadInputError, InvalidError
-from tests.yard.in_process import examine, run
+from tests.support.in_process import examine, run
 
 RECORD = {"id": "x1", "title": "big news", "post": {"body": "the café\nis open \ud83d today"}, "tags": ["red", "hot"]}
 LINES = (json.dumps(RECORD) + "\n") * 20

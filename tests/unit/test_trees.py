@@ -14,7 +14,7 @@ from gpuyard.trees.project import Project
 from gpuyard.trees.scanning import OUTSIDE, ChangedError, Disk, Item, scan
 from gpuyard_core.trees import checked, write_manifest
 from gpuyard_worker.files.job_files import JobDisk
-from tests.yard.trees import describe, fill
+from tests.support.folders import describe, fill
 
 NAMES = st.sampled_from(["a", "a.b", "a b", "a-", "A", "é", "\n", '"', "\\", "..a", os.fsdecode(b"\xff"), "模"])
 FILES = st.tuples(st.sampled_from([0, 1, 300_000, 2**20]), st.sampled_from([0o600, 0o644, 0o755, 0o444]))

@@ -16,8 +16,8 @@ from gpu_check.report import Status, Verdict
 from gpu_check.stage import CheckError
 from gpu_check.stages import jobs, sanitizer
 from gpuyard_core.kinds import KINDS
-from tests.check.conftest import records_in
-from tests.yard.nvidia import GIB, Host
+from tests.gpu_check.conftest import records_in
+from tests.support.fake_nvidia import GIB, Host
 
 # A process that loads CuPy for a search leaves its id, and stays long enough to be seen.
 _SEARCH_LEAVES_ITS_ID = """

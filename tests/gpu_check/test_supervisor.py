@@ -7,8 +7,8 @@ import pytest
 
 from gpu_check.report import Verdict
 from gpu_check.settings import STAGES
-from tests.check.conftest import records_in
-from tests.yard import eventually
+from tests.gpu_check.conftest import records_in
+from tests.support import eventually
 
 CHECKS = """
 import os, subprocess, sys, time

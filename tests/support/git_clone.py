@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.yard.programs import program
+from tests.support.programs import program
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,7 +6,7 @@ import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tests.yard.programs import need_root, program
+from tests.support.programs import need_root, program
 
 DIRECT = {"NO_PROXY": "*", "no_proxy": "*"}
 # Of the second link, eth1.

@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 
 from gpu_check import ROOT, SetupError, environment, install, packages, source
 from gpu_check.cards import Card, Machine
-from tests.yard.nvidia import DRIVER_NOT_LOADED, Host
+from tests.support.fake_nvidia import DRIVER_NOT_LOADED, Host
 
 
 @pytest.mark.parametrize(

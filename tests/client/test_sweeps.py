@@ -5,9 +5,9 @@ from xml.etree import ElementTree
 import pytest
 
 from gpuyard import Client, RefusedError
-from tests.access.asking import PARKED
-from tests.yard import eventually
-from tests.yard.samples import blobs
+from tests.access.api_calls import PARKED
+from tests.support import eventually
+from tests.support.samples import blobs
 
 SCORES = """
 import json, os, sys

@@ -15,8 +15,8 @@ import pytest
 
 import gpuyard
 from gpuyard import Client
-from tests.access.asking import PARKED
-from tests.yard import Yard, eventually, kill
+from tests.access.api_calls import PARKED
+from tests.support import Yard, eventually, kill
 
 SLEEPS = "import time; print('ready'); time.sleep(600)"
 

@@ -9,8 +9,8 @@ import botocore.config
 import botocore.exceptions
 import botocore.session
 
-from tests.yard import eventually
-from tests.yard.programs import free_port, program
+from tests.support import eventually
+from tests.support.programs import free_port, program
 
 _PORTS = ["master.port", "volume.port", "filer.port", "s3.port"]
 

@@ -6,7 +6,7 @@ import socket
 from contextlib import contextmanager
 from http.client import HTTPResponse
 
-from tests.yard import await_line
+from tests.support import await_line
 
 # No worker has this label, so the job stays queued.
 PARKED = {

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.yard import Yard
+from tests.support import Yard
 
 ROOT = Path(__file__).parents[2]
 # A block that has one of these is not run here, but by the test that is named.

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import redis
 
-from tests.yard import Yard
-from tests.yard.network import DIRECT, FAST_ADDRESSES, two_machines, visiting
-from tests.yard.programs import program
+from tests.support import Yard
+from tests.support.network import DIRECT, FAST_ADDRESSES, two_machines, visiting
+from tests.support.programs import program
 
 
 class Pair(Yard):

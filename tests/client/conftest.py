@@ -1,7 +1,7 @@
 import pytest
 
-from tests.yard import Yard
-from tests.yard.samples import T4
+from tests.support import Yard
+from tests.support.samples import T4
 
 
 @pytest.fixture(scope="package")

@@ -16,8 +16,8 @@ from gpu_check import ROOT, packages
 from gpu_check.environment import PYTHON
 from gpu_check.report import Verdict
 from gpu_check.stages import jobs
-from tests.check.conftest import records_in, statuses_in
-from tests.yard.programs import program
+from tests.gpu_check.conftest import records_in, statuses_in
+from tests.support.programs import program
 
 
 @pytest.fixture(scope="module")
