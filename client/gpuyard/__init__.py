@@ -6,10 +6,10 @@ job = Client().submit("kmeans", data="points.csv", clusters=10).wait()
 labels = job.load("labels.npy")
 """
 
-from gpuyard.client import Client
 from gpuyard.errors import GpuyardError, JobFailedError, RefusedError, UnreachableError, UntrustedError, UsageError
-from gpuyard.job import Job
-from gpuyard.sweep import Sweep
+from gpuyard.sdk.client import Client
+from gpuyard.sdk.job import Job
+from gpuyard.sdk.sweep import Sweep
 
 __all__ = [
     "Client",

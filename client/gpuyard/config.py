@@ -14,7 +14,7 @@ from platformdirs import user_data_path
 
 from gpuyard.errors import UnreachableError, UsageError
 
-TO_OPEN = "`gpuyard up --host ADDRESS` opens it, or GPUYARD_HOST=ADDRESS under compose."
+HOW_TO_OPEN = "`gpuyard up --host ADDRESS` opens it, or GPUYARD_HOST=ADDRESS under compose."
 
 
 def home() -> Path:
@@ -98,7 +98,7 @@ def write_private(path: Path, text: str) -> None:
     Path(file.name).replace(path)
 
 
-def kept_secret(path: Path) -> str:
+def read_or_create_secret(path: Path) -> str:
     """Made at the first call."""
     if not path.exists():
         write_private(path, f"gy_{secrets.token_hex(24)}")

@@ -6,9 +6,9 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from gpuyard.client import Client
 from gpuyard.config import home
 from gpuyard.errors import GpuyardError, RefusedError, UnreachableError, UsageError
+from gpuyard.sdk.client import Client
 from gpuyard.stack import programs
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpuyard.replies import Failure
+from gpuyard.response_types import Failure
 
 
 class GpuyardError(Exception):

@@ -99,6 +99,6 @@ def test_clone_installs_the_same_files_as_the_wheel(install, from_wheel):
 
 
 def test_plain_install_needs_nothing_of_the_extras():
-    modules = "gpuyard.cli, gpuyard.trees.downloading, gpuyard.trees.project, gpuyard.trees.uploading"
+    modules = "gpuyard.cli, gpuyard.trees.download, gpuyard.trees.project_files, gpuyard.trees.upload"
     loaded = run(sys.executable, "-c", f"import {modules}, sys; print(*sys.modules)").split()
     assert not {"numpy", "flask", "celery", "redis", "numba", "psutil", "pydantic", "pyarrow"} & set(loaded)

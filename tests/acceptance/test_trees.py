@@ -192,7 +192,7 @@ def test_unchanged_files_are_not_read_or_sent_again_and_a_changed_one_is(shared,
     _, first_parts, _ = run()
     assert 3 <= first_parts <= 20
     with monkeypatch.context() as patched, warnings.catch_warnings(action="error"):
-        patched.setattr("gpuyard.trees.scanning.Disk.open", None)
+        patched.setattr("gpuyard.trees.scan.Disk.open", None)
         assert run() == ("", 0, 0)
     before = (changed := data / "3" / "3").stat()
     changed.write_text("y" * 1000)

@@ -16,7 +16,7 @@ from random import Random
 import psutil
 
 from gpuyard import RefusedError
-from gpuyard.retrying import with_retries
+from gpuyard.transport.retries import with_retries
 from tests.chaos import machine
 from tests.chaos.clients import EVIDENCE, PROGRAM, Clients
 from tests.chaos.faults import NoVictimError, draw

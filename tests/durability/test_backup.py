@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from gpuyard import Client, RefusedError, UsageError
-from gpuyard.backup.restoring import restore
-from gpuyard.backup.saving import back_up
+from gpuyard.backup.restore import restore
+from gpuyard.backup.save import back_up
 from tests.support import Yard, await_line, eventually
 
 WRITES = """

@@ -17,7 +17,7 @@ import pytest
 import redis
 
 from gpuyard import Client
-from gpuyard.backup.restoring import restore
+from gpuyard.backup.restore import restore
 from gpuyard.stack.redis import LocalRedis
 from gpuyard_api import migrations
 from gpuyard_api.server import Server

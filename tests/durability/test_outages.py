@@ -15,7 +15,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from gpuyard import Client, RefusedError, UnreachableError, retrying
+from gpuyard import Client, RefusedError, UnreachableError
+from gpuyard.transport import retries
 from gpuyard_api.services import logs
 from gpuyard_api.storage.folder import Folder
 from gpuyard_core.errors import StorageUnavailableError
@@ -252,7 +253,7 @@ def problem(status, code, seconds):
 def waits(monkeypatch):
     """The SDK's pauses, which take no time."""
     waits = []
-    monkeypatch.setattr(retrying, "time", SimpleNamespace(sleep=waits.append, monotonic=lambda: 1 + sum(waits)))
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=waits.append, monotonic=lambda: 1 + sum(waits)))
     return waits
 
 

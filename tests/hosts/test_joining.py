@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from gpuyard.stack.certificate import generated
+from gpuyard.stack.certificate import self_signed
 from tests.support import START_SECONDS, Yard, eventually, family_of, kill
 from tests.support.network import DIRECT, two_machines
 from tests.support.programs import program
@@ -59,7 +59,7 @@ def test_worker_on_another_machine_joins_with_the_printed_command_and_trusts_tha
     variables = printed_variables(server)
     assert variables["GPUYARD_URL"] == f"https://{address}:{server.port}"
 
-    wrong = generated(other.folder, address)
+    wrong = self_signed(other.folder, address)
     for pin, words in ((wrong.fingerprint, "not the pinned"), ("", "is not trusted")):
         refused = other.cli("worker", **variables | {"GPUYARD_FINGERPRINT": pin})
         assert (refused.returncode, words in refused.stderr, "GPUYARD_FINGERPRINT" in refused.stderr) == (3, True, True)

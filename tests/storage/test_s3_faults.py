@@ -9,8 +9,9 @@ from itertools import islice
 import httpx
 import pytest
 
-from gpuyard import Client, UnreachableError, file_transfer
+from gpuyard import Client, UnreachableError
 from gpuyard.doctor import examine
+from gpuyard.transport import file_transfer
 from tests.storage.proxy import CUT, EXPIRED, SLOW_DOWN, Proxy
 from tests.support import Yard, await_line, eventually, family_of, kill, story
 from tests.support.programs import free_port
@@ -131,7 +132,7 @@ def test_download_goes_on_from_where_it_was_cut_and_in_the_end_through_the_serve
         faults, moved = [CUT, *then], []
         proxy.fault = lambda call, faults=faults: faults.pop(0) if faults and call.signed_at else None
         yard.client.file_transfer.download(
-            url, tmp_path / "copy", hashlib.sha256(data).hexdigest(), on_data=moved.append
+            url, tmp_path / "copy", hashlib.sha256(data).hexdigest(), on_progress=moved.append
         )
         assert ((tmp_path / "copy").read_bytes() == data, sum(moved)) == (True, len(data))
         assert {call.range for call in proxy.calls if call.signed_at} == {None, f"bytes={len(data) // 2}-"}

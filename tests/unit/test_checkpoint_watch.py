@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from gpuyard.trees.scanning import Item
+from gpuyard.trees.scan import Item
 from gpuyard_worker.checkpoints.watch import Look, Watch
 from gpuyard_worker.processes.writers import Writing
 

@@ -8,7 +8,7 @@ import pandas as pd
 import polars as pl
 import pytest
 
-from gpuyard.inputs import open_input
+from gpuyard.sdk.inputs import open_input
 from gpuyard_core.data import read_matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from gpuyard.errors import UsageError
-from gpuyard.specfile import read_spec
+from gpuyard.sdk.spec_file import read_spec
 
 YAML = """\
 kind: kmeans

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuyard.trees.laying_out import Layout, set_mode_and_time
-from gpuyard.trees.packing import Part, Reader, divide
-from gpuyard.trees.project import Project
-from gpuyard.trees.scanning import OUTSIDE, ChangedError, Disk, Item, scan
+from gpuyard.trees.pack import Part, Reader, divide
+from gpuyard.trees.project_files import Project
+from gpuyard.trees.scan import OUTSIDE, ChangedError, Disk, Item, scan
+from gpuyard.trees.unpack import Unpacker, set_mode_and_time
 from gpuyard_core.trees import checked, write_manifest
 from gpuyard_worker.files.job_files import JobDisk
 from tests.support.folders import describe, fill
@@ -22,7 +22,7 @@ LINKS = st.sampled_from(["a", "./a", "a/a", ".", "nowhere"])
 TREES = st.recursive(FILES | LINKS, lambda inner: st.dictionaries(NAMES, inner, max_size=5), max_leaves=12)
 
 
-class FromMemory(Layout):
+class FromMemory(Unpacker):
     def __init__(self, root, parts):
         super().__init__(root)
         self.parts = parts
@@ -59,12 +59,12 @@ def test_any_tree_is_laid_out_as_it_was(tree):
         make(first := Path(name, "first"), tree)
         parts, stored = [Part(group, Reader(Disk(first)), {}) for group in divide(listing(first)[0])], {}
         for part in parts:
-            part.learn_checksums()
+            part.compute_checksums()
             if part.size:
                 with part.open() as file:
                     stored[part.sha256] = file.read()
         (second := Path(name, "second")).mkdir()
-        FromMemory(second, stored).lay_out(checked(write_manifest(e for part in parts for e in part.entries())))
+        FromMemory(second, stored).unpack(checked(write_manifest(e for part in parts for e in part.entries())))
         assert describe(second) == describe(first)
 
 
@@ -90,7 +90,7 @@ def test_file_that_changes_after_it_was_listed_is_not_sent(tmp_path, size):
     items, _ = listing(fill(tmp_path, {"a": "x" * size}))
     (tmp_path / "a").write_text("y" * (size + 1))
     with pytest.raises(ChangedError, match="'a' changed"):
-        Part(items, Reader(Disk(tmp_path)), {}).learn_checksums()
+        Part(items, Reader(Disk(tmp_path)), {}).compute_checksums()
 
 
 def test_worker_reads_nothing_through_a_link_that_takes_a_folders_place(tmp_path):

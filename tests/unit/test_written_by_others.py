@@ -16,7 +16,7 @@ import xlwt
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuyard.inputs import open_input
+from gpuyard.sdk.inputs import open_input
 from gpuyard_core.data import delimited, read_matrix
 from gpuyard_core.data.examples import read_examples
 from gpuyard_core.data.folders import choose_files

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from gpuyard.config import write_private
 from gpuyard.errors import UsageError
-from gpuyard.trust import fingerprint_of
+from gpuyard.transport.tls import fingerprint_of
 
 _DAYS = 20 * 365
 
@@ -57,7 +57,7 @@ class Certificate:
         return x509.load_pem_x509_certificates(self.chain.read_bytes())[0]
 
 
-def generated(folder: Path, address: str) -> Certificate:
+def self_signed(folder: Path, address: str) -> Certificate:
     """Made once for each address, so that what workers have pinned stays valid."""
     stem = re.sub(r"[^\w.-]", "_", address.lower())
     made = Certificate(folder / f"{stem}.crt", folder / f"{stem}.key")
@@ -65,11 +65,11 @@ def generated(folder: Path, address: str) -> Certificate:
         key, pem = ec.generate_private_key(ec.SECP256R1()), serialization.Encoding.PEM
         secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
         write_private(made.key, secret.decode())
-        write_private(made.chain, _self_signed(key, address).public_bytes(pem).decode())
+        write_private(made.chain, _build_certificate(key, address).public_bytes(pem).decode())
     return made
 
 
-def _self_signed(key: ec.EllipticCurvePrivateKey, address: str) -> x509.Certificate:
+def _build_certificate(key: ec.EllipticCurvePrivateKey, address: str) -> x509.Certificate:
     try:
         name: x509.GeneralName = x509.IPAddress(ip_address(address))
     except ValueError:

@@ -4,30 +4,32 @@ from contextlib import suppress
 from urllib.parse import urlsplit
 
 from gpuyard import config
-from gpuyard.config import Login, kept_secret, write_private
+from gpuyard.config import Login, read_or_create_secret, write_private
 from gpuyard.errors import UsageError
-from gpuyard.stack.opening import Opening
-from gpuyard.stack.programs import place
 from gpuyard.stack.redis import configure
+from gpuyard.stack.remote_access import RemoteAccess
+from gpuyard.stack.sockets import host_port
 
 
-def init(redis: str, server: str, opening: Opening | None, port: int, redis_port: int) -> None:
+def init(redis: str, server: str, remote: RemoteAccess | None, port: int, redis_port: int) -> None:
     """`redis` and `server` are where the parts reach each other. The two ports are those that are published."""
     home = config.home()
     (redis_host, plain_port), (_, own_port) = _split(redis), _split(server)
     listening = redis_host if config.is_loopback(redis_host) else "0.0.0.0"
-    password = configure(home / "redis", listening, plain_port, (opening.certificate, redis_port) if opening else None)
+    password = configure(home / "redis", listening, plain_port, (remote.certificate, redis_port) if remote else None)
     variables = {
         "GPUYARD_REDIS_URL": f"redis://:{password}@{redis}/0",
-        "GPUYARD_WORKER_TOKEN": kept_secret(home / "worker-token"),
+        "GPUYARD_WORKER_TOKEN": read_or_create_secret(home / "worker-token"),
         "GPUYARD_PUBLIC_URL": f"http://127.0.0.1:{port}",
     }
-    if opening:
-        variables |= opening.server_variables(port)
-        variables["GPUYARD_WORKER_REDIS_URL"] = f"rediss://{place(opening.address, redis_port)}/0"
+    if remote:
+        variables |= remote.server_variables(port)
+        variables["GPUYARD_WORKER_REDIS_URL"] = f"rediss://{host_port(remote.address, redis_port)}/0"
     write_private(home / "server.env", "".join(f"{name}='{value}'\n" for name, value in variables.items()))
-    scheme, pin = ("https", opening.certificate.fingerprint) if opening else ("http", None)
-    Login(f"{scheme}://127.0.0.1:{own_port}", kept_secret(home / "admin-token"), pin).save(home / "client.json")
+    scheme, pin = ("https", remote.certificate.fingerprint) if remote else ("http", None)
+    Login(f"{scheme}://127.0.0.1:{own_port}", read_or_create_secret(home / "admin-token"), pin).save(
+        home / "client.json"
+    )
     Login(f"{scheme}://{server}", variables["GPUYARD_WORKER_TOKEN"], pin).save(home / "join" / "client.json")
 
 

@@ -10,12 +10,12 @@ import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from gpuyard.config import kept_secret, write_private
+from gpuyard.config import read_or_create_secret, write_private
 from gpuyard.errors import UsageError
 from gpuyard.stack.certificate import Certificate
-from gpuyard.stack.opening import Opening
-from gpuyard.stack.programs import bound, place
-from gpuyard.trust import trusting
+from gpuyard.stack.remote_access import RemoteAccess
+from gpuyard.stack.sockets import bind, host_port
+from gpuyard.transport.tls import context_trusting
 
 _LEAST_VERSION = 7
 _FROM_CONDA = "conda install -c conda-forge redis-server"
@@ -51,7 +51,7 @@ def installed_redis() -> list[str]:
 
 def configure(folder: Path, host: str, port: int, tls: tuple[Certificate, int] | None = None) -> str:
     """Writes redis.conf, and returns the password, which is made once. With a `port` of 0 it speaks only TLS."""
-    password = kept_secret(folder / "password")
+    password = read_or_create_secret(folder / "password")
     settings = {
         "bind": host,
         "port": port,
@@ -74,24 +74,24 @@ def configure(folder: Path, host: str, port: int, tls: tuple[Certificate, int] |
 class LocalRedis:
     """Keeps its port from one start to the next, so that workers reconnect."""
 
-    def __init__(self, folder: Path, opening: Opening | None = None, host: str = "127.0.0.1", port: int = 0) -> None:
+    def __init__(
+        self, folder: Path, remote: RemoteAccess | None = None, host: str = "127.0.0.1", port: int = 0
+    ) -> None:
         """`host` is the address to listen on, and `port` the one to take if it is free."""
-        self.log, saved, self._opening = folder / "redis.log", folder / "port", opening
+        self.log, saved, self._remote = folder / "redis.log", folder / "port", remote
         port = _free_port(host, port or (int(saved.read_text()) if saved.exists() else 0))
         write_private(saved, str(port))
-        self._reached = (opening.address if opening else host, port)
-        self._password = configure(
-            folder, host, 0 if opening else port, (opening.certificate, port) if opening else None
-        )
-        self.port, self.url = port, f"redis{'s' * bool(opening)}://:{self._password}@{place(*self._reached)}/0"
+        self._reached = (remote.address if remote else host, port)
+        self._password = configure(folder, host, 0 if remote else port, (remote.certificate, port) if remote else None)
+        self.port, self.url = port, f"redis{'s' * bool(remote)}://:{self._password}@{host_port(*self._reached)}/0"
         self.command = [find_redis(), str(folder / "redis.conf"), "--logfile", self.log.name]
 
     def answers(self) -> bool:
         """False too while it loads its data."""
         with suppress(OSError), ExitStack() as stack:
             connection = stack.enter_context(socket.create_connection(self._reached, timeout=1))
-            if self._opening:
-                context = trusting(self._opening.certificate.chain.read_text())
+            if self._remote:
+                context = context_trusting(self._remote.certificate.chain.read_text())
                 connection = stack.enter_context(context.wrap_socket(connection))
             connection.sendall(f"AUTH {self._password}\r\nPING\r\nQUIT\r\n".encode())
             return b"+PONG" in connection.makefile("rb").read()
@@ -100,7 +100,7 @@ class LocalRedis:
 
 def _free_port(host: str, wanted: int) -> int:
     try:
-        with bound(host, wanted) as probe:
+        with bind(host, wanted) as probe:
             return int(probe.getsockname()[1])
     except (OSError, OverflowError):
         if not wanted:

@@ -15,13 +15,13 @@ from functools import partial
 from typing import IO, Any
 
 from gpuyard import config
-from gpuyard.client import Client
 from gpuyard.config import Login
 from gpuyard.errors import RefusedError, UnreachableError, UsageError
-from gpuyard.http import Http
-from gpuyard.stack import programs
-from gpuyard.stack.opening import Opening, opening_at
+from gpuyard.sdk.client import Client
+from gpuyard.stack import programs, sockets
 from gpuyard.stack.redis import LocalRedis, find_redis
+from gpuyard.stack.remote_access import RemoteAccess, remote_access_at
+from gpuyard.transport.http import Http
 
 _PR_SET_PDEATHSIG = 1
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -82,7 +82,7 @@ def up(host: str, port: int, cert: str | None, key: str | None, worker_arguments
         config.home().mkdir(mode=0o700, parents=True, exist_ok=True)
         # First, since all that follows writes what a running stack reads.
         _acquire(lock := stack.enter_context((config.home() / "up.lock").open("w")))
-        parts = _start(stack, lock, host, port, opening_at(_address_of(host), cert, key), worker_arguments)
+        parts = _start(stack, lock, host, port, remote_access_at(_address_of(host), cert, key), worker_arguments)
         while True:
             time.sleep(1)
             for part in parts:
@@ -102,7 +102,7 @@ def _start(
     lock: IO[str],
     host: str,
     port: int,
-    opening: Opening | None,
+    remote: RemoteAccess | None,
     worker_arguments: Sequence[str] | None,
 ) -> list[Part]:
     home, parts = config.home(), []
@@ -114,18 +114,18 @@ def _start(
 
     listener = stack.enter_context(_listen(host, port))
     listening, port = listener.getsockname()[:2]
-    if opening and config.is_loopback(listening):
+    if remote and config.is_loopback(listening):
         raise UsageError(f"Here {host} means {listening}, which no other machine reaches. Give --host its address.")
-    url = f"https://{programs.place(opening.address, port)}" if opening else f"http://{programs.place(host, port)}"
-    pin = opening.certificate.fingerprint if opening else None
+    url = f"https://{sockets.host_port(remote.address, port)}" if remote else f"http://{sockets.host_port(host, port)}"
+    pin = remote.certificate.fingerprint if remote else None
     (home / "client.json").unlink(missing_ok=True)
 
     # An open stack's ports are the same each time, for the sake of firewalls.
-    redis = LocalRedis(home / "redis", opening, listening, port + 1) if opening else LocalRedis(home / "redis")
+    redis = LocalRedis(home / "redis", remote, listening, port + 1) if remote else LocalRedis(home / "redis")
     start("Redis server", redis.command, pass_fds=[lock.fileno()]).await_ready(redis.answers, f"See {redis.log}.")
 
     environment = {**os.environ, "GPUYARD_HOME": str(home)}
-    of_server = {**environment, "GPUYARD_REDIS_URL": redis.url, **(opening.server_variables(port) if opening else {})}
+    of_server = {**environment, "GPUYARD_REDIS_URL": redis.url, **(remote.server_variables(port) if remote else {})}
     server = start("server", programs.server(listener), env=of_server, pass_fds=[lock.fileno(), listener.fileno()])
     server.await_ready(lambda: _is_ready(Login(url, "none", pin)))
     login = Login(url, (home / "admin-token").read_text().strip(), pin)
@@ -146,7 +146,7 @@ def _start(
     login.save(home / "client.json")
     say(f"gpuyard is ready at {url}, with its state in {home}. Ctrl-C stops it.")
     say(f"Dashboard: {link} (it signs in once; `gpuyard dashboard` prints another)")
-    if opening:
+    if remote:
         say(f"Workers use ports {port} and {redis.port}. To add one, run: gpuyard token create NAME --role worker")
     return parts
 
@@ -171,8 +171,8 @@ def _listen(host: str, port: int) -> socket.socket:
     with suppress(OSError, ValueError, KeyError, UsageError):
         if not port:
             last = json.loads((config.home() / "client.json").read_bytes())["url"]
-            return programs.listen(host, int(last.rpartition(":")[2]))
-    return programs.listen(host, port)
+            return sockets.listen(host, int(last.rpartition(":")[2]))
+    return sockets.listen(host, port)
 
 
 def _acquire(lock: IO[str]) -> None:

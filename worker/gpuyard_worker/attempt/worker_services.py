@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gpuyard.file_transfer import FileTransfer
-from gpuyard.http import Http
+from gpuyard.transport.file_transfer import FileTransfer
+from gpuyard.transport.http import Http
 from gpuyard_core.placement.fleet import Worker
 from gpuyard_core.settings import WorkerSettings
 from gpuyard_core.store import Store

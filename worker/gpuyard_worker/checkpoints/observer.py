@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from gpuyard.trees.scanning import Item
+from gpuyard.trees.scan import Item
 from gpuyard_worker.attempt.supervisor import Supervisor
 from gpuyard_worker.checkpoints.openings import Openings
 from gpuyard_worker.checkpoints.watch import Look, Verdict, Watch

@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from gpuyard.trees.scanning import Item
+from gpuyard.trees.scan import Item
 
 # A file that gains less than this in so long is not a checkpoint on its way to the disk.
 _SLOW_BYTES, _SLOW_NS = 4 * 2**20, 2 * 10**9

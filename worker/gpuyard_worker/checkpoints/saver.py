@@ -11,8 +11,8 @@ from functools import cached_property
 from itertools import chain
 
 from gpuyard import GpuyardError, RefusedError
-from gpuyard.trees.packing import Part, Reader, divide
-from gpuyard.trees.scanning import ChangedError, Item
+from gpuyard.trees.pack import Part, Reader, divide
+from gpuyard.trees.scan import ChangedError, Item
 from gpuyard_core.formatting import listed
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.logs import JobLog

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 
-from gpuyard.trees.scanning import Item
+from gpuyard.trees.scan import Item
 from gpuyard_core.formatting import natural_order
 from gpuyard_core.trees import followed
 

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
-from gpuyard.trees.packing import Part, Reader
-from gpuyard.trees.scanning import ChangedError, Item
+from gpuyard.trees.pack import Part, Reader
+from gpuyard.trees.scan import ChangedError, Item
 from gpuyard_core.formatting import format_bytes
 from gpuyard_worker.files.job_files import JobDisk
 from gpuyard_worker.processes.writers import Writing
@@ -76,7 +76,7 @@ class Snapshot(Reader):
 
     def _take_small(self, item: Item) -> None:
         with super().open(item) as file:
-            if len(data := file.read(item.size)) < item.size or (self._is_exact and not item.is_like(file)):
+            if len(data := file.read(item.size)) < item.size or (self._is_exact and not item.is_unchanged(file)):
                 raise ChangedError(item.source)
         self._offsets[item] = self._small.seek(0, os.SEEK_END)
         self._small.write(data)
@@ -87,7 +87,7 @@ class Snapshot(Reader):
             return
         self._copied.discard(item)
         file = self._held.enter_context(super().open(item))
-        if self._is_exact and not item.is_like(file):
+        if self._is_exact and not item.is_unchanged(file):
             raise ChangedError(item.source)
         if not is_rewritten:
             self._large[item] = file
@@ -103,7 +103,7 @@ class Snapshot(Reader):
         while left and (copied := os.sendfile(copy.fileno(), file.fileno(), None, min(left, _PIECE))):
             left -= copied
             self._check()
-        if left or (self._is_exact and not item.is_like(file)):
+        if left or (self._is_exact and not item.is_unchanged(file)):
             raise ChangedError(item.source)
         file.close()
         self._large[item] = copy

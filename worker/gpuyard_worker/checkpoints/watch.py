@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from gpuyard.trees.scanning import Item
+from gpuyard.trees.scan import Item
 from gpuyard_worker.checkpoints import shape
 from gpuyard_worker.checkpoints.openings import Openings
 from gpuyard_worker.processes.writers import Writing

@@ -11,7 +11,7 @@ from typing import Self, TypeVar
 from redis import RedisError
 
 from gpuyard import RefusedError, UnreachableError
-from gpuyard.http import LATER
+from gpuyard.transport.http import TRY_LATER_STATUSES
 from gpuyard_core.failures import Failure, failure
 from gpuyard_core.job import LeaseId, Point, Progress, new_id
 from gpuyard_core.placement.fleet import Booking
@@ -97,7 +97,7 @@ class HeldLease:
             try:
                 return call()
             except (RedisError, UnreachableError, RefusedError) as error:
-                if isinstance(error, RefusedError) and error.status not in LATER:
+                if isinstance(error, RefusedError) and error.status not in TRY_LATER_STATUSES:
                     raise
                 again_at = now() + min(getattr(error, "retry_after", None) or 0, self._seconds)
                 others_reach_it = not isinstance(error, RedisError) and self._has_dispatcher

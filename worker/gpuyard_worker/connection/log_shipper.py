@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from gpuyard import RefusedError, UnreachableError
-from gpuyard.http import Http
+from gpuyard.transport.http import Http
 from gpuyard_core.formatting import format_bytes
 from gpuyard_core.units import KIB
 from gpuyard_worker.connection.lease import EndedError, HeldLease

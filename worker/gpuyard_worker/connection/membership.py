@@ -9,8 +9,8 @@ from typing import Any
 from redis import RedisError
 
 from gpuyard import Client, RefusedError, UnreachableError, UntrustedError
-from gpuyard.config import TO_OPEN
-from gpuyard.retrying import with_retries
+from gpuyard.config import HOW_TO_OPEN
+from gpuyard.transport.retries import with_retries
 from gpuyard_core.errors import GpuyardError
 from gpuyard_core.settings import WorkerSettings
 from gpuyard_core.store import Store
@@ -44,7 +44,7 @@ class Membership:
             closed = self.redis.parts.scheme == "redis" and not self._override
             raise GpuyardError(
                 f"Redis at {self.redis.place} is out of reach ({error})."
-                + f" The server may be closed to other machines. {TO_OPEN}" * closed
+                + f" The server may be closed to other machines. {HOW_TO_OPEN}" * closed
                 + " GPUYARD_WORKER_REDIS_URL gives a worker another address for it."
             ) from None
         return store

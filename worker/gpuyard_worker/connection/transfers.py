@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gpuyard import UnreachableError
-from gpuyard.file_transfer import FileTransfer
-from gpuyard.http import Http
-from gpuyard.trees.packing import Part
-from gpuyard.trees.sending import Sender
+from gpuyard.transport.file_transfer import FileTransfer
+from gpuyard.transport.http import Http
+from gpuyard.trees.incremental_upload import IncrementalUploader
+from gpuyard.trees.pack import Part
 from gpuyard_core.job import Stored
 from gpuyard_core.logs import JobLog
 from gpuyard_worker.connection.lease import HeldLease
@@ -56,7 +56,7 @@ class Transfers:
     def __init__(self, http: Http, file_transfer: FileTransfer, lease: HeldLease) -> None:
         self._http, self._file_transfer, self._lease, self._url = http, file_transfer, lease, f"/v1/leases/{lease.id}"
         retrying = partial(call_through_outages, http, lease, patience=UPLOAD_PATIENCE)
-        self._sender = Sender(http, file_transfer, self._url, retrying)
+        self._sender = IncrementalUploader(http, file_transfer, self._url, retrying)
 
     def download_input(self, file: Stored, target: Path) -> None:
         self._download(f"inputs/{file.sha256}", target, file.sha256, file.etag, {})

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from gpuyard.trees.laying_out import Layout, set_mode_and_time
+from gpuyard.trees.unpack import Unpacker, set_mode_and_time
 from gpuyard_core.data.archive import unpack
 from gpuyard_core.data.folders import choose_files
 from gpuyard_core.data.source import Source
@@ -48,7 +48,7 @@ class Fetcher:
             # In the order of their parts, each of which is then read once.
             numbered = sorted((each._replace(path=str(at)) for at, each in enumerate(chosen)), key=lambda e: e.part)
             path.mkdir()
-            _FromServer(self, path, file.scope, None, is_read_only=True).lay_out(numbered)
+            _FromServer(self, path, file.scope, None, is_read_only=True).unpack(numbered)
         return sources
 
     def for_script(self, uid: int | None) -> dict[str, str]:
@@ -64,7 +64,7 @@ class Fetcher:
                 if name == "code":
                     entries = iter(listed := list(entries))
                     code = {entry.path: entry.sha256 for entry in listed if entry.kind == "file"}
-                _FromServer(self, root, file.scope, uid, is_read_only=name != "code").lay_out(entries)
+                _FromServer(self, root, file.scope, uid, is_read_only=name != "code").unpack(entries)
         return code
 
     def read(self, manifest: Stored, path: str) -> bytes | None:
@@ -80,7 +80,7 @@ class Fetcher:
         """Lays a saved tree out over the attempt's folders."""
         with self.entries(manifest) as entries:
             inside = (entry for entry in entries if entry.path.startswith(_SAVED_FOLDERS) and wanted(entry))
-            _FromServer(self, self._folder, manifest.scope, uid, is_read_only=False, is_cached=False).lay_out(inside)
+            _FromServer(self, self._folder, manifest.scope, uid, is_read_only=False, is_cached=False).unpack(inside)
 
     @contextmanager
     def entries(self, manifest: Stored) -> Iterator[Iterator[Entry]]:
@@ -133,7 +133,7 @@ def _distinct_names(files: Iterable[Stored]) -> list[str]:
     return [f"{at:04}-{name[-50:]}" for at, name in enumerate(names)]
 
 
-class _FromServer(Layout):
+class _FromServer(Unpacker):
     def __init__(
         self, fetcher: Fetcher, root: Path, scope: str, uid: int | None, is_read_only: bool, is_cached: bool = True
     ) -> None:

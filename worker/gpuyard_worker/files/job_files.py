@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from gpuyard.trees.scanning import Disk, Item, scan
+from gpuyard.trees.scan import Disk, Item, scan
 from gpuyard_core.job import new_id
 
 FOREIGN = "it is a hard link to another user's file"

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from gpuyard import RefusedError
-from gpuyard.trees.packing import Part, Reader, divide
-from gpuyard.trees.scanning import OUTSIDE, SPECIAL, Item
+from gpuyard.trees.pack import Part, Reader, divide
+from gpuyard.trees.scan import OUTSIDE, SPECIAL, Item
 from gpuyard_core.failures import Failure, failure
 from gpuyard_core.formatting import format_bytes, listed
 from gpuyard_core.trees import MOST_ENTRIES, fault_of_path

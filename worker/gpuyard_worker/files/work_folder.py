@@ -10,8 +10,8 @@ from typing import Any
 from pathspec import GitIgnoreSpec, PathSpec
 from pydantic import BaseModel
 
-from gpuyard.trees.project import is_environment
-from gpuyard.trees.scanning import Item
+from gpuyard.trees.project_files import is_environment
+from gpuyard.trees.scan import Item
 from gpuyard_worker.files.job_files import JobDisk
 
 _CACHES = {"__pycache__", ".cache", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache", ".ruff_cache", "node_modules"}

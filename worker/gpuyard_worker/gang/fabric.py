@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from gpuyard.config import is_loopback
-from gpuyard.stack.programs import bound
+from gpuyard.stack.sockets import bind
 from gpuyard_core.errors import GpuyardError
 from gpuyard_core.formatting import format_bytes
 from gpuyard_core.units import GIB
@@ -32,7 +32,7 @@ class Fabric:
         """By default its address is the one from which it reaches Redis, as every other worker does."""
         try:
             if given:
-                with bound(given, 0) as probe:
+                with bind(given, 0) as probe:
                     if ip_address(own := probe.getsockname()[0]).is_unspecified:
                         raise OSError("it stands for all of them")
                     return cls(own, sysfs)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from gpuyard.stack.programs import bound
+from gpuyard.stack.sockets import bind
 
 _PULSE, GOODBYE, FAILED, LEAVING = b".", b"!", b"f", b"l"
 _CONNECT_SECONDS = 5
@@ -19,7 +19,7 @@ _LONGEST_TURN = 0.5
 
 class Links:
     def __init__(self, address: str) -> None:
-        self._listener = bound(address, 0)
+        self._listener = bind(address, 0)
         self.port = self._listener.getsockname()[1]
         self._outgoing: list[socket.socket] = []
         # What has come so far from a caller that has yet to say who it is.

@@ -12,7 +12,7 @@ from typing import Self
 from pydantic import BaseModel
 from redis import RedisError
 
-from gpuyard.stack.programs import bound
+from gpuyard.stack.sockets import bind
 from gpuyard_core.failures import Failure, failure
 from gpuyard_core.job import Job, new_id
 from gpuyard_worker.attempt.worker_services import WorkerServices
@@ -63,7 +63,7 @@ class Member:
     def meet(self, processes: int, notes: list[str], contained: bool = False) -> tuple[RankAssignment, socket.socket]:
         """Returns once every member is ready and can reach the others. They meet at the leader's socket."""
         fabric = self._services.fabric if self.nodes > 1 else replace(self._services.fabric, address="127.0.0.1")
-        listener, self._notes = self._held.enter_context(bound(fabric.address, 0)), notes
+        listener, self._notes = self._held.enter_context(bind(fabric.address, 0)), notes
         leader, variables = (fabric.address, listener.getsockname()[1]), fabric.variables()
         if self.nodes > 1:
             self._join(leader[1], contained)

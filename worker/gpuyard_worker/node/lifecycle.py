@@ -11,7 +11,7 @@ from typing import NoReturn
 from redis import RedisError
 
 import gpuyard
-from gpuyard.stack.probes import record_beat
+from gpuyard.stack.health_checks import record_heartbeat
 from gpuyard_core.formatting import counted, listed, suggest
 from gpuyard_core.job import LeaseId, new_id
 from gpuyard_core.kinds import KINDS, ON_TORCH
@@ -110,10 +110,10 @@ class Node:
                 problem = self._send_beat()
             except RedisError:
                 problem = _NO_REDIS
-            record_beat(self._folder.root, problem and f"{self._options.name} {problem}.")
+            record_heartbeat(self._folder.root, problem and f"{self._options.name} {problem}.")
 
     def miss_beat(self) -> None:
-        record_beat(self._folder.root, f"{self._options.name} {_NO_REDIS}.")
+        record_heartbeat(self._folder.root, f"{self._options.name} {_NO_REDIS}.")
 
     def run(self, lease_id: LeaseId) -> None:
         lease = HeldLease.claim(self._store.leases, lease_id, self.boot)

@@ -1,0 +1,73 @@
+"""`gpuyard backup` and `gpuyard restore`."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.filesize import decimal
+from rich.progress import DownloadColumn, Progress
+
+from gpuyard.backup.restore import restore
+from gpuyard.backup.save import back_up
+from gpuyard.cli.flags import with_home
+from gpuyard.cli.output.terminal import Json, err, print_json, say
+from gpuyard.errors import UsageError
+from gpuyard.sdk.client import Client
+
+app = typer.Typer()
+_Folder = Annotated[Path, typer.Argument(metavar="DIR", callback=with_home)]
+# Hours of work should outlast a restart of the server.
+_RETRY_SECONDS = 120
+
+
+@app.command()
+def backup(folder: _Folder, as_json: Json = False) -> None:
+    """Save a live server's jobs, tokens and files. A backup in DIR is brought up to date. For admins."""
+    os.umask(0o077)
+    with _progress() as on_file:
+        made = back_up(Client(patience=_RETRY_SECONDS), folder, on_file)
+    print_json(made) if as_json else print(f"{folder} has {_contents(made)}. Files fetched: {made['fetched']:,}.")
+    if made["lacks"]:
+        say(f"The backup is whole but for {_lacks(made)}", style="red")
+        raise typer.Exit(1)
+
+
+@app.command("restore")
+def restore_command(
+    folder: Annotated[Path | None, typer.Argument(metavar="DIR", callback=with_home)] = None,
+    abandon: Annotated[bool, typer.Option("--abandon", help="Give up a restore that was interrupted.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Load the backup in DIR into a server that has no jobs. If it is interrupted, run it again. For admins."""
+    if abandon == bool(folder):
+        raise UsageError("Give either the backup's folder or --abandon.")
+    if not folder:
+        Client().delete("/v1/restores")
+        print("No restore is under way now.")
+        return
+    with _progress() as on_file:
+        made = restore(Client(patience=_RETRY_SECONDS), folder, on_file)
+    print_json(made) if as_json else print(f"Restored {_contents(made)}, as of {made['taken_at']}.")
+    if made["lacks"]:
+        say(f"The backup was without {_lacks(made)}", style="yellow")
+
+
+def _contents(made: dict[str, Any]) -> str:
+    jobs, files = (f"{made[name]:,} {name[: -1 if made[name] == 1 else None]}" for name in ("jobs", "files"))
+    return f"{jobs} and {files} ({decimal(made['bytes'])})"
+
+
+def _lacks(made: dict[str, Any]) -> str:
+    others = f" and {len(made['lacks']) - 1:,} more, listed in backup.json" * (len(made["lacks"]) > 1)
+    return f"what the server's storage had lost or damaged: {made['lacks'][0]}{others}."
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[int, int], None]]:
+    columns = (*Progress.get_default_columns(), DownloadColumn())
+    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bar:
+        task = bar.add_task("Files", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,181 @@
+"""The commands that look at a job or act on it."""
+
+import re
+import sys
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gpuyard.cli import flags
+from gpuyard.cli.commands.submit import Detach, Out
+from gpuyard.cli.completion import JobId, JobOrSweep
+from gpuyard.cli.flags import with_home
+from gpuyard.cli.follow import conclude, follow_log, follow_progress, follower_of, leaving_it_running
+from gpuyard.cli.output import sweeps, terminal
+from gpuyard.cli.output.placement import print_why
+from gpuyard.cli.output.sweeps import RankBy, is_sweep
+from gpuyard.cli.output.terminal import Json, print_json, say, transfer_bar
+from gpuyard.errors import UsageError
+from gpuyard.response_types import State
+from gpuyard.sdk import job_summary
+from gpuyard.sdk.client import Client
+from gpuyard.sdk.job import Job
+from gpuyard.sdk.sweep import Sweep
+from gpuyard_core.trees import as_text
+
+app = typer.Typer()
+_CHANGEABLE = [flag for flag in flags.COMMON if flag.place not in ("sweep", "after", "resume", "follow_links")]
+
+
+@app.command()
+def jobs(
+    words: Annotated[
+        list[str] | None, typer.Argument(help="Only those with these in their name, owner or tags.")
+    ] = None,
+    state: Annotated[State | None, typer.Option(help="Only those in this state.")] = None,
+    kind: Annotated[str | None, typer.Option(help="Only this kind.")] = None,
+    tag: Annotated[str | None, typer.Option(help="Only those with this tag.")] = None,
+    owner: Annotated[str | None, typer.Option(help="Only this owner's.")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=1000, help="How many to show.")] = 30,
+    as_json: Json = False,
+) -> None:
+    """List jobs, newest first, with why each waits."""
+    filters: dict[str, Any] = {
+        "state": state,
+        "kind": kind,
+        "tag": tag,
+        "owner": owner,
+        "search": " ".join(words or ()),
+    }
+    if as_json:
+        print_json(Client().request("GET", "/v1/jobs", params=filters | {"limit": limit, "why": True}))
+    elif found := list(islice(Client().jobs(**filters, limit=limit, why=True), limit)):
+        terminal.print_whole(terminal.table_of_jobs(found, wraps=True))
+    else:
+        say("No job matches." if any(filters.values()) else "No jobs yet. See: gpuyard submit --help")
+
+
+@app.command()
+def show(job_id: JobOrSweep, rank_by: RankBy = None, as_json: Json = False) -> None:
+    """Show a job's state, attempts, result and outputs."""
+    if is_sweep(job_id):
+        sweep = Client().find_sweep(job_id).rank_by(rank_by)
+        print_json(sweep.data) if as_json else sweeps.print_sweep(sweep)
+        return
+    job = Client().job(job_id)
+    print_json(job.data) if as_json else terminal.print_job(job)
+
+
+@app.command()
+def why(job_id: JobId, as_json: Json = False) -> None:
+    """Say why a job waits, and what each worker makes of it."""
+    found = Client().job(job_id).why()
+    print_json(found) if as_json else print_why(found)
+
+
+@app.command()
+def logs(
+    job_id: JobId, follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False
+) -> None:
+    """Print a job's log."""
+    job = Client().job(job_id)
+    with leaving_it_running(job.id):
+        follow_log(job, sys.stdout) if follow else print(job.logs(), end="")
+
+
+@app.command()
+def wait(job_id: JobOrSweep, out: Out = None, rank_by: RankBy = None, as_json: Json = False) -> None:
+    """Wait until a job has ended."""
+    client = Client(meter=transfer_bar)
+    if is_sweep(job_id):
+        sweeps.conclude(client, client.find_sweep(job_id), rank_by, out, as_json)
+    conclude(client.job(job_id), follow_progress, out, as_json)
+
+
+@app.command()
+def get(
+    job_id: JobOrSweep,
+    names: Annotated[list[str] | None, typer.Argument(help="The files or folders to save. By default, all.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(file_okay=False, callback=with_home, help="The folder. By default, the job's id.")
+    ] = None,
+    checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Its last checkpoint, not its outputs.")] = False,
+    only_list: Annotated[bool, typer.Option("--list", help="List the files, and save none.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Save a job's outputs or its last checkpoint, also while it runs."""
+    if (names or checkpoints or only_list) and is_sweep(job_id):
+        raise UsageError("A sweep's outputs are saved whole. For anything else, name one of its jobs.")
+    found = _find(job_id)
+    if isinstance(found, Job) and not (found.ended or checkpoints):
+        say(f"Job {found.id} is still {found.state}. This is what it has saved so far, which may lack large files.")
+    if isinstance(found, Job) and only_list:
+        items = list(found.files("checkpoints" if checkpoints else "outputs"))
+        rows = [(e["name"], f"-> {e['link']}" if e["link"] else job_summary.amount(e["size"])) for e in items]
+        print_json({"items": items}) if as_json else terminal.print_columns(rows)
+        return
+    download = found.download_checkpoints if isinstance(found, Job) and checkpoints else found.download
+    paths = [as_text(str(path)) for path in download(out or found.id, *(names or ()))]
+    print_json(found.data) if as_json else print(*paths, sep="\n")
+
+
+@app.command()
+def cancel(job_id: JobOrSweep, as_json: Json = False) -> None:
+    """Cancel a job, unless it has ended."""
+    found = _find(job_id).cancel()
+    if as_json:
+        print_json(found.data)
+    elif isinstance(found, Sweep):
+        print(f"{found.id}: {found.tally}.")
+    else:
+        print(f"Job {found.id} {'is cancelled' if found.state == 'cancelled' else f'had already {found.state}'}.")
+
+
+def retry(
+    job_id: JobId,
+    resume: Annotated[bool, typer.Option("--resume", help="Start from its last checkpoint.")] = False,
+    out: Out = None,
+    detach: Detach = False,
+    as_json: Json = False,
+    **values: Any,
+) -> None:
+    """Submit an ended job again, as a new job, with any flags changed."""
+    client, changes = Client(meter=transfer_bar), dict[str, Any]()
+    flags.fill(changes, _CHANGEABLE, values)
+    job = client.job(job_id).retry(resume, **changes)
+    if detach:
+        print_json(job.data) if as_json else print(job.id)
+    else:
+        conclude(job, follower_of(job.data["kind"], client), out, as_json, greeting=f"Submitted job {job.id}")
+
+
+app.command()(flags.attach(retry, _CHANGEABLE))
+
+
+@app.command()
+def delete(job_id: JobOrSweep) -> None:
+    """Delete an ended job. Its log, its outputs, its checkpoint and the files that came with it go too.
+
+    It also takes the id of a sweep or of an upload.
+    """
+    if re.fullmatch(r"file-[0-9a-z]+", job_id):
+        Client().delete(f"/v1/files/{job_id}")
+        print(f"{job_id} is deleted.")
+        return
+    (found := _find(job_id)).delete()
+    print(f"{'Job ' * isinstance(found, Job)}{found.id} is deleted.")
+
+
+@app.command()
+def files(as_json: Json = False) -> None:
+    """List uploads, the largest first."""
+    found = sorted(Client().files(), key=lambda file: -file["size"])
+    rows = [(file["id"], file["name"], file["owner"], job_summary.amount(file["size"])) for file in found]
+    print_json({"items": found}) if as_json else terminal.print_table(("FILE", "NAME", "OWNER", "SIZE"), rows)
+
+
+def _find(given: str) -> Job | Sweep:
+    client = Client(meter=transfer_bar)
+    return client.find_sweep(given) if is_sweep(given) else client.job(given)

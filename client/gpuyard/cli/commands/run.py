@@ -1,0 +1,109 @@
+"""`gpuyard run`."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gpuyard.cli import flags
+from gpuyard.cli.commands.submit import Detach, DryRun, Out, send
+from gpuyard.cli.follow import follow_log
+from gpuyard.cli.output.sweeps import RankBy
+from gpuyard.cli.output.terminal import Json, transfer_bar
+from gpuyard.errors import UsageError
+from gpuyard.sdk.client import Client
+from gpuyard.words import pairs
+
+app = typer.Typer()
+_INCLUDE = re.compile(r"\s*(?:-r|--requirement)[\s=]*(\S+)\s*(?:#.*)?")
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(help="The program and its arguments, after --.")],
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--input",
+            metavar="NAME=FILE",
+            help="A file, a folder, a glob, JOB/OUTPUT or JOB/FOLDER, found in $GPUYARD_INPUTS. A name may repeat.",
+        ),
+    ] = None,
+    env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An environment variable.")] = None,
+    requirements: Annotated[
+        Path | None, typer.Option(dir_okay=False, callback=flags.with_home, help="A pip requirements file.")
+    ] = None,
+    conda: Annotated[
+        str | None, typer.Option(help="A conda environment file, or an environment's path on the worker.")
+    ] = None,
+    image: Annotated[str | None, typer.Option(help="A container image to run in.")] = None,
+    code: Annotated[bool, typer.Option(help="Upload the current folder, as the command's working folder.")] = True,
+    include: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Upload this too, though it is ignored or private.")
+    ] = None,
+    work_outputs: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Of what it makes in its working folder, keep only this. !PATTERN drops."),
+    ] = None,
+    no_work_outputs: Annotated[
+        bool, typer.Option("--no-work-outputs", help="Keep nothing of its working folder.")
+    ] = False,
+    out: Out = None,
+    detach: Detach = False,
+    dry_run: DryRun = False,
+    rank_by: RankBy = None,
+    as_json: Json = False,
+    **values: Any,
+) -> None:
+    """Run your own command, in a copy of the current folder.
+
+    For example: gpuyard run --gpus 2 --input data=set.tar -- python train.py --lr 0.1
+
+    A sweep's values take the place of {NAME}: gpuyard run --sweep lr=0.1,0.01 -- python train.py --lr {lr}
+    """
+    params: dict[str, Any] = {"command": command, "env": pairs(env or []), "image": image}
+    if requirements:
+        params["requirements"] = _requirement_lines(requirements, ())
+    if conda:
+        params["conda"] = (
+            conda if conda.startswith("/") and not Path(conda).is_file() else _read(Path(conda).expanduser())
+        )
+    if work_outputs or no_work_outputs:
+        params["work_outputs"] = [] if no_work_outputs else work_outputs
+    given = ({"code": Path.cwd()} if code else {}) | _by_name(inputs or [])
+    spec = {"kind": "script", "params": params, "inputs": given, "include": include}
+    flags.fill(spec, flags.COMMON, values)
+    send(Client(meter=transfer_bar), spec, follow_log, out, detach, dry_run, rank_by, as_json)
+
+
+def _by_name(inputs: list[str]) -> dict[str, Any]:
+    found: dict[str, list[str]] = {}
+    for each in inputs:
+        ((name, value),) = pairs([each]).items()
+        found.setdefault(name, []).append(value)
+    return {name: flags.one_or_all(values) for name, values in found.items()}
+
+
+def _read(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    # PowerShell's `pip freeze >` writes UTF-16.
+    return data.decode(json.detect_encoding(data), "replace")
+
+
+def _requirement_lines(path: Path, within: tuple[Path, ...]) -> list[str]:
+    """With the files that it includes, since the environment is built away from the code."""
+    if path.resolve() in within:
+        raise UsageError(f"{path} includes itself.")
+    lines = []
+    for line in _read(path).splitlines():
+        included = _INCLUDE.fullmatch(line)
+        local = included and "://" not in included[1] and path.parent / included[1]
+        lines += _requirement_lines(local, (*within, path.resolve())) if local else [line]
+    return lines
+
+
+app.command(context_settings={"allow_interspersed_args": False})(flags.attach(run, flags.COMMON))

@@ -1,0 +1,94 @@
+"""The commands about workers."""
+
+from collections import Counter
+from typing import Annotated, Any
+
+import typer
+
+from gpuyard.cli.completion import WorkerName
+from gpuyard.cli.output import terminal
+from gpuyard.cli.output.terminal import Json
+from gpuyard.sdk.client import Client
+from gpuyard.sdk.job_summary import amount
+
+app = typer.Typer()
+
+
+@app.command()
+def workers(as_json: Json = False) -> None:
+    """List the workers and their cards, and the pools."""
+    client = Client()
+    found = client.workers()
+    if as_json:
+        terminal.print_json({"items": found})
+        return
+    pools = client.pools()
+    if found:
+        rows = [
+            (
+                worker["name"] + " (simulated)" * worker["simulated"],
+                terminal.state(worker["state"]),
+                worker["cpus"],
+                amount(worker["memory"]),
+                _cards(worker),
+                " ".join(f"{key}={value}" for key, value in worker["labels"].items()),
+            )
+            for worker in found
+        ]
+        terminal.print_table(("WORKER", "STATE", "CORES", "MEMORY", "GPUS", "LABELS"), rows)
+        for problem in (problem for worker in found for problem in _problems(worker)):
+            terminal.out.print(terminal.plain(problem), style="yellow", soft_wrap=True)
+    else:
+        terminal.say("No worker has joined." + " Start one with: gpuyard worker" * (not pools))
+    if pools:
+        print()
+        fields = ("name", "gpus", "workers", "busy", "demand", "max_workers", "image")
+        headings = ("POOL", "GPUS EACH", "WORKERS", "BUSY", "DEMAND", "AT MOST", "IMAGE")
+        terminal.print_table(headings, [[pool[field] for field in fields] for pool in pools])
+
+
+@app.command()
+def usage(
+    days: Annotated[int, typer.Option(min=1, help="Today and the days before it, in UTC.")] = 30, as_json: Json = False
+) -> None:
+    """Show GPU hours: your own, or for an admin each owner's."""
+    found = Client().request("GET", "/v1/usage", params={"days": days})
+    if as_json:
+        terminal.print_json(found)
+    elif rows := [(each["owner"], f"{each['gpu_hours']:.2f}", f"{each['core_hours']:.2f}") for each in found["items"]]:
+        terminal.print_table((f"SINCE {found['since']}", "GPU HOURS", "CORE HOURS"), rows)
+    else:
+        terminal.say(f"Nothing has run since {found['since']}.")
+
+
+@app.command()
+def drain(worker: WorkerName, as_json: Json = False) -> None:
+    """Give a worker no new jobs, and let those it has finish."""
+    found = Client().drain(worker)
+    terminal.print_json(found) if as_json else print(f"{worker} takes no new jobs until: gpuyard undrain {worker}")
+
+
+@app.command()
+def undrain(worker: WorkerName, as_json: Json = False) -> None:
+    """Give a drained worker jobs again."""
+    found = Client().drain(worker, drained=False)
+    terminal.print_json(found) if as_json else print(f"{worker} is {found['state']}.")
+
+
+def _cards(worker: dict[str, Any]) -> str:
+    alike = Counter(
+        (card["name"], card["capability"], card["memory"], card["state"], *card["kinds"]) for card in worker["gpus"]
+    )
+    lines = [
+        f"{count} x " * (count > 1) + f"{name} ({capability}, {amount(memory)}): {', '.join(kinds) or state}"
+        for (name, capability, memory, state, *kinds), count in alike.items()
+    ]
+    return "\n".join(lines) or "none"
+
+
+def _problems(worker: dict[str, Any]) -> list[str]:
+    of_cards = (
+        problem for card in worker["gpus"] for problem in (card["problem"], *card["cannot"].values(), *card["notes"])
+    )
+    own = worker["unavailable"] or worker["driver_problem"]
+    return [f"{worker['name']}: {each}" for each in dict.fromkeys([own, *of_cards]) if each]

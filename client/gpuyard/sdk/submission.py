@@ -1,0 +1,157 @@
+"""Sends a spec with its inputs: small files in its form, and folders and large files ahead of it."""
+
+import json
+import os
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gpuyard.errors import GpuyardError, UsageError
+from gpuyard.sdk.inputs import LARGE, Upload, expand, is_folder, is_glob, is_reference, open_input
+from gpuyard_core.formatting import natural_order
+from gpuyard_core.trees import as_text
+
+if TYPE_CHECKING:
+    from gpuyard.sdk.client import Client
+
+# More files than this travel as a tree.
+_MOST_IN_FORM = 50
+
+
+def post(client: "Client", path: str, spec: Mapping[str, Any], dry_run: bool) -> Any:
+    with ExitStack() as files, ExitStack() as unused:
+        form = _Form(client, spec, files, unused)
+        # With the key, a request whose reply was lost can be sent again without making a second job.
+        once = {"Idempotency-Key": uuid.uuid4().hex}
+        reply = client.request("POST", path, files=form.fields(), params={"dry_run": dry_run}, headers=once)
+        if not dry_run:
+            unused.pop_all()
+        return reply
+
+
+class _Form:
+    def __init__(self, client: "Client", spec: Mapping[str, Any], files: ExitStack, unused: ExitStack) -> None:
+        """`files` closes what is opened, and `unused` deletes what was sent ahead."""
+        self._client, self._spec, self._files, self._unused = client, dict(spec), files, unused
+        include = self._spec.pop("include", None) or []
+        self._include = [include] if isinstance(include, str) else list(include)
+        self._follow_links = bool(self._spec.pop("follow_links", False))
+        self._parts: list[tuple[str, Upload]] = []
+
+    def fields(self) -> list[Any]:
+        spec, whole_id = self._spec, self._client.whole_id
+        if isinstance(after := spec.get("after"), str | list):
+            spec["after"] = [whole_id(str(each)) for each in ([after] if isinstance(after, str) else after)]
+        if resume := spec.get("resume"):
+            spec["resume"] = whole_id(str(getattr(resume, "id", resume)))
+        spec["inputs"] = {
+            name: named
+            for name, value in (spec.get("inputs") or {}).items()
+            if (named := self._add(name, value)) is not None
+        }
+        return [("spec", (None, _as_json(spec))), *self._parts]
+
+    def _add(self, name: str, value: Any) -> Any:
+        """Returns what the spec has for this input: nothing, for a single file in the form."""
+        if is_reference(value):
+            return value
+        if (listed := expand(value)) is not None:
+            return self._add_list(name, listed, is_glob(value))
+        if is_folder(value) or _size(value) >= LARGE:
+            return self._send_ahead(name, value)
+        opened = open_input(name, value, self._files)
+        if os.fstat(opened.file.fileno()).st_size >= LARGE:
+            return self._send_ahead(name, opened)
+        self._parts.append((name, opened))
+        return None
+
+    def _add_list(self, name: str, listed: Sequence[Any], is_from_glob: bool) -> str | list[str]:
+        if any(is_reference(each) or is_folder(each) for each in listed):
+            return [each if is_reference(each) else self._send_ahead(name, each) for each in listed]
+        paths = [Path(each).expanduser() for each in listed]
+        keeps_folders = len({path.parent for path in paths}) > 1 and self._needs_folders(name, is_from_glob)
+        keeps_folders |= all(path.suffix == ".parquet" and "=" in path.parent.name for path in paths) and is_from_glob
+        is_small = len(paths) <= _MOST_IN_FORM and sum(map(_size, paths)) < LARGE
+        if not keeps_folders and (is_small or not all(map(Path.is_file, paths))):
+            self._parts += [(name, open_input(name, path, self._files)) for path in paths]
+            return []
+        from gpuyard.trees.upload import upload_files
+
+        paths = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100
+        top = Path(os.path.commonpath([path.parent for path in paths]))
+        # With one partition, the folder that all lie in is still a column.
+        while keeps_folders and "=" in top.name and self._kind()["built_in"]:
+            top = top.parent
+        names = [path.relative_to(top).as_posix() for path in paths] if keeps_folders else self._flat_names(paths)
+        return upload_files(self._client, dict(zip(names, paths, strict=True)), top.name or name)
+
+    def _needs_folders(self, name: str, is_from_glob: bool) -> bool:
+        """A folder's name may be the class of the images in it."""
+        kind = self._kind()
+        return bool(kind["inputs"].get(name, {}).get("images") or (is_from_glob and not kind["built_in"]))
+
+    def _flat_names(self, paths: Sequence[Path]) -> list[str]:
+        """Numbered if they are not distinct, or if a built-in kind would pass some over or reorder them."""
+        names = [path.name for path in paths]
+        is_read_so = names == sorted(names, key=natural_order) and not any(re.match(r"[._]", name) for name in names)
+        if len(set(names)) == len(names) and (is_read_so or not self._kind()["built_in"]):
+            return names
+        return [f"{at:04}-{name[-50:]}" for at, name in enumerate(names)]
+
+    def _kind(self) -> Mapping[str, Any]:
+        return self._client.kinds.get(str(self._spec.get("kind")), {"inputs": {}, "built_in": True})
+
+    def _send_ahead(self, name: str, value: Any) -> str:
+        if not is_folder(value):
+            file_id = upload(self._client, name, value, attached=True)
+            self._unused.callback(_discard, self._client, file_id)
+            return file_id
+        from gpuyard.trees.upload import upload_code, upload_folder
+
+        if name != "code":
+            return upload_folder(self._client, Path(value).expanduser(), self._follow_links)
+        tree_id, git = upload_code(self._client, Path(value).expanduser(), self._include, self._follow_links)
+        if git:
+            self._spec.setdefault("git", git)
+        return tree_id
+
+
+def upload(client: "Client", name: str, value: Any, attached: bool) -> str:
+    once = {"Idempotency-Key": uuid.uuid4().hex}
+    if _size(value) >= LARGE:
+        from gpuyard.trees.upload import upload_large_file
+
+        path, record = Path(value).expanduser(), partial(client.request, "POST", "/v1/files", headers=once)
+        query = {"name": as_text(path.name), "attached": attached}
+        return str(upload_large_file(client, path, lambda sha256: record(params=query | {"content": sha256}))["id"])
+    with ExitStack() as files:
+        filename, file = value if isinstance(value, Upload) else open_input(name, value, files)
+        query = {"name": Path(filename).name, "attached": attached}
+        with client.meter(Path(filename).name, os.fstat(file.fileno()).st_size) as on_progress:
+            send = client.file_transfer.uploader("/v1/uploads", "/v1/files", query, file, once, on_progress)
+            return str(client.with_retries(send)["id"])
+
+
+def _discard(client: "Client", file_id: str) -> None:
+    """If a job was made after all, the server keeps the file while that needs it."""
+    with suppress(GpuyardError):
+        client.http.call("DELETE", f"/v1/files/{file_id}")
+
+
+def _size(value: Any) -> int:
+    """Of a plain file that is given by its path."""
+    found = Path(value).expanduser() if isinstance(value, str | os.PathLike) else None
+    return found.stat().st_size if found and found.is_file() else 0
+
+
+def _as_json(spec: Mapping[str, Any]) -> str:
+    def plain(value: Any) -> Any:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        raise UsageError(f"A spec cannot hold a {type(value).__name__}: {value!r:.80}")
+
+    return json.dumps(spec, default=plain)

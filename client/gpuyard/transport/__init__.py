@@ -1,0 +1,1 @@
+"""Requests and files on their way to and from the server. Clients and workers both use it."""

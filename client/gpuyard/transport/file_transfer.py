@@ -1,0 +1,240 @@
+"""Files to and from the server, or straight to and from its bucket where it offers that and the bucket answers."""
+
+import hashlib
+import logging
+import math
+import os
+import random
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+import httpx
+
+from gpuyard.errors import RefusedError, UnreachableError
+from gpuyard.sdk.inputs import LARGE
+from gpuyard.transport.http import Http
+from gpuyard.transport.multipart_upload import MultipartUpload, OnProgress, read_chunks
+
+log = logging.getLogger("gpuyard.client")
+_SKIP_BUCKET_SECONDS = 300
+# How many tries in a row may move nothing: of a bucket that has moved none of the file, and of one that has.
+_FIRST_TRIES, _LATER_TRIES = 4, 8
+_FIRST_PAUSE = 0.2
+_NO_ROUTE = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
+_AS_STORED = {"Accept-Encoding": "identity"}
+_PAST_THE_END = 416
+
+
+class FileTransfer:
+    """It tries the bucket again by itself. A failure of the server is raised, for the caller to try again."""
+
+    def __init__(self, http: Http) -> None:
+        self._http, self._failed_at = http, -math.inf
+
+    @property
+    def _reaches_bucket(self) -> bool:
+        return time.monotonic() > self._failed_at + _SKIP_BUCKET_SECONDS
+
+    def download(
+        self,
+        path: str,
+        target: Path,
+        sha256: str | None,
+        etag: str | None = None,
+        on_progress: OnProgress = lambda _: None,
+        query: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`target` appears only once it is whole and has the right checksum, or with `etag` is that version.
+
+        What has come of an interrupted download stays beside it under a hidden name, for the next to go on from.
+        """
+
+        def fetch(redirect: bool) -> None:
+            asked, headers = {**(query or {}), "redirect": redirect}, _AS_STORED | received.rest()
+            with self._http.stream("GET", path, params=asked, headers=headers) as response:
+                if response.status_code != 307:
+                    received.add(response)
+                    return
+            if_match = {"If-Match": f'"{etag}"'} if etag else {}
+            with (
+                _bucket() as bucket,
+                bucket.stream("GET", response.headers["Location"], headers=headers | if_match) as r,
+            ):
+                received.add(r.raise_for_status())
+
+        name = (
+            hashlib.sha256(os.fsencode(f"{target.name} {sha256}")).hexdigest()[:16] if sha256 else os.urandom(8).hex()
+        )
+        partial, is_worth_keeping = target.with_name(f".{name}.part"), False
+        try:
+            # Two programs may share it, since each writes the same bytes at the same places.
+            with open(partial, "r+b", opener=lambda path, flags: os.open(path, flags | os.O_CREAT, 0o666)) as file:
+                received = _Received(file, on_progress)
+                is_resumed = bool(file.tell())
+                try:
+                    if not (self._reaches_bucket and self._directly(lambda: fetch(redirect=True), file.tell)):
+                        fetch(redirect=False)
+                except RefusedError as error:
+                    if error.status != _PAST_THE_END:
+                        is_worth_keeping = bool(sha256 and file.tell() and error.retry_after)
+                        raise
+                except (UnreachableError, KeyboardInterrupt):
+                    is_worth_keeping = bool(sha256 and file.tell())
+                    raise
+                file.flush()
+                os.fsync(file.fileno())
+            if etag or sha256 in (None, received.digest.hexdigest()):
+                with suppress(FileNotFoundError):
+                    partial.replace(target)
+                return
+        finally:
+            if not is_worth_keeping:
+                partial.unlink(missing_ok=True)
+        if not is_resumed:
+            detail, remedy = "The file that the server sent does not match its checksum.", "Download it again."
+            raise RefusedError({"status": 500, "code": "corrupt", "detail": detail, "remedy": remedy})
+        self.download(path, target, sha256, etag, on_progress, query)
+
+    def uploader(
+        self,
+        begin: str,
+        path: str,
+        query: Mapping[str, Any],
+        file: IO[bytes],
+        headers: Mapping[str, str] | None = None,
+        on_progress: OnProgress = lambda _: None,
+    ) -> Callable[[], Any]:
+        """Gives a call that posts a file to `path`. Made again after a failure, it keeps the parts in the bucket.
+
+        `begin` is where to ask for presigned URLs.
+        """
+        parts = MultipartUpload(file, on_progress)
+
+        def through_server() -> Any:
+            content = read_chunks(file, 0, parts.size, parts.counter())
+            return self._http.call("POST", path, params=query, headers=headers, content=content)
+
+        return self._uploader(begin, path, query, headers, parts, through_server)
+
+    def content_uploader(
+        self,
+        url: str,
+        file: IO[bytes],
+        size: int,
+        sha256: str,
+        arrived: Callable[[], int | None],
+        on_progress: OnProgress,
+    ) -> Callable[[], Any]:
+        """As `uploader`, for a file's first `size` bytes. `arrived` says how many the server has, or None for all."""
+        parts, path, query = MultipartUpload(file, on_progress, size), f"{url}/content", {"sha256": sha256}
+
+        def through_server() -> None:
+            if (offset := arrived()) is None:
+                return
+            (count := parts.counter())(offset := offset if offset <= size else 0)
+            try:
+                self._http.call(
+                    "POST", path, params=query | {"offset": offset}, content=read_chunks(file, offset, size, count)
+                )
+            except RefusedError as error:
+                # Another sender of the same content has taken up what was there.
+                if error.code != "wrong_offset":
+                    raise
+                through_server()
+
+        return self._uploader(f"{url}/uploads", path, query, None, parts, through_server)
+
+    def _uploader(
+        self,
+        begin: str,
+        path: str,
+        query: Mapping[str, Any],
+        headers: Mapping[str, str] | None,
+        parts: MultipartUpload,
+        through_server: Callable[[], Any],
+    ) -> Callable[[], Any]:
+        def put_parts() -> None:
+            asked = {"size": parts.size} | ({"upload": parts.upload_id} if parts.upload_id else {})
+            plan = self._http.call("POST", str(httpx.URL(begin).copy_merge_params(asked)))
+            if plan["id"]:
+                with _bucket() as bucket:
+                    parts.put_missing(bucket, plan)
+
+        def upload() -> Any:
+            if parts.has_changed():
+                parts.start_over()
+            is_resumed = parts.upload_id is not None
+            try:
+                if parts.size >= LARGE and self._reaches_bucket and not parts.are_whole:
+                    self._directly(put_parts, lambda: len(parts.arrived))
+                if parts.are_whole:
+                    if query.get("sha256", parts.sha256) != parts.sha256:
+                        detail = "The file does not match its checksum."
+                        raise RefusedError({"status": 422, "code": "wrong_checksum", "detail": detail})
+                    whole = {"sha256": parts.sha256, **query, "upload": parts.upload_id}
+                    return self._http.call("POST", path, params=whole, headers=headers)
+            except RefusedError as error:
+                # The server remembers an upload for a day.
+                if not (is_resumed and error.status == 404):
+                    raise
+                parts.start_over()
+                return upload()
+            return through_server()
+
+        return upload
+
+    def _directly(self, move: Callable[[], None], moved: Callable[[], int]) -> bool:
+        """Repeats `move`, which has its URLs signed each time, while it gets anywhere. False if it is given up."""
+        fruitless = 0
+        while True:
+            before = moved()
+            try:
+                move()
+                return True
+            except (httpx.HTTPError, EOFError) as error:
+                fruitless = 0 if moved() > before else fruitless + 1
+                hopeless = isinstance(error, EOFError) or (isinstance(error, _NO_ROUTE) and not moved())
+                if hopeless or fruitless >= (_LATER_TRIES if moved() else _FIRST_TRIES):
+                    self._give_up(error)
+                    return False
+            time.sleep(_FIRST_PAUSE * 2**fruitless * random.uniform(0.5, 1))
+
+    def _give_up(self, error: Exception) -> None:
+        # Its message would have the signed URL in it.
+        cause = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else type(error).__name__
+        log.info("A file goes through the server, since the bucket failed (%s).", cause)
+        if isinstance(error, _NO_ROUTE):
+            self._failed_at = time.monotonic()
+
+
+def _bucket() -> httpx.Client:
+    """With neither the token nor the server's pin."""
+    return httpx.Client(timeout=httpx.Timeout(120, connect=5), headers=_AS_STORED)
+
+
+class _Received:
+    """The start of a download, which one response after another adds to."""
+
+    def __init__(self, file: IO[bytes], on_progress: OnProgress) -> None:
+        self._file, self._on_progress, self.digest = file, on_progress, hashlib.sha256()
+        # Not its last byte, so that there is always something left to ask for.
+        kept = max(0, file.seek(0, os.SEEK_END) - 1)
+        for data in read_chunks(file, 0, kept, on_progress):
+            self.digest.update(data)
+        file.seek(kept)
+
+    def rest(self) -> dict[str, str]:
+        return {"Range": f"bytes={self._file.tell()}-"} if self._file.tell() else {}
+
+    def add(self, response: httpx.Response) -> None:
+        # A proxy may drop the range, and the whole file comes.
+        repeated = 0 if response.status_code == 206 else self._file.tell()
+        # An object may be labelled as gzip, and is wanted as it is stored.
+        for piece in response.iter_raw():
+            data, repeated = piece[repeated:], max(0, repeated - len(piece))
+            self.digest.update(data)
+            self._file.write(data)
+            self._on_progress(len(data))

@@ -1,0 +1,34 @@
+"""Which certificate a client accepts from its server."""
+
+import hashlib
+import ssl
+
+import httpx
+
+from gpuyard.errors import UntrustedError
+
+
+def fingerprint_of(certificate: bytes) -> str:
+    """Of a certificate in DER."""
+    return f"sha256:{hashlib.sha256(certificate).hexdigest()}"
+
+
+def pinned_context(url: str, fingerprint: str, trust_env: bool) -> ssl.SSLContext:
+    """A context that trusts one certificate alone, which it fetches with a request that carries no token."""
+    with httpx.stream("GET", f"{url}/healthz", verify=False, trust_env=trust_env) as response:
+        shown = response.extensions["network_stream"].get_extra_info("ssl_object").getpeercert(True)
+    if (found := fingerprint_of(shown)) != fingerprint:
+        raise UntrustedError(
+            f"The certificate of {url} is {found}, not the pinned {fingerprint}. If its operator has changed it,"
+            " ask for the new GPUYARD_FINGERPRINT."
+        )
+    return context_trusting(shown)
+
+
+def context_trusting(certificate: str | bytes) -> ssl.SSLContext:
+    """Whatever its names and its issuer."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(cadata=certificate)
+    context.check_hostname = False
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context

@@ -1,0 +1,123 @@
+"""Sends the server those parts of a tree that it lacks, and then the manifest."""
+
+import hashlib
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import IO, Any
+
+from gpuyard.errors import RefusedError
+from gpuyard.transport.file_transfer import FileTransfer
+from gpuyard.transport.http import Http
+from gpuyard.transport.multipart_upload import OnProgress, read_chunks
+from gpuyard.trees.pack import Part
+from gpuyard.trees.scan import ChangedError
+from gpuyard_core.trees import write_manifest
+
+_PARTS_IN_BATCH, _BYTES_IN_BATCH, _AT_ONCE = 1000, 32 * 2**20, 4
+_TRIES = 3
+
+
+class IncrementalUploader:
+    def __init__(
+        self, http: Http, file_transfer: FileTransfer, url: str, retrying: Callable[[Callable[[], Any]], Any]
+    ) -> None:
+        """`url` is /v1 for a user and its lease's for a worker. `retrying` makes a call through outages."""
+        self._http, self._file_transfer, self._url, self._retrying = http, file_transfer, url, retrying
+
+    def send_tree(
+        self, parts: Callable[[], Iterable[Part]], query: Mapping[str, str], on_progress: OnProgress = lambda _: None
+    ) -> Any:
+        return self.resending_missing(lambda: self._send_tree(parts(), query, on_progress))
+
+    def resending_missing(self, send: Callable[[], Any]) -> Any:
+        """Content that the server had is not sent, and may be deleted with its last job before it is named."""
+        for _ in range(_TRIES - 1):
+            try:
+                return send()
+            except RefusedError as error:
+                if error.code != "missing_content":
+                    raise
+        return send()
+
+    def check_size(self, size: int) -> None:
+        """Raises if the server would refuse so much in the end."""
+        self._post("content/missing", json={"checksums": [], "size": size})
+
+    def send_parts(self, parts: Sequence[Part], on_progress: OnProgress, also: Sequence[str] = ()) -> Mapping[str, int]:
+        """Returns which of them, and of the checksums in `also`, were missing."""
+        stored = {part.sha256: part for part in parts if part.size}
+        missing: dict[str, int] = self._post("content/missing", json={"checksums": [*stored, *also]})["missing"]
+        wanted = [stored[sha256] for sha256 in missing if sha256 in stored]
+        on_progress(sum(part.size for part in parts) - sum(part.size for part in wanted))
+        if len(wanted) == 1:
+            self._send_part(wanted[0], missing, on_progress)
+        elif wanted:
+            pool = ThreadPoolExecutor(_AT_ONCE)
+            try:
+                list(pool.map(lambda part: self._send_part(part, missing, on_progress), wanted))
+            finally:
+                pool.shutdown(cancel_futures=True)
+        return missing
+
+    def _send_tree(self, parts: Iterable[Part], query: Mapping[str, str], on_progress: OnProgress) -> Any:
+        digest, last = hashlib.sha256(), list[Part]()
+        with tempfile.SpooledTemporaryFile(_BYTES_IN_BATCH // 8) as manifest:
+            for batch, is_last in _batches(parts):
+                lines = b"".join(write_manifest(entry for part in batch for entry in part.entries()))
+                digest.update(lines)
+                manifest.write(lines)
+                if is_last:
+                    last = batch
+                else:
+                    self.send_parts(batch, on_progress)
+            if digest.hexdigest() not in self.send_parts(last, on_progress, also=[digest.hexdigest()]):
+                return self._post("trees", params={**query, "sha256": digest.hexdigest()})
+            size = manifest.tell()
+            return self._retrying(
+                lambda: self._http.call(
+                    "POST", f"{self._url}/trees", params=query, content=read_chunks(manifest, 0, size)
+                )
+            )
+
+    def _send_part(self, part: Part, arrived: Mapping[str, int], on_progress: OnProgress) -> None:
+        try:
+            with part.open() as file:
+                self._retrying(self._uploader(file, part, arrived[part.sha256], on_progress))
+        except RefusedError as error:
+            if error.code == "wrong_checksum":
+                raise ChangedError(part.files[0].source) from None
+            raise
+        finally:
+            part.data = None
+
+    def _uploader(self, file: IO[bytes], part: Part, arrived: int, on_progress: OnProgress) -> Callable[[], Any]:
+        known = iter([arrived])
+
+        def ask() -> int | None:
+            answer = self._http.call("POST", f"{self._url}/content/missing", json={"checksums": [part.sha256]})
+            return dict[str, int](answer["missing"]).get(part.sha256)
+
+        def offset() -> int | None:
+            return first if (first := next(known, None)) is not None else ask()
+
+        return self._file_transfer.content_uploader(self._url, file, part.size, part.sha256, offset, on_progress)
+
+    def _post(self, path: str, **options: Any) -> Any:
+        return self._retrying(partial(self._http.call, "POST", f"{self._url}/{path}", **options))
+
+
+def _batches(parts: Iterable[Part]) -> Iterator[tuple[list[Part], bool]]:
+    """With their checksums, and whether it is the last. A batch holds the bytes of the small files that were read."""
+    batch, read, items = list[Part](), 0, 0
+    for part in parts:
+        if len(batch) >= _PARTS_IN_BATCH - 1 or read >= _BYTES_IN_BATCH or items >= 50 * _PARTS_IN_BATCH:
+            yield batch, False
+            batch, read, items = [], 0, 0
+        # Of known parts the server has most, and those that it lacks are read as they are sent.
+        read += 0 if part.is_known else min(part.size, _BYTES_IN_BATCH // _AT_ONCE)
+        part.compute_checksums()
+        batch.append(part)
+        items += len(part.items)
+    yield batch, True

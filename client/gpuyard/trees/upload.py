@@ -1,0 +1,139 @@
+"""Sends a user's folder, set of files or large file, of which the server takes only what it lacks."""
+
+import glob
+import os
+import shlex
+import stat
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from gpuyard.errors import UsageError
+from gpuyard.trees.checksum_cache import cached_checksums
+from gpuyard.trees.incremental_upload import IncrementalUploader
+from gpuyard.trees.pack import Part, Reader, divide
+from gpuyard.trees.scan import OUTSIDE, SPECIAL, Disk, Item, scan
+from gpuyard_core.formatting import listed
+from gpuyard_core.trees import MOST_ENTRIES, fault_of_path, followed
+
+if TYPE_CHECKING:
+    from gpuyard.sdk.client import Client
+    from gpuyard.trees.project_files import Project
+
+# For more than this, the server is asked about its limit before anything is read.
+_CHECK_LIMIT_ABOVE = 2**28
+_FOLLOW = "To send what it leads to, add --follow-links (in Python, follow_links=True)."
+
+
+def upload_folder(client: "Client", folder: Path, follow_links: bool) -> str:
+    """Returns the tree's id."""
+
+    def refuse(path: str, fault: str) -> NoReturn:
+        raise UsageError(f"{str(folder / path)!r} {fault}. {_FOLLOW if fault == OUTSIDE else ''}".rstrip())
+
+    disk = Disk(folder.resolve())
+    return _upload(client, disk, scan(Disk(folder), refuse, follow_links=follow_links), folder.resolve().name)
+
+
+def upload_code(client: "Client", folder: Path, include: Sequence[str], follow_links: bool) -> tuple[str, Any]:
+    """Returns the tree's id, and the spec's `git`."""
+    # It loads pathspec.
+    from gpuyard.trees.project_files import Project
+
+    project, faults = Project(folder, include), dict[str, str]()
+    items = _listed(scan(Disk(folder), faults.__setitem__, project.wants, follow_links=follow_links), folder.name)
+    items = list(_with_ignored_targets(items, Disk(folder), project))
+    for path, fault in faults.items():
+        if fault not in (OUTSIDE, SPECIAL):
+            raise UsageError(f"{str(folder / path)!r} {fault}. To go without it, list it in .gitignore.")
+    if project.left_out:
+        names = sorted(project.left_out, key=lambda path: path.rstrip("/").endswith((".git", "__pycache__")))
+        remedy = f"To send one, add --include {shlex.quote(glob.escape(names[0]))} (in Python, include=[...])."
+        warnings.warn(f"Not uploaded, as ignored or private: {listed(names, 20)}. {remedy}", stacklevel=5)
+    if links := [path for path, fault in faults.items() if fault == OUTSIDE]:
+        warnings.warn(f"Links that lead out of the folder are left out: {listed(links)}. {_FOLLOW}", stacklevel=5)
+    if special := [path for path, fault in faults.items() if fault != OUTSIDE]:
+        warnings.warn(f"Devices, pipes and sockets cannot travel, and are left out: {listed(special)}.", stacklevel=5)
+    return _upload(client, Disk(folder.resolve()), items, folder.resolve().name), project.commit()
+
+
+def _with_ignored_targets(items: list[Item], disk: Disk, project: "Project") -> Iterator[Item]:
+    """A link to a file that is only ignored travels as that file."""
+    links = {item.path: item.target for item in items if item.kind == "link"}
+    sent = {item.path for item in items} if links else set()
+    for item in items:
+        end = followed(item.path, links) if item.kind == "link" else None
+        if end and end not in sent and (real := (disk.root / end).resolve()).is_file():
+            root = disk.root.resolve()
+            if real.is_relative_to(root) and not project.is_private(real.relative_to(root).as_posix(), False):
+                item = Item.of(item.path, item.source, real.stat())
+        yield item
+
+
+def upload_files(client: "Client", files: Mapping[str, Path], name: str) -> str:
+    """`files` are by their paths in the tree."""
+    root = Path(os.path.commonpath([path.absolute().parent for path in files.values()]))
+    disk, items = Disk(root), dict[str, Item]()
+    for path, file in files.items():
+        items[path] = _file_item(disk, path, file.absolute().relative_to(root).as_posix())
+        folder, above = path, file
+        while (folder := folder.rpartition("/")[0]) and folder not in items:
+            items[folder] = Item.of(folder, "", (above := above.parent).stat())
+    return _upload(client, disk, sorted(items.values(), key=lambda item: item.path.split("/")), name)
+
+
+def upload_large_file(client: "Client", path: Path, record: Callable[[str], Any]) -> Any:
+    """`record` makes something of the content, given its checksum."""
+    disk, sender = Disk(path.resolve().parent), _sender(client)
+    item = _file_item(disk, "file", path.resolve().name)
+    if item.size > _CHECK_LIMIT_ABOVE:
+        sender.check_size(item.size)
+    with cached_checksums() as known, client.meter(path.name, item.size) as on_progress:
+        (part := Part([item], Reader(disk), known)).compute_checksums()
+
+        def send() -> Any:
+            sender.send_parts([part], on_progress)
+            return record(part.sha256)
+
+        return sender.resending_missing(send)
+
+
+def _file_item(disk: Disk, path: str, source: str) -> Item:
+    try:
+        found = disk.stat(source, follow=True)
+    except OSError as error:
+        raise UsageError(f"Cannot read {disk.root / source}: {error.strerror}.") from None
+    if fault := fault_of_path(path) if stat.S_ISREG(found.st_mode) else "is not a plain file":
+        raise UsageError(f"{str(disk.root / source)!r} {fault}.")
+    return Item.of(path, source, found)
+
+
+def _listed(items: Iterable[Item], name: str) -> list[Item]:
+    """All of it is listed first, so that what cannot travel is found before anything has."""
+    found = list(islice(items, MOST_ENTRIES + 1))
+    if len(found) > MOST_ENTRIES:
+        raise UsageError(f"{name} has more than {MOST_ENTRIES:,} files and folders. Offer it to workers as a mount.")
+    return found
+
+
+def _upload(client: "Client", disk: Disk, found: Iterable[Item], name: str) -> str:
+    items, sender, reader = _listed(found, name), _sender(client), Reader(disk)
+    if (size := sum(item.size for item in items)) > _CHECK_LIMIT_ABOVE:
+        sender.check_size(size)
+    with cached_checksums() as known, client.meter(name, size) as on_progress:
+
+        def parts() -> Iterator[Part]:
+            return map(partial(Part, reader=reader, known=known), divide(items))
+
+        try:
+            tree = sender.send_tree(parts, {}, on_progress)
+        except PermissionError as error:
+            raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    return f"{tree['id']}:{''.join(filter(str.isprintable, name))}"
+
+
+def _sender(client: "Client") -> IncrementalUploader:
+    return IncrementalUploader(client.http, client.file_transfer, "/v1", client.with_retries)
