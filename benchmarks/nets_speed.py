@@ -24,11 +24,11 @@ from benchmarks.targets import report_targets
 from gpuyard_kernels.cpu.team import granted_cores
 from gpuyard_kernels.nets.hardware import opened
 from gpuyard_kernels.nets.lenet import LeNet
-from gpuyard_kernels.nets.loop import Hooks, Training, train
 from gpuyard_kernels.nets.lstm import EMBEDDING, CharLstm
 from gpuyard_kernels.nets.mlp import Mlp
 from gpuyard_kernels.nets.rbm import Rbm
 from gpuyard_kernels.nets.splitting import Split
+from gpuyard_kernels.nets.train_loop import Hooks, Training, train
 
 # Each kind's default batch, and how many steps are timed on a CPU.
 SIZES = {"mlp": (128, 2000), "cnn": (100, 200), "lstm": (32, 60), "rbm": (64, 1500)}

@@ -12,8 +12,8 @@ import torch
 from gpuyard_kernels.nets import selftest
 from gpuyard_kernels.nets.hardware import opened
 from gpuyard_kernels.nets.lenet import LeNet
-from gpuyard_kernels.nets.loop import Training, train
 from gpuyard_kernels.nets.splitting import split_rows
+from gpuyard_kernels.nets.train_loop import Training, train
 from tests.kernels.net_cases import KINDS, TrainingCases, trained
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card that PyTorch can use")

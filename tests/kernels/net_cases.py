@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from gpuyard_kernels.errors import DivergedError
-from gpuyard_kernels.nets import evaluating
-from gpuyard_kernels.nets.bases import Hats, Ramps
-from gpuyard_kernels.nets.feeding import Feed
+from gpuyard_kernels.nets import inference
+from gpuyard_kernels.nets.batches import BatchLoader
 from gpuyard_kernels.nets.lenet import LeNet
-from gpuyard_kernels.nets.loop import Hooks, Training, train
 from gpuyard_kernels.nets.lstm import CharLstm
 from gpuyard_kernels.nets.mlp import CrossValidatedMlp, Mlp
+from gpuyard_kernels.nets.piecewise_linear import Hats, Ramps
 from gpuyard_kernels.nets.rbm import Rbm
 from gpuyard_kernels.nets.splitting import Split, split_rows, split_runs
+from gpuyard_kernels.nets.train_loop import Hooks, Training, train
 
 KINDS = ["mlp", "regression", "folds", "cnn", "lstm", "peepholes", "rbm"]
 
@@ -89,7 +89,9 @@ class TrainingCases:
     @pytest.mark.parametrize("optimizer", ["adam", "sgd", "adagrad", "rmsprop"])
     def test_each_optimizer_learns_at_its_own_rate(self, hardware, kind, optimizer):
         network, arrays, split = problem(kind)
-        before = evaluating.evaluate(network.to(hardware.device), Feed(arrays, hardware), split.held_out, 16, hardware)
+        before = inference.evaluate(
+            network.to(hardware.device), BatchLoader(arrays, hardware), split.held_out, 16, hardware
+        )
         assert trained(kind, hardware, optimizer=optimizer, epochs=12)[1].best["loss"] < 0.8 * before["loss"]
 
     @pytest.mark.parametrize("kind", KINDS)
@@ -104,7 +106,7 @@ class TrainingCases:
     @pytest.mark.parametrize("kind", KINDS)
     def test_data_that_is_fetched_ahead_gives_the_same_weights(self, hardware, kind, monkeypatch):
         resident, _ = trained(kind, hardware)
-        monkeypatch.setattr("gpuyard_kernels.nets.feeding._CHUNK_BYTES", 1000)
+        monkeypatch.setattr("gpuyard_kernels.nets.batches._CHUNK_BYTES", 1000)
         np.testing.assert_array_equal(trained(kind, replace(hardware, resident_bytes=100))[0], resident)
 
     @pytest.mark.parametrize("kind", KINDS)
@@ -125,8 +127,8 @@ class TrainingCases:
         assert 0 < np.abs(mixed - full).max() < 0.02
 
     def test_gradient_that_overflows_half_precision_is_skipped_until_the_scale_fits(self, hardware, monkeypatch):
-        monkeypatch.setattr("gpuyard_kernels.nets.stepping._FIRST_SCALE", 2.0**40)
-        monkeypatch.setattr("gpuyard_kernels.nets.stepping._MOST_SCALE", 2.0**40)
+        monkeypatch.setattr("gpuyard_kernels.nets.train_step._FIRST_SCALE", 2.0**40)
+        monkeypatch.setattr("gpuyard_kernels.nets.train_step._MOST_SCALE", 2.0**40)
         assert trained("cnn", replace(hardware, mixed=True), epochs=10)[1].best["accuracy"] > 0.9
 
     def test_loss_that_goes_to_nan_has_diverged(self, hardware):
@@ -175,7 +177,7 @@ class TrainingCases:
         network = Mlp(4, [3], [(64, "leaky_relu")] * 2, 1)
         arrays = [table, np.random.default_rng(1).normal(size=len(table)).astype(np.float32)]
         history = train(network, arrays, split, Training(16, learning_rate=0.02, epochs=30), hardware)
-        kept = evaluating.evaluate(network, Feed(arrays, hardware), split.held_out, 16, hardware)["loss"]
+        kept = inference.evaluate(network, BatchLoader(arrays, hardware), split.held_out, 16, hardware)["loss"]
         losses = [loss for _, loss in history.series["held_out_loss"]]
         assert kept == pytest.approx([loss for loss in losses if loss <= 1.1 * min(losses)][-1])
         assert kept < 0.9 * losses[-1]

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from gpuyard_kernels.cuda.card import CardMemoryError
-from gpuyard_kernels.nets import stepping
+from gpuyard_kernels.nets import train_step
+from gpuyard_kernels.nets.feature_scaling import to_unit_range, to_unit_variance
 from gpuyard_kernels.nets.hardware import Hardware
 from gpuyard_kernels.nets.lstm import CharLstm, Peepholes
 from gpuyard_kernels.nets.optimizers import Optimizer
 from gpuyard_kernels.nets.rbm import Rbm
-from gpuyard_kernels.nets.scaling import to_unit_range, to_unit_variance
-from gpuyard_kernels.nets.splitting import as_lanes, split_rows
+from gpuyard_kernels.nets.splitting import as_streams, split_rows
 from tests.kernels.net_cases import TrainingCases, only_room_for, problem, trained
 
 
@@ -34,7 +34,7 @@ class TestOnTheCpu(TrainingCases):
 def test_steps_replayed_from_a_recording_keep_the_card_fed_and_give_the_same_weights(hardware, kind, monkeypatch):
     """A trace stands in for a CUDA graph: it too runs no Python, and freezes every number that is not in a tensor."""
     steppers, replays = [], []
-    monkeypatch.setattr(stepping.Stepper, "__init__", remembering(stepping.Stepper.__init__, steppers))
+    monkeypatch.setattr(train_step.Stepper, "__init__", remembering(train_step.Stepper.__init__, steppers))
 
     def record(step):
         saved = {name: tensor.clone() for name, tensor in steppers[-1].state.items()}
@@ -177,7 +177,7 @@ def test_split_of_sorted_rows_is_shuffled():
 
 @pytest.mark.parametrize("count", [4, 11, 12])
 def test_each_lane_goes_on_where_it_was(count):
-    order = as_lanes(np.arange(count), 4)
+    order = as_streams(np.arange(count), 4)
     assert sorted(order) == list(range(count))
     assert (order[4:] == order[:-4] + 1).all()
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from gpuyard_kernels.nets.hardware import Hardware
-from gpuyard_kernels.nets.loop import Hooks, Training, train
 from gpuyard_kernels.nets.splitting import Split
+from gpuyard_kernels.nets.train_loop import Hooks, Training, train
 from tests.kernels.net_cases import problem
 from tests.kernels.thread_gang import together
 
@@ -65,7 +65,7 @@ def test_members_that_average_now_and_then_learn_and_end_alike(kind, size):
 @pytest.mark.parametrize(("before", "after", "sync_every"), [(3, 3, 1), (3, 2, 1), (1, 3, 1), (3, 1, 1), (3, 3, 8)])
 def test_gang_of_any_size_resumes_from_the_first_members_checkpoint(kind, before, after, sync_every, monkeypatch):
     # So that a checkpoint falls between two points of the loss.
-    monkeypatch.setattr("gpuyard_kernels.nets.loop._POINTS", 2)
+    monkeypatch.setattr("gpuyard_kernels.nets.train_loop._POINTS", 2)
     states, settings = [], {"sync_every": sync_every, "epochs": 3}
     weights, history = in_a_gang(before, kind, states=states, **settings)[0]
     members = in_a_gang(after, kind, resume=states[1 if sync_every > 1 else 9], **settings)

@@ -7,7 +7,7 @@ import pytest
 
 from gpuyard_core.data.dates import Dates, are_dates
 from gpuyard_core.errors import BadInputError
-from gpuyard_kernels.nets.cycles import cycles_in
+from gpuyard_kernels.nets.date_features import cycles_in
 
 DAYS = pd.date_range("1999-12-25", periods=800)
 MOMENTS = DAYS + pd.to_timedelta(np.arange(800) * 6007 % 86_400, unit="s")

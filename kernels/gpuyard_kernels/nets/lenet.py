@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gpuyard_kernels.nets.network import Habits, Supervised, start_as_xavier
+from gpuyard_kernels.nets.network import Supervised, TrainingDefaults, start_as_xavier
 
 KERNEL = 5
 # A smaller image is padded, or little of it would be left.
@@ -27,7 +27,9 @@ def stages(height: int, width: int, count: int) -> list[tuple[int, int, int]]:
 class LeNet(Supervised):
     """An image is height x width x colours, in any type and in its own units."""
 
-    habits = Habits({"adam": 2e-3, "rmsprop": 1e-3, "adagrad": 1e-2, "sgd": 3e-2}, 900, (8, 50), stops_early=True)
+    defaults = TrainingDefaults(
+        {"adam": 2e-3, "rmsprop": 1e-3, "adagrad": 1e-2, "sgd": 3e-2}, 900, (8, 50), stops_early=True
+    )
     mean: Tensor
     deviation: Tensor
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gpuyard_kernels.nets.network import Habits, Network, Score
+from gpuyard_kernels.nets.network import Network, Score, TrainingDefaults
 
 EMBEDDING = 32
 _PROMPT_RUN = 256
@@ -41,7 +41,9 @@ class Peepholes(nn.Module):
 class CharLstm(Network):
     """A row is a run of characters' numbers, whose last is the next row's first. Its loss is their mean."""
 
-    habits = Habits({"adam": 8e-3, "rmsprop": 3e-3, "adagrad": 5e-2, "sgd": 1.0}, steps=2000, epochs=(1, 40), clip=1)
+    defaults = TrainingDefaults(
+        {"adam": 8e-3, "rmsprop": 3e-3, "adagrad": 5e-2, "sgd": 1.0}, steps=2000, epochs=(1, 40), clip=1
+    )
 
     def __init__(self, characters: int, hidden: int, layers: int, peepholes: bool, seed: int = 0) -> None:
         super().__init__()

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gpuyard_kernels.nets.bases import Hats, Ramps
-from gpuyard_kernels.nets.network import Habits, Score, Supervised, start_as_xavier
+from gpuyard_kernels.nets.network import Score, Supervised, TrainingDefaults, start_as_xavier
+from gpuyard_kernels.nets.piecewise_linear import Hats, Ramps
 from gpuyard_kernels.nets.splitting import FOLDS
 
 LEAK = 0.01
@@ -19,7 +19,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
 }
-_HABITS = Habits({"adam": 3e-3, "rmsprop": 1e-3, "adagrad": 2e-2, "sgd": 2e-2}, 3000, (10, 100), stops_early=True)
+_DEFAULTS = TrainingDefaults(
+    {"adam": 3e-3, "rmsprop": 1e-3, "adagrad": 2e-2, "sgd": 2e-2}, 3000, (10, 100), stops_early=True
+)
 # This share of the rows is trained without the hats, so that the network also learns what holds for later dates.
 _WITHOUT_HATS = 0.5
 
@@ -27,7 +29,7 @@ _WITHOUT_HATS = 0.5
 class Mlp(Supervised):
     """A row is its scaled numbers, then each category's number, or -1 for one that is not known."""
 
-    habits = _HABITS
+    defaults = _DEFAULTS
     starts: Tensor
 
     def __init__(

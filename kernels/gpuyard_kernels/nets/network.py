@@ -12,7 +12,7 @@ _MOST_LOG = 20
 
 
 @dataclass(frozen=True)
-class Habits:
+class TrainingDefaults:
     """How a kind of network trains well."""
 
     # For each optimizer.
@@ -22,7 +22,7 @@ class Habits:
     epochs: tuple[int, int]
     # The longest that a gradient may be.
     clip: float | None = None
-    # Whether it is judged by a running mean of its weights, and ends once that gains nothing. Without the mean, the
+    # Whether it is evaluated by a running mean of its weights, and ends once that gains nothing. Without the mean, the
     # noise of a high learning rate would pass for the end of all gains.
     stops_early: bool = False
 
@@ -40,7 +40,7 @@ class Score(NamedTuple):
 class Network(nn.Module):
     """A batch is its rows of each array, then their noise and their carry if the network has such."""
 
-    habits: ClassVar[Habits]
+    defaults: ClassVar[TrainingDefaults]
     # How many uniform random numbers it takes for each row. Drawn outside, they do not depend on how a batch is split.
     noise_width = 0
     carry_width = 0

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 _MOMENTUM, _ADAM_DECAY, _RMS_DECAY, _EPSILON = 0.9, 0.999, 0.99, 1e-8
-_MEMORIES = {"sgd": 1, "adagrad": 1, "rmsprop": 1, "adam": 2}
+_MOMENTS = {"sgd": 1, "adagrad": 1, "rmsprop": 1, "adam": 2}
 
 
 def flat_sizes(parameters: Iterable[nn.Parameter]) -> list[int]:
@@ -28,7 +28,7 @@ class Optimizer:
         # The gradient and, behind it, the sum of its rows' losses and their count: a gang adds them up in one go.
         self.sums, self._scratch = self.weights.new_zeros(len(self.weights) + 2), torch.zeros_like(self.weights)
         self.gradient, self.loss = self.sums[:-2], self.sums[-2:]
-        self.memory = self.weights.new_zeros(_MEMORIES[name], len(self.weights))
+        self.memory = self.weights.new_zeros(_MOMENTS[name], len(self.weights))
         self._rate = self.weights.new_zeros(())
         for parameter, start in zip(own, accumulate(sizes, initial=0), strict=False):
             layout = (parameter.shape, parameter.stride(), start)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gpuyard_kernels.nets.network import Habits, Network, Score
+from gpuyard_kernels.nets.network import Network, Score, TrainingDefaults
 
 
 class Machine(nn.Module):
@@ -26,7 +26,9 @@ class Machine(nn.Module):
 class Rbm(Network):
     """Rows lie between 0 and 1. Its loss is a layer's squared error in reconstructing its input, for each unit."""
 
-    habits = Habits({"adam": 2e-3, "rmsprop": 2e-3, "adagrad": 5e-2, "sgd": 1e-1}, steps=2000, epochs=(5, 200))
+    defaults = TrainingDefaults(
+        {"adam": 2e-3, "rmsprop": 2e-3, "adagrad": 5e-2, "sgd": 1e-1}, steps=2000, epochs=(5, 200)
+    )
 
     def __init__(self, visible: int, hidden: Sequence[int], cd_steps: int = 1, seed: int = 0) -> None:
         super().__init__()
@@ -66,18 +68,18 @@ class Rbm(Network):
     @torch.no_grad()
     def learn(self, factor: Tensor, *batch: Tensor) -> Score:
         machine, visible = self.machines[self._layer], self(batch[0], self._layer)
-        hidden = dreamt_hidden = machine.up(visible)
-        dreams = []
+        hidden = sampled_hidden = machine.up(visible)
+        reconstructions = []
         for noise in batch[1].chunk(self._cd_steps, 1):
-            dreams.append(machine.down((noise < dreamt_hidden).to(hidden.dtype)))
-            dreamt_hidden = machine.up(dreams[-1])
+            reconstructions.append(machine.down((noise < sampled_hidden).to(hidden.dtype)))
+            sampled_hidden = machine.up(reconstructions[-1])
         # One product gives both phases' statistics, and sums them before anything is rounded.
-        hiddens, visibles = torch.cat([dreamt_hidden, -hidden]), torch.cat([dreams[-1], visible])
-        gradients = (hiddens.T @ visibles, hiddens.float().sum(0), (dreams[-1].float() - visible).sum(0))
+        hiddens, visibles = torch.cat([sampled_hidden, -hidden]), torch.cat([reconstructions[-1], visible])
+        gradients = (hiddens.T @ visibles, hiddens.float().sum(0), (reconstructions[-1].float() - visible).sum(0))
         for parameter, gradient in zip(machine.parameters(), gradients, strict=True):
             assert parameter.grad is not None
             parameter.grad.addcmul_(gradient, factor)
-        return Score(_error(dreams[0], visible))
+        return Score(_error(reconstructions[0], visible))
 
 
 def _error(made: Tensor, given: Tensor) -> Tensor:

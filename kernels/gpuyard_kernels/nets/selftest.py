@@ -7,8 +7,8 @@ from gpuyard_kernels.errors import CudaError
 from gpuyard_kernels.nets import MISMATCH
 from gpuyard_kernels.nets.hardware import opened
 from gpuyard_kernels.nets.lenet import LeNet
-from gpuyard_kernels.nets.loop import Training, train
 from gpuyard_kernels.nets.splitting import split_rows
+from gpuyard_kernels.nets.train_loop import Training, train
 
 # Of the change in the weights. Half precision accounts for a small part of this.
 _MOST_GAP = 0.1

@@ -53,14 +53,14 @@ def split_runs(count: int, share: float, seed: int) -> Split:
     return Split(np.flatnonzero(~held), np.flatnonzero(held))
 
 
-def epoch_order(rows: Rows, batch_size: int, seed: int, epoch: int, in_lanes: bool) -> Rows:
+def epoch_order(rows: Rows, batch_size: int, seed: int, epoch: int, rows_continue: bool) -> Rows:
     rng = np.random.default_rng([seed, 1, epoch])
-    return as_lanes(np.roll(rows, rng.integers(len(rows))), batch_size) if in_lanes else rng.permutation(rows)
+    return as_streams(np.roll(rows, rng.integers(len(rows))), batch_size) if rows_continue else rng.permutation(rows)
 
 
-def as_lanes(rows: Rows, batch_size: int) -> Rows:
+def as_streams(rows: Rows, batch_size: int) -> Rows:
     """In such an order that each batch's rows continue those of the batch before, place by place."""
     steps, extra = divmod(len(rows), batch_size)
-    lanes = np.arange(batch_size)
-    starts = lanes * steps + np.minimum(lanes, extra)
+    streams = np.arange(batch_size)
+    starts = streams * steps + np.minimum(streams, extra)
     return np.take(rows, np.ravel(starts + np.arange(steps + 1)[:, None])[: len(rows)])

@@ -13,11 +13,11 @@ from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted, listed, suggest
 from gpuyard_core.kinds.training import ClassChoice
 from gpuyard_core.models.networks import weights_of_threshold
-from gpuyard_kernels.nets import evaluating
+from gpuyard_kernels.nets import inference
 from gpuyard_kernels.nets.hardware import Hardware
 from gpuyard_kernels.nets.network import Supervised
-from gpuyard_kernels.nets.scaling import Logarithm
 from gpuyard_kernels.nets.splitting import Rows, Split, split_rows
+from gpuyard_kernels.nets.target_scaling import Logarithm
 from gpuyard_worker.kinds import scores
 
 _LEAST_THRESHOLD = 1e-9
@@ -68,7 +68,7 @@ class Aim:
         return np.array(np.nan_to_num((values - self.mean) / self.deviation), np.float32)
 
     def amounts(self, network: Supervised, inputs: NDArray[Any], device: Hardware, rows: Rows | None) -> NDArray[Any]:
-        made = np.concatenate(list(evaluating.outputs(network, inputs, device, rows)))[:, 0]
+        made = np.concatenate(list(inference.outputs(network, inputs, device, rows)))[:, 0]
         values = made.astype(np.float64) * self.deviation + self.mean
         return self.logarithm.undone(values) if self.logarithm else values
 
@@ -118,7 +118,7 @@ class Aim:
 def probabilities(
     network: Supervised, inputs: NDArray[Any], device: Hardware, rows: Rows | None = None
 ) -> Iterator[NDArray[Any]]:
-    return evaluating.outputs(lambda batch: network(batch).softmax(1), inputs, device, rows)
+    return inference.outputs(lambda batch: network(batch).softmax(1), inputs, device, rows)
 
 
 def hold_out(target: Target, share: float, seed: int) -> Split:

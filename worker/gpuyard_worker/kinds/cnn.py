@@ -14,7 +14,7 @@ from gpuyard_core.data.source import Source
 from gpuyard_core.kinds.cnn import CnnParams, read_labelled
 from gpuyard_core.models import read_tensors
 from gpuyard_core.models.networks import CnnModel
-from gpuyard_kernels.nets import export
+from gpuyard_kernels.nets import onnx_export
 from gpuyard_kernels.nets.lenet import LeNet
 from gpuyard_worker.kinds import learning, report, tiles
 from gpuyard_worker.kinds.aim import aim_of, hold_out
@@ -52,7 +52,7 @@ def run(context: Context) -> dict[str, Any]:
             evaluation.on_test(test.pixels, test.target)
     model = model.model_copy(update=aim.for_model())
     model.write(context.task.outputs / "model.safetensors", tensors := learning.tensors_of(network))
-    graph, head = export.of_lenet(network, model.brightest)
+    graph, head = onnx_export.of_lenet(network, model.brightest)
     graph.classify(head, model.labels(), model.class_weights)
     metadata = {"classes": json.dumps(model.classes, ensure_ascii=False)}
     (context.task.outputs / "model.onnx").write_bytes(graph.serialized(metadata))

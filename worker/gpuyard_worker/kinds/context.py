@@ -58,7 +58,7 @@ class Context:
         if not (seat := self.task.seat):
             return None
         # It loads PyTorch.
-        from gpuyard_kernels.distributed import TorchGang
+        from gpuyard_kernels.torch_gang import TorchGang
 
         rank, listener = seat.node * seat.processes + self.process, self.listener if self.leads else None
         return TorchGang(rank, seat.nodes * seat.processes, seat.leader, seat.address, listener, seat.seconds)

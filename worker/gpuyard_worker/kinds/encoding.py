@@ -16,8 +16,8 @@ from gpuyard_core.formatting import counted, listed
 from gpuyard_core.kinds.mlp import read_dates
 from gpuyard_core.models.base import UsedColumn
 from gpuyard_core.models.networks import CategoryColumn, DateColumn, Features, MlpModel
-from gpuyard_kernels.nets import cycles
-from gpuyard_kernels.nets.scaling import Scaling
+from gpuyard_kernels.nets import date_features
+from gpuyard_kernels.nets.feature_scaling import Scaling
 from gpuyard_kernels.nets.splitting import Rows
 from gpuyard_worker.kinds import learning
 
@@ -56,7 +56,10 @@ class Table:
             column_count=len(examples.matrix.columns),
             numbers=list(map(UsedColumn.of, examples.numbers)),
             categories=categories,
-            dates=[DateColumn.of(c, cycles=cycles.cycles_in(seconds), day_first=order) for c, seconds, order in dates],
+            dates=[
+                DateColumn.of(c, cycles=date_features.cycles_in(seconds), day_first=order)
+                for c, seconds, order in dates
+            ],
             target=UsedColumn.of(examples.target) if examples.target else None,
         )
 
@@ -69,7 +72,7 @@ class Table:
             codes.append(np.full(len(examples), -1 if folds is None else folds, np.int16))
 
         def block(run: slice) -> NDArray[Any]:
-            waves = (cycles.features_of(self.seconds[run, at], date.cycles) for at, date in enumerate(dates))
+            waves = (date_features.features_of(self.seconds[run, at], date.cycles) for at, date in enumerate(dates))
             return np.column_stack([scaling(self._values(run)), *waves, *(each[run] for each in codes)])
 
         width = number_width(model, scaling) + len(codes)
@@ -90,7 +93,7 @@ class Table:
 
 
 def number_width(model: MlpModel, scaling: Scaling) -> int:
-    return scaling.width + sum(cycles.width_of(date.cycles) for date in model.features.dates)
+    return scaling.width + sum(date_features.width_of(date.cycles) for date in model.features.dates)
 
 
 def _note_on_odd_dates(examples: Examples, at: int, seconds: NDArray[np.float64]) -> str | None:

@@ -16,10 +16,10 @@ from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted
 from gpuyard_core.kinds.training import TrainingParams
 from gpuyard_core.models.base import Tensors
-from gpuyard_kernels.nets import hardware, loop
+from gpuyard_kernels.nets import hardware, train_loop
+from gpuyard_kernels.nets.feature_scaling import Scaling
 from gpuyard_kernels.nets.network import Network
 from gpuyard_kernels.nets.optimizers import flat_sizes
-from gpuyard_kernels.nets.scaling import Scaling
 from gpuyard_kernels.nets.splitting import Rows, Split
 from gpuyard_worker.kinds.context import Context, State
 
@@ -45,7 +45,7 @@ class Lesson:
 
     def __init__(self, context: Context, params: TrainingParams, device: hardware.Hardware, prefix: str = "") -> None:
         self._context, self._device, self._prefix, self._logged_at = context, device, prefix, 0.0
-        self._training = loop.Training(**params.model_dump(include=set(loop.Training.__dataclass_fields__)))
+        self._training = train_loop.Training(**params.model_dump(include=set(train_loop.Training.__dataclass_fields__)))
 
     def give(
         self,
@@ -54,14 +54,14 @@ class Lesson:
         split: Split,
         resume: State | None,
         besides: Callable[[], State] = dict,
-    ) -> loop.History:
+    ) -> train_loop.History:
         """What `besides` gives is saved with each checkpoint."""
         context = self._context
         weights = counted(sum(each.numel() for each in network.parameters() if each.requires_grad), "weight")
         start = "Resuming the training of" if resume else "Training"
         print(f"{start} {weights} on {counted(len(split.training), 'row')}, with {len(split.held_out):,} held out.")
-        hooks = loop.Hooks(self._report, lambda state: context.checkpoint(lambda: {**state(), **besides()}))
-        return loop.train(network, arrays, split, self._training, self._device, hooks, resume)
+        hooks = train_loop.Hooks(self._report, lambda state: context.checkpoint(lambda: {**state(), **besides()}))
+        return train_loop.train(network, arrays, split, self._training, self._device, hooks, resume)
 
     def _report(self, step: int, total: int, values: dict[str, float]) -> None:
         self._context.record(step, **{self._prefix + name: value for name, value in values.items()})
@@ -134,13 +134,13 @@ def loaded(make: Callable[[], N], tensors: Tensors, source: Source) -> N:
     return network.eval()
 
 
-def figures_of(history: loop.History) -> dict[str, float]:
+def figures_of(history: train_loop.History) -> dict[str, float]:
     in_epochs = {"epochs": history.step, "best_epoch": history.best_step}
     figures = {name: _plain(step / history.steps_in_epoch) for name, step in in_epochs.items()}
     return figures | {"samples_per_second": round(history.samples_per_second)}
 
 
-def curves_of(history: loop.History, with_accuracy: bool = True) -> dict[str, Any]:
+def curves_of(history: train_loop.History, with_accuracy: bool = True) -> dict[str, Any]:
     """Training measures the accuracy of the likeliest class, which a model with class weights does not answer."""
 
     def lines(names: Mapping[str, str], settles: bool) -> dict[str, Any]:

@@ -18,11 +18,12 @@ from gpuyard_core.kinds.mlp import MlpParams, read_pretrained, read_test, read_t
 from gpuyard_core.kinds.training import HELD_OUT, dense
 from gpuyard_core.models import read_tensors
 from gpuyard_core.models.networks import MlpModel
-from gpuyard_kernels.nets import export
-from gpuyard_kernels.nets.bases import Hats, Ramps
+from gpuyard_kernels.nets import onnx_export
+from gpuyard_kernels.nets.feature_scaling import Scaling, to_unit_variance
 from gpuyard_kernels.nets.mlp import CrossValidatedMlp, Mlp
-from gpuyard_kernels.nets.scaling import Logarithm, Scaling, to_unit_variance
+from gpuyard_kernels.nets.piecewise_linear import Hats, Ramps
 from gpuyard_kernels.nets.splitting import Rows, Split, deal_folds
+from gpuyard_kernels.nets.target_scaling import Logarithm
 from gpuyard_worker.kinds import learning, rbm, report
 from gpuyard_worker.kinds.aim import Aim, aim_of, hold_out
 from gpuyard_worker.kinds.context import Context
@@ -155,11 +156,11 @@ def _write(context: Context, model: MlpModel, network: Mlp, scaling: Scaling, ai
     features = model.features
     pairs = zip(examples.categories, features.categories, strict=True)
     spellings = [_spellings(examples.cells(column), known.values) for column, known in pairs]
-    graph, head = export.of_mlp(network, scaling, spellings, [date.cycles for date in features.dates])
+    graph, head = onnx_export.of_mlp(network, scaling, spellings, [date.cycles for date in features.dates])
     if model.classes:
         graph.classify(head, model.labels(), model.class_weights)
     else:
-        export.regress(graph, head, aim.mean, aim.deviation, aim.logarithm)
+        onnx_export.regress(graph, head, aim.mean, aim.deviation, aim.logarithm)
     lists = {
         "numbers": [name for column in features.numbers for name in column.as_column().parts],
         "categories": [column.name for column in features.categories],

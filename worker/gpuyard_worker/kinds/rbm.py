@@ -16,12 +16,12 @@ from gpuyard_core.kinds.rbm import RbmParams
 from gpuyard_core.models import read_tensors
 from gpuyard_core.models.base import Tensors, UsedColumn
 from gpuyard_core.models.networks import Features, RbmModel
-from gpuyard_kernels.nets import evaluating
+from gpuyard_kernels.nets import inference
+from gpuyard_kernels.nets.feature_scaling import Scaling, to_unit_range
 from gpuyard_kernels.nets.hardware import Hardware
-from gpuyard_kernels.nets.loop import History
 from gpuyard_kernels.nets.rbm import Rbm
-from gpuyard_kernels.nets.scaling import Scaling, to_unit_range
 from gpuyard_kernels.nets.splitting import Split, split_rows
+from gpuyard_kernels.nets.train_loop import History
 from gpuyard_worker.kinds import learning, report, tiles
 from gpuyard_worker.kinds.context import Context, State
 
@@ -40,7 +40,7 @@ def run(context: Context) -> dict[str, Any]:
         histories = _train_layers(context, params, network, inputs, split, device)
         if not context.disband():
             return {}
-        errors = evaluating.outputs(lambda v: (network.reconstruct(v) - v).square().mean(1), inputs, device, measured)
+        errors = inference.outputs(lambda v: (network.reconstruct(v) - v).square().mean(1), inputs, device, measured)
         result = {"reconstruction_error": float(np.concatenate(list(errors)).mean()), "rows": len(inputs)}
         context.save_array("features.npy", features_of(network, inputs, device))
     numbers = list(map(UsedColumn.of, data.used))
@@ -73,7 +73,7 @@ def scaled(values: NDArray[Any], scaling: Scaling) -> NDArray[Any]:
 
 
 def features_of(network: Rbm, inputs: NDArray[Any], device: Hardware) -> NDArray[Any]:
-    return learning.gathered(evaluating.outputs(network, inputs, device), len(network.machines[-1].bias))
+    return learning.gathered(inference.outputs(network, inputs, device), len(network.machines[-1].bias))
 
 
 def _train_layers(

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
-from gpuyard_kernels.nets import cycles
-from gpuyard_kernels.nets.bases import HEIGHT, Basis
+from gpuyard_kernels.nets import date_features
+from gpuyard_kernels.nets.feature_scaling import Scaling
 from gpuyard_kernels.nets.lenet import KERNEL, LeNet
 from gpuyard_kernels.nets.mlp import LEAK, CrossValidatedMlp, Mlp
-from gpuyard_kernels.nets.scaling import Logarithm, Scaling
+from gpuyard_kernels.nets.piecewise_linear import HEIGHT, Basis
+from gpuyard_kernels.nets.target_scaling import Logarithm
 
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "leaky_relu": ("LeakyRelu", {"alpha": LEAK}),
@@ -164,7 +165,7 @@ def _placed(graph: Graph, scaled: str, basis: Basis) -> str:
 
 
 def _cycles(graph: Graph, seconds: str, names: Sequence[str]) -> str:
-    periods, phases, heights = cycles.waves(names)
+    periods, phases, heights = date_features.waves(names)
     # Whole turns go first, since float32 could not hold what is left beside them.
     turns = graph.add("Mod", graph.add("Add", graph.add("Div", seconds, periods), phases), np.array(1.0), fmod=1)
     angles = graph.add("Cast", graph.add("Mul", turns, np.array(2 * np.pi)), to=TensorProto.FLOAT)

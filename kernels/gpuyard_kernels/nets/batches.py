@@ -15,7 +15,7 @@ from gpuyard_kernels.nets.splitting import Rows
 _CHUNK_BYTES = 4 << 20
 
 
-class Feed:
+class BatchLoader:
     """Rows are gathered for many batches at once, so a step costs no more than a slice."""
 
     def __init__(self, arrays: Sequence[NDArray[Any]], hardware: Hardware, model_bytes: int = 0) -> None:

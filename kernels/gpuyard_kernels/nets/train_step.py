@@ -121,7 +121,7 @@ class Stepper:
                 self._next_carry[:rows][piece].copy_(score.carry)
 
     def _update(self) -> None:
-        gradient, loss, clip = self.optimizer.gradient, self.optimizer.loss, self._network.habits.clip
+        gradient, loss, clip = self.optimizer.gradient, self.optimizer.loss, self._network.defaults.clip
         if self._network.carry_width:
             self.carry.copy_(self._next_carry)
         if self._hardware.mixed:

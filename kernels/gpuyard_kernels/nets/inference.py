@@ -9,16 +9,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpuyard_kernels.nets.feeding import Feed
+from gpuyard_kernels.nets.batches import BatchLoader
 from gpuyard_kernels.nets.hardware import Hardware
 from gpuyard_kernels.nets.network import Network, Score
-from gpuyard_kernels.nets.splitting import Rows, as_lanes
+from gpuyard_kernels.nets.splitting import Rows, as_streams
 
 _LEAST_BATCH = 256
 
 
 @torch.no_grad()
-def evaluate(network: Network, feed: Feed, rows: Rows, batch_size: int, hardware: Hardware) -> dict[str, float]:
+def evaluate(
+    network: Network, loader: BatchLoader, rows: Rows, batch_size: int, hardware: Hardware
+) -> dict[str, float]:
     """The mean `loss`, and for a classifier the `accuracy`."""
 
     def scores(batch: Sequence[Tensor], pieces: list[slice]) -> list[Score]:
@@ -30,7 +32,7 @@ def evaluate(network: Network, feed: Feed, rows: Rows, batch_size: int, hardware
     # Of the loss, of rows classified rightly, and of batches that were classified.
     sums = torch.zeros(3, dtype=torch.float64, device=hardware.device)
     network.eval()
-    for batch in feed.batches(as_lanes(rows, size) if network.carry_width else rows, size):
+    for batch in loader.batches(as_streams(rows, size) if network.carry_width else rows, size):
         given = [*batch, carry[: len(batch[0])]] if network.carry_width else batch
         found = hardware.in_pieces(len(batch[0]), partial(scores, given))
         for score in found:
@@ -54,5 +56,5 @@ def outputs(
         return np.concatenate([work(batch[piece].to(hardware.device)).cpu().numpy() for piece in pieces])
 
     size = _LEAST_BATCH * (1 if hardware.device.type == "cpu" else 8)
-    for (batch,) in Feed([inputs], Hardware()).batches(np.arange(len(inputs)) if rows is None else rows, size):
+    for (batch,) in BatchLoader([inputs], Hardware()).batches(np.arange(len(inputs)) if rows is None else rows, size):
         yield hardware.in_pieces(len(batch), partial(run, batch))

@@ -13,19 +13,19 @@ import torch
 from numpy.typing import NDArray
 
 from gpuyard_kernels.errors import DivergedError
-from gpuyard_kernels.nets.evaluating import evaluate
-from gpuyard_kernels.nets.feeding import Feed
+from gpuyard_kernels.nets.batches import BatchLoader
+from gpuyard_kernels.nets.early_stopping import has_stalled, keeps_the_last, margin_for
 from gpuyard_kernels.nets.hardware import Hardware
+from gpuyard_kernels.nets.inference import evaluate
 from gpuyard_kernels.nets.network import Network
-from gpuyard_kernels.nets.selection import has_stalled, keeps_the_last, margin_for
 from gpuyard_kernels.nets.splitting import Split, epoch_order
-from gpuyard_kernels.nets.stepping import Stepper
+from gpuyard_kernels.nets.train_step import Stepper
 
 State = Mapping[str, NDArray[Any]]
 _POINTS, _MOST_UNSEEN_STEPS, _MOST_EVALUATIONS = 200, 2000, 1000
 _WARM_UP = 0.03
 # Times the loss at the start, which counts as at least 1. It is measured on no more than so many rows.
-_HOPELESS, _MOST_PROBED = 100, 256
+_DIVERGED, _MOST_PROBED = 100, 256
 _MOST_OVERFLOWS = 50
 # Weights, gradient, two moments, scratch, a running mean and a half-precision copy.
 _BYTES_PER_WEIGHT = 28
@@ -40,7 +40,7 @@ class Training:
     batch_size: int
     optimizer: str = "adam"
     learning_rate: float | None = None
-    # With neither, the network's habits decide. With both, whichever ends first.
+    # With neither, the network's defaults decide. With both, whichever ends first.
     epochs: int | None = None
     steps: int | None = None
     seed: int = 0
@@ -89,8 +89,8 @@ def train(
     with warnings.catch_warnings():
         # They lie in the optimizer's one tensor, and cuDNN's copy of them costs little.
         warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
-        feed = Feed(arrays, hardware, _BYTES_PER_WEIGHT * sum(each.numel() for each in network.parameters()))
-        run = _Run(network.to(hardware.device), feed, split, training, hardware, hooks or Hooks())
+        loader = BatchLoader(arrays, hardware, _BYTES_PER_WEIGHT * sum(each.numel() for each in network.parameters()))
+        run = _Run(network.to(hardware.device), loader, split, training, hardware, hooks or Hooks())
         if resume:
             run.restore(resume)
         return run.finish()
@@ -98,9 +98,9 @@ def train(
 
 class _Run:
     def __init__(
-        self, network: Network, feed: Feed, split: Split, training: Training, hardware: Hardware, hooks: Hooks
+        self, network: Network, loader: BatchLoader, split: Split, training: Training, hardware: Hardware, hooks: Hooks
     ) -> None:
-        self._network, self._feed, self._split, self._hardware, self._hooks = network, feed, split, hardware, hooks
+        self._network, self._loader, self._split, self._hardware, self._hooks = network, loader, split, hardware, hooks
         self._training, self._batch_size = training, min(training.batch_size, len(split.training))
         self._averages = bool(hardware.gang) and training.sync_every > 1
         self._stepper = Stepper(network, training.optimizer, self._batch_size, hardware, self._averages)
@@ -110,16 +110,16 @@ class _Run:
         self._history = History(steps_in_epoch=math.ceil(len(split.training) / self._batch_size))
         self._best_weights = self._stepper.optimizer.weights.to("cpu", copy=True)
         self._total = self._length()
-        self._rate = training.learning_rate or network.habits.rates[training.optimizer]
+        self._rate = training.learning_rate or network.defaults.rates[training.optimizer]
         self._probed = split.training[:: math.ceil(len(split.training) / min(self._batch_size, _MOST_PROBED))]
         self._first_loss = self._probe()
-        self._margin = margin_for(len(split.held_out) * feed.targets_in_row, split.is_cross_validated)
-        has_mean = network.habits.stops_early and len(split.held_out)
+        self._margin = margin_for(len(split.held_out) * loader.targets_in_row, split.is_cross_validated)
+        has_mean = network.defaults.stops_early and len(split.held_out)
         self._mean_weights = self._stepper.optimizer.weights.clone() if has_mean else None
         decays = network.decays and training.optimizer in ("adam", "rmsprop")
         self._decaying = [each.data for name, each in network.named_parameters() if decays and _decays(name)]
         usual_decay = min(_DECAY / self._history.steps_in_epoch, _MOST_DECAY)
-        self._decay = usual_decay * min(1, self._rate / network.habits.rates[training.optimizer])
+        self._decay = usual_decay * min(1, self._rate / network.defaults.rates[training.optimizer])
 
     def restore(self, state: State) -> None:
         self._stepper.restore({name: torch.tensor(state[name]) for name in self._stepper.state})
@@ -174,8 +174,8 @@ class _Run:
         return has_stalled(self._history.series.get("held_out_loss", []), self._total)
 
     def _length(self) -> int:
-        training, habits, in_epoch = self._training, self._network.habits, self._history.steps_in_epoch
-        usual = min(max(math.ceil(habits.steps / in_epoch), habits.epochs[0]), habits.epochs[1])
+        training, defaults, in_epoch = self._training, self._network.defaults, self._history.steps_in_epoch
+        usual = min(max(math.ceil(defaults.steps / in_epoch), defaults.epochs[0]), defaults.epochs[1])
         given = [limit for limit in (training.steps, training.epochs and training.epochs * in_epoch) if limit]
         return min(given, default=usual * in_epoch)
 
@@ -193,11 +193,11 @@ class _Run:
         order, share = order[done * size :][: (self._total - self._history.step) * size], self._hardware.share(size)
         places = np.arange(len(order)) % size
         own = order[(share.start <= places) & (places < share.stop)]
-        batches = self._feed.batches(own, max(1, share.stop - share.start))
+        batches = self._loader.batches(own, max(1, share.stop - share.start))
         return ((min(size, len(order) - start), next(batches, ())) for start in range(0, len(order), size))
 
     def _report_loss(self) -> None:
-        history, loss, limit = self._history, self._stepper.recent_loss(), _HOPELESS * max(1, self._first_loss)
+        history, loss, limit = self._history, self._stepper.recent_loss(), _DIVERGED * max(1, self._first_loss)
         if loss is not None:
             self._report({"loss": loss})
         elif history.step - history.series.get("loss", [(0, 0)])[-1][0] >= min(_MOST_OVERFLOWS, self._total):
@@ -207,17 +207,17 @@ class _Run:
             raise self._diverged(f"went from {self._first_loss:.3g} to {now:.3g}")
 
     def _probe(self) -> float:
-        loss = evaluate(self._network, self._feed, self._probed, self._batch_size, self._hardware)["loss"]
+        loss = evaluate(self._network, self._loader, self._probed, self._batch_size, self._hardware)["loss"]
         self._network.train()
         return loss
 
     def _evaluate(self) -> None:
         history, weights, found = self._history, self._stepper.optimizer.weights, {}
-        judged = weights if self._mean_weights is None else self._mean_weights
+        evaluated = weights if self._mean_weights is None else self._mean_weights
         if len(self._split.held_out):
             own = weights.to("cpu", copy=True)
-            weights.copy_(judged)
-            found = evaluate(self._network, self._feed, self._split.held_out, self._batch_size, self._hardware)
+            weights.copy_(evaluated)
+            found = evaluate(self._network, self._loader, self._split.held_out, self._batch_size, self._hardware)
             weights.copy_(own)
             self._report({f"held_out_{name}": value for name, value in found.items()})
         elif not weights.isfinite().all():
@@ -225,7 +225,7 @@ class _Run:
         # Not by accuracy, which on a few rows is mostly luck, and says nothing of the probabilities.
         if not found or keeps_the_last(history.series["held_out_loss"], self._margin):
             history.best_step, history.best = history.step, found
-            self._best_weights.copy_(judged)
+            self._best_weights.copy_(evaluated)
 
     def _report(self, values: dict[str, float]) -> None:
         if not all(map(math.isfinite, values.values())):

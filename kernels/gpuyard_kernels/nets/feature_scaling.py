@@ -14,10 +14,6 @@ _FARTHEST = 1e4
 _LEAST_PIXELS = 64
 # A column is no pixel if it stays under this part of their top, although over this share of its cells is not zero.
 _DIM, _OFTEN = 0.25, 0.01
-# A target is skewed if its mean is this many medians, and its deviation this many means.
-_SKEWED = 2
-# A logarithm's small error is a large one in the value, so a prediction stops at this many times the largest target.
-_HEADROOM = 10
 
 
 @dataclass(frozen=True)
@@ -64,38 +60,6 @@ class Scaling:
         kinds = {"center": np.float64, "spread": np.float64, "squash": bool, "flagged": bool}
         found = {field.name: tensors[f"scaling.{field.name}"].reshape(columns) for field in fields(cls)}
         return cls(**{name: value.astype(kinds.get(name, np.float32)) for name, value in found.items()})
-
-
-@dataclass(frozen=True)
-class Logarithm:
-    """A network's value v stands for unit * (exp(v) - 1), and for at most `most`."""
-
-    unit: float
-    most: float
-
-    @classmethod
-    def if_skewed(cls, values: NDArray[Any]) -> Self | None:
-        """For a target that spans many powers of ten. The unit is so small that v is in effect a logarithm."""
-        mean = values.mean()
-        if values.min() < 0 or not _SKEWED * np.median(values) < mean < values.std() / _SKEWED:
-            return None
-        return cls(float(mean) * 1e-9, _HEADROOM * float(values.max()))
-
-    def undone(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        with np.errstate(over="ignore"):
-            return np.clip(self.unit * np.expm1(values), 0, self.most)
-
-    def tensors(self) -> dict[str, NDArray[Any]]:
-        return {"target.logarithm": np.array([self.unit, self.most])}
-
-    @classmethod
-    def of(cls, tensors: Mapping[str, NDArray[Any]]) -> Self | None:
-        """Raises ValueError for a tensor that does not fit."""
-        if (found := tensors.get("target.logarithm")) is None:
-            return None
-        if not (np.isfinite(found) & (found > 0)).all():
-            raise ValueError("both must be above 0")
-        return cls(*found.reshape(2).tolist())
 
 
 def to_unit_range(sample: NDArray[Any]) -> Scaling:
