@@ -38,7 +38,7 @@ def milliseconds(work: Callable[[], object], repeats: int, pause: float = 0) -> 
 
 
 def parts(yard: Yard) -> dict[str, list[psutil.Process]]:
-    """A worker is itself and its fork servers. The time of their keepers, which come and go, counts as theirs."""
+    """A worker is itself and its fork servers. The time of their reapers, which come and go, counts as theirs."""
     started = [psutil.Process(worker.pid) for worker in yard.workers.values()]
     workers = [*started, *(child for worker in started for child in worker.children())]
     eventually(lambda: not any(fork_server.children() for fork_server in workers[len(started) :]))

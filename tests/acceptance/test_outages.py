@@ -87,7 +87,7 @@ def test_job_resumes_from_its_checkpoint_after_a_longer_outage_of_redis(yard, tm
     assert "resumed at 7" in job.logs()
 
 
-def test_cut_off_worker_stops_its_job_before_the_lease_ends_though_its_keeper_is_frozen(yard, tmp_path):
+def test_cut_off_worker_stops_its_job_before_the_lease_ends_though_its_reaper_is_frozen(yard, tmp_path):
     with running(yard, tmp_path / "go") as (job, process):
         redis = yard.redis()
         # The job is to outlast this loss, which counts.

@@ -173,7 +173,7 @@ PRYING = """
         "cache": lambda: os.listdir(f"{home}/workers/w/cache"),
         "neighbour": lambda: os.listdir(f"/proc/{neighbour}/cwd"),
         "signal": lambda: os.kill(neighbour, 0),
-        "keeper": lambda: open(f"/proc/{os.getppid()}/environ").read(),
+        "reaper": lambda: open(f"/proc/{os.getppid()}/environ").read(),
         "input": lambda: open(data, "w"),
         "packages": lambda: open(tinylib.__file__, "w"),
     }.items():

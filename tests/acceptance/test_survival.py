@@ -118,10 +118,10 @@ def test_cancel_ends_the_process_and_frees_the_worker(yard):
     assert (job.refresh().state, job.outputs) == ("cancelled", [])
 
 
-def test_worker_outlives_its_keeper_and_its_fork_server(yard):
+def test_worker_outlives_its_reaper_and_its_fork_server(yard):
     def is_fork_server(child):
         with suppress(psutil.NoSuchProcess):
-            return "gpuyard_worker.processes.forkserver" in child.cmdline()
+            return "gpuyard_worker.job_process.preloading_server" in child.cmdline()
 
     worker = yard.add_worker("tough")
     job = slow_job(yard.client)

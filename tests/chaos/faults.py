@@ -12,7 +12,7 @@ from tests.support import family_of
 from tests.support.clock import HOUR
 
 _DIRECTIONS = [("to", "from"), ("to", "from"), ("to",), ("from",)]
-_FORK_SERVER, _KEEPER, _JOB = 1, 2, 3
+_FORK_SERVER, _REAPER, _JOB = 1, 2, 3
 
 
 class NoVictimError(Exception):
@@ -50,9 +50,9 @@ def draw(stack, random):
         (4, "freeze a worker's host", worker.name, seconds, partial(_frozen, worker.family)),
         (2, "kill a fork server", worker.name, 0, partial(_killed, partial(one, _FORK_SERVER))),
         (3, "freeze a fork server", worker.name, seconds, partial(_frozen, partial(one, _FORK_SERVER))),
-        (6, "kill a keeper", worker.name, 0, partial(_killed, partial(one, _KEEPER))),
-        (4, "freeze a keeper", worker.name, seconds, partial(_frozen, partial(one, _KEEPER))),
-        (3, "freeze keepers and cut their worker off", worker.name, long, partial(_abandoned, stack, worker)),
+        (6, "kill a reaper", worker.name, 0, partial(_killed, partial(one, _REAPER))),
+        (4, "freeze a reaper", worker.name, seconds, partial(_frozen, partial(one, _REAPER))),
+        (3, "freeze reapers and cut their worker off", worker.name, long, partial(_abandoned, stack, worker)),
         (7, "kill a job", worker.name, 0, partial(_killed, partial(one, _JOB))),
         (4, "freeze a job", worker.name, seconds, partial(_frozen, job)),
         (4, "kill a server", server.name, seconds, partial(_down, server, server.family)),
@@ -104,7 +104,7 @@ def _frozen(find):
 @contextmanager
 def _abandoned(stack, worker):
     with ExitStack() as faults:
-        faults.enter_context(_frozen(partial(generation, worker, _KEEPER)))
+        faults.enter_context(_frozen(partial(generation, worker, _REAPER)))
         faults.enter_context(stack.links[f"{worker.name} to redis"].cut(["to", "from"]))
         yield
 

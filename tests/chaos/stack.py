@@ -118,7 +118,7 @@ class Stack:
 
 
 def generation(worker, depth):
-    """A worker's fork server is 1 below it, its keepers 2, and its jobs 3."""
+    """A worker's fork server is 1 below it, its reapers 2, and its jobs 3."""
     processes = worker.family()[:1]
     with suppress(psutil.NoSuchProcess):
         for _ in range(depth):

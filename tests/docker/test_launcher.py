@@ -7,7 +7,7 @@ import tempfile
 import pytest
 
 from gpuyard import Client, RefusedError
-from gpuyard_worker.runtimes.pulled import PulledImages
+from gpuyard_worker.runtimes.docker.image_cache import ImageCache
 from tests.docker.engine import engine
 from tests.docker.registry import Registry
 from tests.support import Yard, await_line, eventually, family_of, kill, story
@@ -216,7 +216,7 @@ def test_only_images_that_the_worker_pulled_are_removed_also_after_it_restarts(r
             note_pulled()
 
     def start():
-        return PulledImages({}, tmp_path / "images.json", int(2.5 * size))
+        return ImageCache({}, tmp_path / "images.json", int(2.5 * size))
 
     def present():
         return {name for name, reference in references.items() if engine().images.list(reference)}

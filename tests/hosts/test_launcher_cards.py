@@ -3,7 +3,7 @@
 import pytest
 
 from gpuyard import RefusedError
-from gpuyard_worker.runtimes.images import unmet_requirement
+from gpuyard_worker.runtimes.docker.driver_requirements import unmet_requirement
 from tests.support import Yard, story
 from tests.support.fake_docker import Engine
 from tests.support.fake_nvidia import Host

@@ -12,7 +12,7 @@ from gpuyard_kernels.errors import CudaError
 from gpuyard_kernels.nets import selftest
 from gpuyard_kernels.nets.hardware import Hardware
 from gpuyard_kernels.nets.optimizers import Optimizer
-from gpuyard_worker.inventory.real import RealHardware, _Run
+from gpuyard_worker.inventory.real_hardware import RealHardware, _Run
 from gpuyard_worker.processes.messages import Event, Exit
 
 

@@ -176,11 +176,11 @@ class Yard:
         return family_of(child.pid)
 
     def job_processes(self, worker):
-        """Those under the worker's fork server's keepers."""
-        keepers = [
-            keeper for server in psutil.Process(self.workers[worker].pid).children() for keeper in server.children()
+        """Those under the worker's fork server's reapers."""
+        reapers = [
+            reaper for server in psutil.Process(self.workers[worker].pid).children() for reaper in server.children()
         ]
-        return [process for keeper in keepers for process in family_of(keeper.pid)[1:] if not is_gone(process)]
+        return [process for reaper in reapers for process in family_of(reaper.pid)[1:] if not is_gone(process)]
 
     def freeze_job(self, worker):
         """Waits for a job's process on the worker and stops it, so that it lasts as long as the test needs."""

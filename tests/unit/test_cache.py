@@ -1,4 +1,4 @@
-from gpuyard_worker.files.cache import InputCache, Stamp
+from gpuyard_worker.files.input_cache import FileAttributes, InputCache
 
 
 def test_cache_fetches_once_evicts_the_oldest_and_distrusts_a_changed_entry(tmp_path):
@@ -11,7 +11,7 @@ def test_cache_fetches_once_evicts_the_oldest_and_distrusts_a_changed_entry(tmp_
             path.write_text(letter * 10)
 
         links.append(tmp_path / str(len(links)))
-        cache.link(letter, Stamp(10), links[-1], fetch, lambda: None)
+        cache.link(letter, FileAttributes(10), links[-1], fetch, lambda: None)
         assert links[-1].read_text() == letter * 10
 
     for letter in "abacab":
@@ -25,13 +25,13 @@ def test_cache_fetches_once_evicts_the_oldest_and_distrusts_a_changed_entry(tmp_
 
 def test_jobs_that_need_one_content_with_other_modes_and_times_each_get_theirs_also_after_a_restart(tmp_path):
     (folder := tmp_path / "cache").mkdir()
-    stamps = [Stamp(4, 0o444, 10**9), Stamp(4, 0o555, 2 * 10**9), Stamp(4, 0o444, 3 * 10**9)]
+    stamps = [FileAttributes(4, 0o444, 10**9), FileAttributes(4, 0o555, 2 * 10**9), FileAttributes(4, 0o444, 3 * 10**9)]
     (folder / "of another release").touch()
     cache = InputCache(folder, limit=20)
     cache.link("a", stamps[0], tmp_path / "0", lambda path: path.write_text("data"), lambda: None)
     cache.link("a", stamps[1], tmp_path / "1", None, lambda: None)
-    assert [Stamp.of((tmp_path / name).stat()) for name in "01"] == stamps[:2]
+    assert [FileAttributes.of((tmp_path / name).stat()) for name in "01"] == stamps[:2]
     (tmp_path / "0").unlink()
     InputCache(folder, limit=20).link("a", stamps[2], tmp_path / "2", None, lambda: None)
-    assert (Stamp.of((tmp_path / "2").stat()), (tmp_path / "2").read_text()) == (stamps[2], "data")
+    assert (FileAttributes.of((tmp_path / "2").stat()), (tmp_path / "2").read_text()) == (stamps[2], "data")
     assert [path.stat().st_nlink for path in folder.iterdir()] == [2]

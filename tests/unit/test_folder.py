@@ -4,7 +4,7 @@ import signal
 import subprocess
 
 from gpuyard_core.job import LeaseId
-from gpuyard_worker.files.worker_folder import Folder
+from gpuyard_worker.files.worker_folder import WorkerFolder
 
 
 def test_new_boot_ends_what_its_earlier_jobs_left_running_and_no_other_workers(tmp_path):
@@ -12,7 +12,7 @@ def test_new_boot_ends_what_its_earlier_jobs_left_running_and_no_other_workers(t
         (outputs := folder / "outputs").mkdir(parents=True)
         return subprocess.Popen(["/bin/sleep", "60"], env={"GPUYARD_OUTPUTS": str(outputs)})
 
-    neighbour, workers = Folder(tmp_path, "w2"), tmp_path / "workers"
+    neighbour, workers = WorkerFolder(tmp_path, "w2"), tmp_path / "workers"
     (workers / ".attempts" / "dead.0.lock").touch()
     with (
         neighbour.attempts.make(LeaseId("live", 1, 0), "live") as in_use,
@@ -20,7 +20,7 @@ def test_new_boot_ends_what_its_earlier_jobs_left_running_and_no_other_workers(t
         left_in(workers / ".attempts" / "dead.0") as shared,
         left_in(workers / "w" / "scratch" / "job.1.0") as own,
     ):
-        Folder(tmp_path, "w").lock.close()
+        WorkerFolder(tmp_path, "w").lock.close()
         for process in (other, shared, own):
             process.terminate()
     assert [each.returncode for each in (other, shared, own)] == [-signal.SIGTERM, -signal.SIGKILL, -signal.SIGKILL]
@@ -28,7 +28,7 @@ def test_new_boot_ends_what_its_earlier_jobs_left_running_and_no_other_workers(t
 
 
 def test_attempts_of_a_job_have_one_path_on_any_worker_unless_two_overlap(tmp_path):
-    first, second = Folder(tmp_path, "a").attempts, Folder(tmp_path, "b").attempts
+    first, second = WorkerFolder(tmp_path, "a").attempts, WorkerFolder(tmp_path, "b").attempts
     with first.make(LeaseId("job", 1, 0), "job") as path:
         (path / "made").touch()
         with second.make(LeaseId("resumed", 1, 0), "job") as other:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from gpuyard_worker.attempt.memory_guard import MemoryGuard
+from gpuyard_worker.supervision.memory_guard import MemoryGuard
 from tests.support import eventually
 
 GIB = 2**30

@@ -14,9 +14,9 @@ from gpuyard_core.placement.needs import Needs
 from gpuyard_core.placement.plan import Queued, plan
 from gpuyard_core.placement.retries import after_overrun, decide_retry
 from gpuyard_core.placement.why import explain, refusal
-from gpuyard_worker.inventory.monitor import Monitor
+from gpuyard_worker.inventory.monitor import GpuMonitor
 from gpuyard_worker.inventory.readings import CardReading, visible
-from gpuyard_worker.inventory.simulated import SimulatedHardware
+from gpuyard_worker.inventory.simulated_hardware import SimulatedHardware
 
 MIB, GIB = 2**20, 2**30
 MODELS = {
@@ -269,7 +269,7 @@ def test_simulated_card_advertises_the_context_that_its_file_gives(tmp_path, mon
     card = '{"name": "H200", "capability": "9.0", "memory": "140GiB", "context": "620MiB"}'
     (tmp_path / "cards.json").write_text(f'{{"gpus": [{card}]}}')
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    (found,) = Monitor(SimulatedHardware(tmp_path / "cards.json", "w"), 60, claiming=False).cards
+    (found,) = GpuMonitor(SimulatedHardware(tmp_path / "cards.json", "w"), 60, claiming=False).cards
     assert (found.context, found.torch_context) == (620 * MIB, 620 * MIB)
 
 

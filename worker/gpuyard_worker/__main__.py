@@ -34,7 +34,7 @@ def main() -> int:
         return 3 if isinstance(error, gpuyard.UnreachableError) else 2
 
     def begin_stopping(*_: object) -> None:
-        # A second signal ends the worker at once, and its keepers then end its jobs.
+        # A second signal ends the worker at once, and its reapers then end its jobs.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, signal.SIG_DFL)
         threading.Thread(target=node.quit, args=[0]).start()

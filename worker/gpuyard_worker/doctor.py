@@ -16,12 +16,12 @@ from gpuyard_core.placement.fleet import Worker
 from gpuyard_core.settings import WorkerSettings
 from gpuyard_core.units import GIB
 from gpuyard_worker.connection.membership import Membership
-from gpuyard_worker.files.worker_folder import Folder
-from gpuyard_worker.inventory.monitor import Monitor, choose_hardware
+from gpuyard_worker.files.worker_folder import WorkerFolder
+from gpuyard_worker.inventory.monitor import GpuMonitor, choose_hardware
 from gpuyard_worker.options import parse_options
 from gpuyard_worker.processes.launcher import Launcher
-from gpuyard_worker.runtimes.engine import Engine
-from gpuyard_worker.runtimes.isolation import Isolation
+from gpuyard_worker.runtimes.docker.engine import Engine
+from gpuyard_worker.runtimes.isolated_process import Isolation
 
 _LITTLE_DISK = 2 * GIB
 
@@ -33,11 +33,11 @@ def examine(settings: WorkerSettings) -> Iterator[Finding]:
     if (options := parse_options()).launcher == "docker":
         yield _engine()
     with tempfile.TemporaryDirectory() as home:
-        folder = Folder(Path(home), "doctor")
+        folder = WorkerFolder(Path(home), "doctor")
         launcher = Launcher(folder.lock.fileno())
         try:
             launcher.await_warm()
-            yield from _cards(Monitor(choose_hardware(options, launcher), 60, claiming=False), workers)
+            yield from _cards(GpuMonitor(choose_hardware(options, launcher), 60, claiming=False), workers)
             problem = Isolation(launcher, folder).problem
             yield Finding(
                 "isolation",
@@ -52,7 +52,7 @@ def examine(settings: WorkerSettings) -> Iterator[Finding]:
             launcher.close()
 
 
-def _cards(monitor: Monitor, workers: list[Worker]) -> Iterator[Finding]:
+def _cards(monitor: GpuMonitor, workers: list[Worker]) -> Iterator[Finding]:
     reading = monitor.reading
     if reading.problem:
         cause, _, remedy = reading.problem.partition(". ")

@@ -17,19 +17,19 @@ from gpuyard_core.placement.retries import RetryDecision, after_overrun, after_v
 from gpuyard_core.placement.rules import context_on
 from gpuyard_core.store.jobs import JobRecord
 from gpuyard_worker.attempt.script import Script
-from gpuyard_worker.attempt.supervisor import Supervisor
 from gpuyard_worker.attempt.worker_services import WorkerServices
 from gpuyard_worker.checkpoints.saver import Checkpoints
 from gpuyard_worker.connection.lease import FENCED, EndedError, Ending, HeldLease
 from gpuyard_worker.connection.log_shipper import LogShipper
 from gpuyard_worker.connection.transfers import Transfers
-from gpuyard_worker.files.inputs import Fetcher
-from gpuyard_worker.files.job_files import JobDisk
+from gpuyard_worker.files.inputs import InputFetcher
+from gpuyard_worker.files.job_files import JobFiles
 from gpuyard_worker.files.outputs import Outputs
 from gpuyard_worker.gang.member import Member
 from gpuyard_worker.inventory.gpu_usage import GpuUsage
 from gpuyard_worker.inventory.host import host_memory
 from gpuyard_worker.processes.messages import BuiltIn
+from gpuyard_worker.supervision.supervisor import Supervisor
 
 log = logging.getLogger("gpuyard.worker")
 # A job that takes down one card after another is, in the end, the cause.
@@ -116,9 +116,9 @@ class Attempt:
         )
         try:
             with self._services.monitor.hosting(usage), self._services.guard.watching(usage.pids, usage.end):
-                fetcher = Fetcher(self._services.cache, self._transfers, record, self._folder, self._lease.check)
+                fetcher = InputFetcher(self._services.cache, self._transfers, record, self._folder, self._lease.check)
                 if KINDS[record.job.kind].built_in:
-                    with closing(JobDisk(self._folder)) as disk:
+                    with closing(JobFiles(self._folder)) as disk:
                         return self._run_built_in(record, supervisor, member, fetcher, disk)
                 script = Script(self._services, self._lease, record, supervisor, self._transfers, self._folder)
                 return script.run(fetcher, member, self._report)
@@ -127,7 +127,7 @@ class Attempt:
             self._report.notes += usage.notes()
 
     def _run_built_in(
-        self, record: JobRecord, supervisor: Supervisor, member: Member, fetcher: Fetcher, disk: JobDisk
+        self, record: JobRecord, supervisor: Supervisor, member: Member, fetcher: InputFetcher, disk: JobFiles
     ) -> Failure | None:
         job, booking, inputs = record.job, self._lease.booking, fetcher.for_built_in(self._report.notes)
         outputs = Outputs(disk, self._transfers, self._services.max_outputs())

@@ -13,21 +13,21 @@ from gpuyard_core.kinds.script import ScriptParams
 from gpuyard_core.store.jobs import JobRecord
 from gpuyard_core.units import MIB
 from gpuyard_worker.attempt import script_metrics
-from gpuyard_worker.attempt.supervisor import Supervisor
 from gpuyard_worker.attempt.worker_services import WorkerServices
 from gpuyard_worker.checkpoints.saver import Checkpoints
 from gpuyard_worker.connection.lease import FENCED, HeldLease
 from gpuyard_worker.connection.transfers import Transfers
 from gpuyard_worker.files import job_files
-from gpuyard_worker.files.inputs import Fetcher
-from gpuyard_worker.files.job_files import JobDisk
+from gpuyard_worker.files.inputs import InputFetcher
+from gpuyard_worker.files.job_files import JobFiles
 from gpuyard_worker.files.outputs import Outputs
-from gpuyard_worker.files.work_folder import WorkFolder
+from gpuyard_worker.files.working_directory import WorkingDirectory
 from gpuyard_worker.gang.member import Member
-from gpuyard_worker.runtimes.as_process import as_process
-from gpuyard_worker.runtimes.in_container import INSIDE, in_container
-from gpuyard_worker.runtimes.isolation import fresh_id
-from gpuyard_worker.runtimes.staging import METRICS, OWN_FOLDERS, Stage
+from gpuyard_worker.runtimes.container import INSIDE, in_container
+from gpuyard_worker.runtimes.interface import METRICS, OWN_FOLDERS, Stage
+from gpuyard_worker.runtimes.isolated_process import fresh_id
+from gpuyard_worker.runtimes.process import as_process
+from gpuyard_worker.supervision.supervisor import Supervisor
 
 
 class Script:
@@ -46,12 +46,12 @@ class Script:
         own_user = "isolation" in record.job.needs.features and not (self._engine and os.geteuid())
         self._folder, self._uid = folder, fresh_id() if own_user else None
         self._stage = Stage(services, lease, record.job, params, supervisor, folder, self._uid)
-        self._disk = JobDisk(folder, self._uid, INSIDE if self._engine else None)
-        self._work = WorkFolder(self._disk, params.work_outputs)
+        self._disk = JobFiles(folder, self._uid, INSIDE if self._engine else None)
+        self._work = WorkingDirectory(self._disk, params.work_outputs)
         self._outputs = Outputs(self._disk, transfers, services.max_outputs(), self._work)
         self._checkpoints = Checkpoints(record, lease, services.store.leases, supervisor, self._outputs)
 
-    def run(self, fetcher: Fetcher, member: Member, report: Report) -> Failure | None:
+    def run(self, fetcher: InputFetcher, member: Member, report: Report) -> Failure | None:
         """Adds the result and notes to `report`. Raises EndedError if the script was stopped."""
         with closing(self._disk):
             self._lay_out(fetcher, report.notes)
@@ -84,7 +84,7 @@ class Script:
             lease.check()
         return found
 
-    def _lay_out(self, fetcher: Fetcher, notes: list[str]) -> None:
+    def _lay_out(self, fetcher: InputFetcher, notes: list[str]) -> None:
         own = [self._folder / name for name in OWN_FOLDERS]
         for folder in own:
             folder.mkdir()
@@ -100,7 +100,7 @@ class Script:
             self._folder.chmod(0o750)
 
 
-def _read_result(disk: JobDisk, notes: list[str]) -> dict[str, Any] | None:
+def _read_result(disk: JobFiles, notes: list[str]) -> dict[str, Any] | None:
     try:
         with disk.open("outputs/result.json") as file:
             result = from_json(file.read(MIB))

@@ -8,29 +8,29 @@ from gpuyard.transport.http import Http
 from gpuyard_core.placement.fleet import Worker
 from gpuyard_core.settings import WorkerSettings
 from gpuyard_core.store import Store
-from gpuyard_worker.attempt.memory_guard import MemoryGuard
-from gpuyard_worker.files.cache import InputCache
-from gpuyard_worker.files.worker_folder import Folder
+from gpuyard_worker.files.input_cache import InputCache
+from gpuyard_worker.files.worker_folder import WorkerFolder
 from gpuyard_worker.gang.fabric import Fabric
-from gpuyard_worker.inventory.monitor import Monitor
+from gpuyard_worker.inventory.monitor import GpuMonitor
 from gpuyard_worker.options import WorkerOptions
 from gpuyard_worker.processes.launcher import Launcher
-from gpuyard_worker.runtimes.engine import Engine
+from gpuyard_worker.runtimes.docker.engine import Engine
 from gpuyard_worker.runtimes.environments import Environments
-from gpuyard_worker.runtimes.isolation import Isolation
+from gpuyard_worker.runtimes.isolated_process import Isolation
+from gpuyard_worker.supervision.memory_guard import MemoryGuard
 
 
 @dataclass(frozen=True)
 class WorkerServices:
     options: WorkerOptions
     settings: WorkerSettings
-    folder: Folder
+    folder: WorkerFolder
     store: Store
     http: Http
     file_transfer: FileTransfer
     cache: InputCache
     launcher: Launcher
-    monitor: Monitor
+    monitor: GpuMonitor
     isolation: Isolation
     environments: Environments
     engine: Engine | None

@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gpuyard.trees.scan import Item
-from gpuyard_worker.attempt.supervisor import Supervisor
-from gpuyard_worker.checkpoints.openings import Openings
-from gpuyard_worker.checkpoints.watch import Look, Verdict, Watch
+from gpuyard_worker.checkpoints.detector import CheckpointDetector, FolderScan, Verdict
+from gpuyard_worker.checkpoints.open_files import OpenFileHistory
 from gpuyard_worker.connection.lease import HeldLease
-from gpuyard_worker.files.job_files import JobDisk
+from gpuyard_worker.files.job_files import JobFiles
 from gpuyard_worker.processes.messages import Exit
-from gpuyard_worker.processes.writers import Writing, files_being_written
+from gpuyard_worker.processes.pausing import Writing, files_being_written
+from gpuyard_worker.supervision.supervisor import Supervisor
 
 _LOOK_SECONDS = 0.1
 # Finding a job's open files costs most, so before its first checkpoint that is done only at one look in so many.
@@ -24,17 +24,17 @@ _FOLDER = "checkpoints/"
 
 
 class Observer:
-    def __init__(self, disk: JobDisk, lease: HeldLease, supervisor: Supervisor) -> None:
+    def __init__(self, disk: JobFiles, lease: HeldLease, supervisor: Supervisor) -> None:
         self._disk, self._lease, self._supervisor = disk, lease, supervisor
-        self._watch, self._judging = Watch(), threading.Lock()
+        self._watch, self._judging = CheckpointDetector(), threading.Lock()
         self.verdict = Verdict()
         # What cannot be in a checkpoint, and why.
         self.faults: dict[str, str] = {}
         # The last look while the job was alive, and the last before it was asked to stop.
-        self.last = self._before_stop = Look(time.time_ns())
+        self.last = self._before_stop = FolderScan(time.time_ns())
         self._ended_ns = self._looks = 0
         # Of the outputs and the working folder, by their paths in the attempt's folder.
-        self.open_outputs = Openings()
+        self.open_outputs = OpenFileHistory()
 
     @property
     def saved(self) -> Mapping[str, Item]:
@@ -46,7 +46,7 @@ class Observer:
             self._watch.begin_waiting()
 
     def keep_looking(self, done: threading.Event, on_look: Callable[[], None]) -> None:
-        self.last = self._before_stop = Look(time.time_ns(), self.saved)
+        self.last = self._before_stop = FolderScan(time.time_ns(), self.saved)
         pause = _LOOK_SECONDS
         while not done.wait(pause):
             started = time.thread_time()
@@ -87,12 +87,12 @@ class Observer:
             self.faults |= dict.fromkeys(unfinished, "has a name that ends in .tmp")
         return verdict, range(alive.at_ns - 10**9, death_ns + 10**8) if is_abrupt else range(0)
 
-    def look(self) -> Look:
+    def look(self) -> FolderScan:
         """With nothing open."""
         at_ns, faults = time.time_ns(), dict[str, str]()
         items = {item.path: item for item in self._disk.scan("checkpoints", faults.__setitem__)}
         self.faults = faults
-        return Look(at_ns, items)
+        return FolderScan(at_ns, items)
 
     def writing(self, mapped: bool = False) -> dict[str, Writing]:
         """By their paths in the attempt's folder."""

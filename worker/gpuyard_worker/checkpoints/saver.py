@@ -19,17 +19,17 @@ from gpuyard_core.logs import JobLog
 from gpuyard_core.store.jobs import JobRecord
 from gpuyard_core.store.leases import Leases
 from gpuyard_core.units import MIB
-from gpuyard_worker.attempt.supervisor import Supervisor
 from gpuyard_worker.checkpoints.observer import DUTY, Observer
-from gpuyard_worker.checkpoints.ranks import Ranks
-from gpuyard_worker.checkpoints.restoring import CHANGES, restore
+from gpuyard_worker.checkpoints.rank_barrier import RankBarrier
+from gpuyard_worker.checkpoints.restore import CHANGES, restore
 from gpuyard_worker.checkpoints.snapshot import NotTakenError, Snapshot
 from gpuyard_worker.connection.lease import FENCED, EndedError, HeldLease
-from gpuyard_worker.files.inputs import Fetcher
-from gpuyard_worker.files.outputs import Allowance, Outputs, placed
-from gpuyard_worker.files.work_folder import Changes
+from gpuyard_worker.files.inputs import InputFetcher
+from gpuyard_worker.files.outputs import Outputs, Quota, placed
+from gpuyard_worker.files.working_directory import Changes
 from gpuyard_worker.processes.messages import Exit
-from gpuyard_worker.processes.writers import Writing
+from gpuyard_worker.processes.pausing import Writing
+from gpuyard_worker.supervision.supervisor import Supervisor
 
 log = logging.getLogger("gpuyard.worker")
 # Outputs are saved again without a new checkpoint: this soon at first, and in a long job this seldom.
@@ -69,7 +69,7 @@ class Checkpoints:
     ) -> None:
         self._record, self._lease, self._supervisor, self._outputs = record, lease, supervisor, outputs
         self._disk, self._rank, self._is_script = outputs.disk, lease.id.rank, not KINDS[record.job.kind].built_in
-        self._ranks = Ranks(leases, lease, record.job.needs.nodes if self._is_script else 1)
+        self._ranks = RankBarrier(leases, lease, record.job.needs.nodes if self._is_script else 1)
         self._observer = Observer(self._disk, lease, supervisor)
         # What was last saved, and the files that were open then.
         self._saved, self._were_open = _Listing(), set[str]()
@@ -82,7 +82,7 @@ class Checkpoints:
         self._trying_since: float | None = None
         self._has_told = False
 
-    def restore(self, fetcher: Fetcher) -> list[str]:
+    def restore(self, fetcher: InputFetcher) -> list[str]:
         """Returns notes."""
         notes = restore(self._record, self._rank, fetcher, self._disk, self._outputs.work)
         if self._record.job.checkpoint_count:
@@ -276,22 +276,22 @@ class Checkpoints:
 
     def _list(self, checkpoint: list[Item], is_preview: bool = False) -> _Listing:
         outputs, faults, changes = self._outputs, dict[str, str](), Changes()
-        allowance = Allowance(outputs.limit)
+        quota = Quota(outputs.limit)
         if is_preview:
-            allowance = Allowance(min(outputs.limit, _PREVIEW_BYTES), _PREVIEW_FILES)
+            quota = Quota(min(outputs.limit, _PREVIEW_BYTES), _PREVIEW_FILES)
 
         def fit(name: str, items: Iterable[Item], faults: dict[str, str]) -> list[Item]:
-            return list(allowance.fit(placed(items, name, faults), stop=is_preview))
+            return list(quota.fit(placed(items, name, faults), stop=is_preview))
 
         declared = outputs.declared(faults.__setitem__) if self._is_script else ()
         folders = [fit("checkpoints", checkpoint, faults), fit("outputs", declared, faults)]
-        if allowance.refused and not is_preview:
+        if quota.refused and not is_preview:
             raise NotTakenError(f"with its outputs it is past the limit of {outputs.limits}")
         if (lost := outputs.losses(faults)) and not is_preview:
             raise NotTakenError(f"the output {lost}")
         if outputs.work and (outputs.work.keeps_any or not is_preview):
             folders.append(fit("work", outputs.work.items(lambda *_: None, changes), {}))
-        for source in allowance.refused:
+        for source in quota.refused:
             changes.add_not_kept(source.removeprefix("work/"))
         if not self._rank:
             changes.not_in_checkpoint = sorted(self._observer.verdict.left_out)[:20]

@@ -11,8 +11,8 @@ from typing import IO
 from gpuyard.trees.pack import Part, Reader
 from gpuyard.trees.scan import ChangedError, Item
 from gpuyard_core.formatting import format_bytes
-from gpuyard_worker.files.job_files import JobDisk
-from gpuyard_worker.processes.writers import Writing
+from gpuyard_worker.files.job_files import JobFiles
+from gpuyard_worker.processes.pausing import Writing
 
 # Any more are opened when their turn comes.
 _MOST_HELD = 200
@@ -26,7 +26,7 @@ class NotTakenError(Exception):
 class Snapshot(Reader):
     """Small files are copied. A large one is only held open, unless it is written in place."""
 
-    def __init__(self, disk: JobDisk, rewritten: Collection[str], check: Callable[[], None]) -> None:
+    def __init__(self, disk: JobFiles, rewritten: Collection[str], check: Callable[[], None]) -> None:
         """`rewritten` are the files that have changed under an earlier snapshot. `check` raises to give up."""
         super().__init__(disk)
         self._check = check

@@ -16,7 +16,7 @@ import psutil
 
 from gpuyard_core.job import LeaseId
 from gpuyard_worker.files import job_files
-from gpuyard_worker.processes.family import signal_all
+from gpuyard_worker.processes.process_tree import signal_all
 
 # The attempt before may still be clearing up.
 _WAIT_SECONDS = 2
@@ -81,7 +81,7 @@ def _has_locked(descriptor: int, path: Path) -> bool:
 
 
 def _clear(folder: Path) -> None:
-    """If a worker, its fork server and a keeper are all killed at once, nobody is left to end what the job started."""
+    """If a worker, its fork server and a reaper are all killed at once, nobody is left to end what the job started."""
 
     def is_orphan(process: psutil.Process) -> bool:
         with suppress(psutil.Error):

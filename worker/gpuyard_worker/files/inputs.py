@@ -18,12 +18,12 @@ from gpuyard_core.store.jobs import JobRecord
 from gpuyard_core.trees import Entry, ManifestError, checked, within
 from gpuyard_worker.connection.transfers import Transfers
 from gpuyard_worker.files import job_files
-from gpuyard_worker.files.cache import InputCache, Stamp
+from gpuyard_worker.files.input_cache import FileAttributes, InputCache
 
 _SAVED_FOLDERS = ("checkpoints/", "outputs/", "work/")
 
 
-class Fetcher:
+class InputFetcher:
     """Fetches through the worker's cache, in which no owner has another's content."""
 
     def __init__(
@@ -93,7 +93,7 @@ class Fetcher:
     @contextmanager
     def borrowed(self, scope: str, sha256: str, size: int) -> Iterator[Path]:
         """A path at which some content can be read."""
-        self.link_content(scope, sha256, Stamp(size), path := self._folder / new_id())
+        self.link_content(scope, sha256, FileAttributes(size), path := self._folder / new_id())
         try:
             yield path
         finally:
@@ -106,13 +106,13 @@ class Fetcher:
         with self.borrowed(scope, sha256, size) as path:
             shutil.copyfile(path, target)
 
-    def link_content(self, scope: str, sha256: str, stamp: Stamp, target: Path) -> None:
+    def link_content(self, scope: str, sha256: str, stamp: FileAttributes, target: Path) -> None:
         self._link(sha256, stamp, target, partial(self._transfers.download_content, scope, sha256))
 
     def _link_file(self, file: Stored, target: Path) -> None:
-        self._link(file.sha256, Stamp(file.size), target, partial(self._transfers.download_input, file))
+        self._link(file.sha256, FileAttributes(file.size), target, partial(self._transfers.download_input, file))
 
-    def _link(self, sha256: str, stamp: Stamp, target: Path, fetch: Callable[[Path], None]) -> None:
+    def _link(self, sha256: str, stamp: FileAttributes, target: Path, fetch: Callable[[Path], None]) -> None:
         self._cache.link(f"{self._record.job.owner}:{sha256}", stamp, target, fetch, self.check)
 
     def _places(self) -> Iterator[tuple[str, Stored, Path]]:
@@ -135,7 +135,7 @@ def _distinct_names(files: Iterable[Stored]) -> list[str]:
 
 class _FromServer(Unpacker):
     def __init__(
-        self, fetcher: Fetcher, root: Path, scope: str, uid: int | None, is_read_only: bool, is_cached: bool = True
+        self, fetcher: InputFetcher, root: Path, scope: str, uid: int | None, is_read_only: bool, is_cached: bool = True
     ) -> None:
         """With `is_read_only`, large files are the cache's own. Without `is_cached`, it keeps no copy of them."""
         super().__init__(root)
@@ -152,7 +152,7 @@ class _FromServer(Unpacker):
         self.clear(target)
         if self._is_read_only:
             mode = 0o555 if file.mode & 0o100 else 0o444
-            self._fetcher.link_content(self._scope, file.sha256, Stamp(file.size, mode, file.mtime_ns), target)
+            self._fetcher.link_content(self._scope, file.sha256, FileAttributes(file.size, mode, file.mtime_ns), target)
             return
         self._fetcher.copy_content(self._scope, file.sha256, file.size, target, self._is_cached)
         set_mode_and_time(target, file, file.mode)

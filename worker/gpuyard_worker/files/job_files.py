@@ -19,7 +19,7 @@ _LINKS, _LINK_PREFIX = Path("/tmp"), "gpuyard-job-"
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-class JobDisk(Disk):
+class JobFiles(Disk):
     """An attempt's folder, in which the job may put a link in the place of any folder at any moment."""
 
     def __init__(self, root: Path, uid: int | None = None, seen_as: Path | None = None) -> None:

@@ -11,15 +11,15 @@ from gpuyard_core.failures import Failure, failure
 from gpuyard_core.formatting import format_bytes, listed
 from gpuyard_core.trees import MOST_ENTRIES, fault_of_path
 from gpuyard_worker.connection.transfers import Transfers
-from gpuyard_worker.files.job_files import FOREIGN, JobDisk
-from gpuyard_worker.files.work_folder import Changes, WorkFolder
+from gpuyard_worker.files.job_files import FOREIGN, JobFiles
+from gpuyard_worker.files.working_directory import Changes, WorkingDirectory
 
 # What is left out for these reasons has no bytes that the job wrote.
 _NO_LOSS = (OUTSIDE, SPECIAL, f"cannot be read ({FOREIGN})")
 
 
 @dataclass
-class Allowance:
+class Quota:
     """What a tree may still take."""
 
     size: int
@@ -40,7 +40,7 @@ class Allowance:
 
 
 class Outputs:
-    def __init__(self, disk: JobDisk, transfers: Transfers, limit: int, work: WorkFolder | None = None) -> None:
+    def __init__(self, disk: JobFiles, transfers: Transfers, limit: int, work: WorkingDirectory | None = None) -> None:
         self.disk, self.transfers, self.limit, self.work = disk, transfers, limit, work
         self.limits = f"{format_bytes(limit)} (the server's GPUYARD_MAX_OUTPUTS) or {MOST_ENTRIES:,} files"
         self.checksums = RecentChecksums()
@@ -50,14 +50,14 @@ class Outputs:
 
     def upload(self, rank: int, notes: list[str]) -> Failure | None:
         """Stores all that fits. Returns a failure if any of what the job has declared did not."""
-        faults, of_work, allowance = dict[str, str](), dict[str, str](), Allowance(self.limit)
+        faults, of_work, quota = dict[str, str](), dict[str, str](), Quota(self.limit)
         start = f"rank-{rank}" if rank else ""
-        declared = list(allowance.fit(placed(self.declared(faults.__setitem__), start, faults)))
-        too_large, allowance.refused = allowance.refused, []
+        declared = list(quota.fit(placed(self.declared(faults.__setitem__), start, faults)))
+        too_large, quota.refused = quota.refused, []
         changes, clashing = Changes(), list[str]()
         made = self.work.items(of_work.__setitem__, changes) if self.work and self.work.keeps_any else ()
         work = placed(made, f"{start}/work".lstrip("/"), of_work)
-        both = _merged(declared, allowance.fit(work), clashing)
+        both = _merged(declared, quota.fit(work), clashing)
         # By themselves first, so that they are stored also if the rest fills the storage.
         self._send(declared)
         if len(both) > len(declared):
@@ -66,10 +66,10 @@ class Outputs:
             except RefusedError as error:
                 if error.code != "storage_full":
                     raise
-                allowance.refused += [item.source for item in both if item.source.startswith("work/")]
-        if allowance.refused:
-            notes.append(f"Not kept, for want of room among the outputs: {listed(map(repr, allowance.refused))}")
-        if changes.not_kept and len(both) == len(declared) and not (of_work or allowance.refused or clashing):
+                quota.refused += [item.source for item in both if item.source.startswith("work/")]
+        if quota.refused:
+            notes.append(f"Not kept, for want of room among the outputs: {listed(map(repr, quota.refused))}")
+        if changes.not_kept and len(both) == len(declared) and not (of_work or quota.refused or clashing):
             notes.append(
                 f"work_outputs keeps nothing that it has made, such as {listed(map(repr, changes.not_kept), 5)}"
             )

@@ -15,12 +15,12 @@ from gpuyard_worker.files.attempt_folders import AttemptFolders
 LEAST_DISK = 4 * MIB
 
 
-class Folder:
+class WorkerFolder:
     def __init__(self, home: Path, name: str) -> None:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.root = home.resolve() / "workers" / name
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Keepers inherit the lock, so once it is ours no job of an earlier boot is still running.
+        # Reapers inherit the lock, so once it is ours no job of an earlier boot is still running.
         (self.root / "lock").touch(0o600)
         self.lock = (self.root / "lock").open("a+")
         self._acquire(name)

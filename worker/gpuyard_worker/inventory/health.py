@@ -9,12 +9,12 @@ from contextlib import suppress
 from gpuyard_core.kinds import KINDS, ON_KERNELS, ON_TORCH
 from gpuyard_core.placement.cuda import too_old
 from gpuyard_core.placement.fleet import Card, CardState
-from gpuyard_worker.inventory.readings import CardReading, TestResult, gave_way
+from gpuyard_worker.inventory.readings import CardReading, TestResult, fallback_note
 
 _LONGEST_QUARANTINE = 3600
 
 
-class Health:
+class CardHealth:
     def __init__(self, reading: CardReading, quarantine_seconds: float) -> None:
         self.reading, self.used_by_others = reading, reading.used
         self.build_problem: str | None = None
@@ -72,7 +72,10 @@ class Health:
             for name in [name for name, blamer in self._crashed_in.items() if blamer == job]:
                 del self.variants_off[name], self._crashed_in[name]
         for name in set(variants) - set(self.variants_off):
-            self.variants_off[name], self._crashed_in[name] = gave_way(self.reading.name, name, "a job", cause), job
+            self.variants_off[name], self._crashed_in[name] = (
+                fallback_note(self.reading.name, name, "a job", cause),
+                job,
+            )
 
     @property
     def condition(self) -> tuple[CardState, str | None]:

@@ -14,10 +14,10 @@ from gpuyard_core.placement.cuda import NO_TORCH, build_problem
 from gpuyard_core.placement.fleet import Card
 from gpuyard_worker.connection.lease import Ending
 from gpuyard_worker.inventory.gpu_usage import GpuUsage
-from gpuyard_worker.inventory.health import Health
+from gpuyard_worker.inventory.health import CardHealth
 from gpuyard_worker.inventory.readings import Hardware, Reading, visible
-from gpuyard_worker.inventory.real import SELF_TEST_SECONDS, RealHardware
-from gpuyard_worker.inventory.simulated import SimulatedHardware
+from gpuyard_worker.inventory.real_hardware import SELF_TEST_SECONDS, RealHardware
+from gpuyard_worker.inventory.simulated_hardware import SimulatedHardware
 from gpuyard_worker.options import WorkerOptions, has_torch
 from gpuyard_worker.processes.launcher import Launcher
 
@@ -30,7 +30,7 @@ def choose_hardware(options: WorkerOptions, launcher: Launcher) -> Hardware:
     return SimulatedHardware(options.simulate, options.name) if options.simulate else RealHardware(launcher)
 
 
-class Monitor:
+class GpuMonitor:
     def __init__(self, hardware: Hardware, quarantine_seconds: float, claiming: bool = True) -> None:
         """Returns once each card has had its self-test."""
         self.hardware, self._quarantine_seconds, self._claiming = hardware, quarantine_seconds, claiming
@@ -39,7 +39,7 @@ class Monitor:
             # An empty list is the usual way to keep a rehearsal off the real cards.
             self._setting = None
         self._lock = threading.RLock()
-        self._health: dict[str, Health] = {}
+        self._health: dict[str, CardHealth] = {}
         self._usages: list[GpuUsage] = []
         self._testing: set[str] = set()
         # Replaced whole, so that a heartbeat need not wait for a driver that hangs.
@@ -108,7 +108,9 @@ class Monitor:
             present = {card.uuid: card for card in visible(reading.cards, self._setting)}
             built_for = self.hardware.built_for(reading) if present else None
             for uuid, card in present.items():
-                health = self._health.get(uuid) or self._health.setdefault(uuid, Health(card, self._quarantine_seconds))
+                health = self._health.get(uuid) or self._health.setdefault(
+                    uuid, CardHealth(card, self._quarantine_seconds)
+                )
                 health.reading, health.lost = card, False
                 health.build_problem = build_problem(card.name, card.capability, reading.driver or "0", built_for)
                 if self._claiming:
@@ -121,7 +123,7 @@ class Monitor:
                 self._attend(health, [usage for usage in self._usages if uuid in usage.booking.gpus])
             self._publish()
 
-    def _attend(self, health: Health, usages: Sequence[GpuUsage]) -> None:
+    def _attend(self, health: CardHealth, usages: Sequence[GpuUsage]) -> None:
         card, (_, problem) = health.reading, health.condition
         if problem:
             for usage in usages:

@@ -64,7 +64,7 @@ class Hardware(Protocol):
     def self_test(self, card: CardReading, with_kernels: bool, variants_off: Mapping[str, str]) -> TestResult: ...
 
 
-def gave_way(card: str, variant: str, during: str, cause: str) -> str:
+def fallback_note(card: str, variant: str, during: str, cause: str) -> str:
     return f"On {card}, {variant} failed in {during}, so the portable kernel is used: {cause.rstrip('.')}."
 
 

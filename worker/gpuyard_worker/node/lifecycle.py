@@ -21,21 +21,21 @@ from gpuyard_core.placement.needs import Feature
 from gpuyard_core.placement.pools import NO_ISOLATION, no_card
 from gpuyard_core.settings import WorkerSettings
 from gpuyard_core.units import GIB, MIB
-from gpuyard_worker.attempt.memory_guard import MemoryGuard
 from gpuyard_worker.attempt.run import Attempt
 from gpuyard_worker.attempt.worker_services import WorkerServices
 from gpuyard_worker.connection.lease import HANDED_BACK, NO_ROOM, HeldLease
 from gpuyard_worker.connection.membership import Membership
-from gpuyard_worker.files.cache import InputCache
-from gpuyard_worker.files.worker_folder import LEAST_DISK, Folder
+from gpuyard_worker.files.input_cache import InputCache
+from gpuyard_worker.files.worker_folder import LEAST_DISK, WorkerFolder
 from gpuyard_worker.gang.fabric import Fabric, allow_locking
 from gpuyard_worker.inventory.host import SharedHost, host_cpus, host_memory, own_cgroup
-from gpuyard_worker.inventory.monitor import Monitor, choose_hardware
+from gpuyard_worker.inventory.monitor import GpuMonitor, choose_hardware
 from gpuyard_worker.options import WorkerOptions, build, has_torch
 from gpuyard_worker.processes.launcher import Launcher
-from gpuyard_worker.runtimes.engine import Engine
+from gpuyard_worker.runtimes.docker.engine import Engine
 from gpuyard_worker.runtimes.environments import Environments, find_conda
-from gpuyard_worker.runtimes.isolation import Isolation
+from gpuyard_worker.runtimes.isolated_process import Isolation
+from gpuyard_worker.supervision.memory_guard import MemoryGuard
 
 log = logging.getLogger("gpuyard.worker")
 _LAST_UPLOADS_SECONDS = 40
@@ -49,7 +49,7 @@ class Node:
     def __init__(self, options: WorkerOptions, settings: WorkerSettings) -> None:
         self.boot, self._options = new_id(), options
         self._cpus, self._memory = host_cpus(), host_memory()
-        self._folder = Folder(settings.home, options.name)
+        self._folder = WorkerFolder(settings.home, options.name)
         self._shared_host = SharedHost(settings.shared_host, options.name) if settings.shared_host else None
         has_engine = options.launcher == "docker"
         engine = Engine(self._folder.identity, self._folder.root, settings.cache_size) if has_engine else None
@@ -65,7 +65,7 @@ class Node:
         if options.pool and options.pool not in (pools := [pool.name for pool in self._store.workers.pools()]):
             log.warning("The server has not declared a pool %s; %s", options.pool, suggest(options.pool, pools))
         launcher.await_warm()
-        monitor = Monitor(choose_hardware(options, launcher), settings.quarantine_seconds)
+        monitor = GpuMonitor(choose_hardware(options, launcher), settings.quarantine_seconds)
         for card in monitor.cards:
             for problem in {card.problem, *card.cannot.values()} - {None}:
                 log.warning("%s: %s", card.uuid, problem)

@@ -1,4 +1,4 @@
-"""A timer in the kernel that sends this process SIGCONT, so that SIGSTOP cannot keep a keeper from its deadline."""
+"""A timer in the kernel that sends this process SIGCONT, so that SIGSTOP cannot keep a reaper from its deadline."""
 
 import ctypes
 import os
@@ -16,7 +16,7 @@ class _Event(ctypes.Structure):
     _fields_ = [("value", ctypes.c_void_p), ("signal", ctypes.c_int), ("how", ctypes.c_int), ("_", ctypes.c_int * 12)]
 
 
-class Alarm:
+class WakeUpTimer:
     """A child does not inherit it."""
 
     def __init__(self) -> None:

@@ -15,9 +15,9 @@ from pathlib import Path
 
 from gpuyard.stack.programs import module
 from gpuyard_core.errors import GpuyardError
-from gpuyard_worker.processes.environment import inherited
-from gpuyard_worker.processes.family import kill_session
-from gpuyard_worker.processes.messages import LONGEST_MESSAGE, Command, Event, Exit, Orders, Task, now
+from gpuyard_worker.processes.inherited_variables import inherited
+from gpuyard_worker.processes.messages import LONGEST_MESSAGE, Command, Deadline, Event, Exit, Task, now
+from gpuyard_worker.processes.process_tree import kill_session
 
 log = logging.getLogger("gpuyard.worker")
 _TICK_SECONDS = 0.3
@@ -31,20 +31,20 @@ _OF_LIBRARIES = {
 
 
 class Process:
-    """A running job. Closing it, as the worker's death does, makes its keeper kill it."""
+    """A running job. Closing it, as the worker's death does, makes its reaper kill it."""
 
     def __init__(
         self, control: socket.socket, output: int, events: int, retire: Callable[[socket.socket], None]
     ) -> None:
-        """`retire` gets the socket of a keeper that has reported, and so could keep another job."""
+        """`retire` gets the socket of a reaper that has reported, and so could keep another job."""
         self._retire, self._has_reported, self._is_closed = retire, False, False
         self._control, self._output, self._events = control, output, events
         self._sending = threading.Lock()
         # Its id, which is also that of the job's session.
-        self.keeper = 0
+        self.reaper = 0
 
-    def steer(self, deadline: float, grace: float | None = None) -> None:
-        orders = Orders(deadline=deadline, grace=grace).model_dump_json().encode()
+    def set_deadline(self, deadline: float, grace: float | None = None) -> None:
+        orders = Deadline(deadline=deadline, grace=grace).model_dump_json().encode()
         with self._sending, suppress(OSError):
             if not self._is_closed:
                 self._control.send(orders, socket.MSG_DONTWAIT)
@@ -64,13 +64,13 @@ class Process:
             for line in lines:
                 on_event(Event.model_validate_json(line))
 
-        self.keeper = int(self._receive() or 0)
+        self.reaper = int(self._receive() or 0)
         with selectors.PollSelector() as selector:
             selector.register(self._control, selectors.EVENT_READ)
             selector.register(self._output, selectors.EVENT_READ, on_output)
             selector.register(self._events, selectors.EVENT_READ, on_events)
             exit_ = None
-            # Once the keeper has reported, this only drains the pipes.
+            # Once the reaper has reported, this only drains the pipes.
             while (ready := selector.select(_TICK_SECONDS if exit_ is None else 0)) or exit_ is None:
                 if now() >= tick_at:
                     on_tick()
@@ -88,16 +88,16 @@ class Process:
         if report := self._receive():
             self._has_reported = True
             return Exit.model_validate_json(report)
-        # The keeper itself was killed.
-        if self.keeper:
-            kill_session(self.keeper)
+        # The reaper itself was killed.
+        if self.reaper:
+            kill_session(self.reaper)
         return Exit(status=-signal.SIGKILL, killed=True)
 
     def _receive(self) -> bytes:
         try:
             return self._control.recv(LONGEST_MESSAGE)
         except ConnectionResetError:
-            # Orders that the keeper never read show as a reset, once, before what it sent.
+            # Orders that the reaper never read show as a reset, once, before what it sent.
             return self._control.recv(LONGEST_MESSAGE)
 
     def close(self) -> None:
@@ -111,7 +111,7 @@ class Process:
 class _ForkServer:
     def __init__(self, name: str, lock: int) -> None:
         self._name, self._lock, self._using = name, lock, threading.Lock()
-        self._idle_keepers: list[socket.socket] = []
+        self._idle_reapers: list[socket.socket] = []
         self._start()
 
     def await_warm(self, on_delay: Callable[[], None] = lambda: None) -> None:
@@ -122,9 +122,9 @@ class _ForkServer:
 
     def fork(self, path: Path, descriptors: list[int], when_ready: Callable[[], None]) -> None:
         # Popping is atomic, and the lock may be held for as long as a fork server takes to start.
-        with suppress(IndexError, OSError), self._idle_keepers.pop() as keeper:
+        with suppress(IndexError, OSError), self._idle_reapers.pop() as reaper:
             when_ready()
-            socket.send_fds(keeper, [bytes(path)], descriptors)
+            socket.send_fds(reaper, [bytes(path)], descriptors)
             return
         with self._using:
             for tries_left in (2, 1, 0):
@@ -139,13 +139,13 @@ class _ForkServer:
                     self._process.kill()
                     self._process.wait()
 
-    def retire(self, keeper: socket.socket) -> None:
-        self._idle_keepers.append(keeper)
+    def retire(self, reaper: socket.socket) -> None:
+        self._idle_reapers.append(reaper)
 
     def dismiss_idle(self) -> None:
         with suppress(IndexError):
             while True:
-                self._idle_keepers.pop().close()
+                self._idle_reapers.pop().close()
 
     def _revive(self) -> None:
         if self._process.poll() is not None:
@@ -166,7 +166,7 @@ class _ForkServer:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self._process = subprocess.Popen(
-                module(f"{__package__}.{self._name}", str(theirs.fileno()), str(self._lock)),
+                module(self._name, str(theirs.fileno()), str(self._lock)),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), self._lock],
                 env={**inherited(), **_OF_LIBRARIES},
@@ -177,8 +177,9 @@ class _ForkServer:
 
 class Launcher:
     def __init__(self, lock: int) -> None:
-        """`lock` is a descriptor that the fork servers and the keepers hold for as long as they live."""
-        self._for_kinds, self._for_commands = _ForkServer("forkserver", lock), _ForkServer("command", lock)
+        """`lock` is a descriptor that the fork servers and the reapers hold for as long as they live."""
+        self._for_kinds = _ForkServer("gpuyard_worker.job_process.preloading_server", lock)
+        self._for_commands = _ForkServer("gpuyard_worker.processes.command_server", lock)
 
     def await_warm(self) -> None:
         self._for_commands.await_warm()
@@ -194,12 +195,12 @@ class Launcher:
             file.write(task.model_dump_json())
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         (output, output_end), (events, events_end) = os.pipe(), os.pipe()
-        # A command leaves nothing of its keeper's memory behind at exec. gpuyard's own code would still have it.
+        # A command leaves nothing of its reaper's memory behind at exec. gpuyard's own code would still have it.
         server = self._for_commands if isinstance(task.work, Command) else self._for_kinds
         process = Process(ours, output, events, server.retire if server is self._for_commands else socket.socket.close)
         try:
             given = [theirs.fileno(), output_end, events_end, *([listener.fileno()] if listener else [])]
-            server.fork(path, given, lambda: process.steer(deadline()))
+            server.fork(path, given, lambda: process.set_deadline(deadline()))
         except BaseException:
             process.close()
             raise

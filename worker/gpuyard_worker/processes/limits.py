@@ -1,4 +1,4 @@
-"""What a keeper measures of its job."""
+"""What a reaper measures of its job."""
 
 import re
 from contextlib import suppress
@@ -6,11 +6,11 @@ from pathlib import Path
 
 import psutil
 
-from gpuyard_worker.processes import family
+from gpuyard_worker.processes import process_tree
 from gpuyard_worker.processes.sandbox import inspecting_as
 
 
-class Headcount:
+class ProcessLimit:
     """Counting descendants reads all of /proc, so it is done only once the host has gained enough tasks."""
 
     def __init__(self, most: int) -> None:
@@ -18,7 +18,7 @@ class Headcount:
 
     def is_over(self) -> bool:
         self._fewest = min(self._fewest, tasks := _tasks())
-        return tasks - self._fewest > self._most / 2 and len(family.descendants()) > self._most
+        return tasks - self._fewest > self._most / 2 and len(process_tree.descendants()) > self._most
 
 
 def uses_more_than(limit: int, uid: int | None) -> bool:
@@ -26,7 +26,7 @@ def uses_more_than(limit: int, uid: int | None) -> bool:
 
     `uid` is the job's, if it is isolated.
     """
-    processes = family.descendants()
+    processes = process_tree.descendants()
     if sum(map(_resident, processes)) <= limit:
         return False
     with inspecting_as(uid):

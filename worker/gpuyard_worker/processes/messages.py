@@ -1,4 +1,4 @@
-"""What the worker, the keeper and the job tell each other, always as JSON."""
+"""What the worker, the reaper and the job tell each other, always as JSON."""
 
 import time
 from pathlib import Path
@@ -144,21 +144,21 @@ class Event(BaseModel):
     container_out_of_memory: bool = False
 
 
-class Orders(BaseModel):
-    """Worker to keeper. With `grace`, the job is sent SIGTERM and has that many seconds left."""
+class Deadline(BaseModel):
+    """Worker to reaper. With `grace`, the job is sent SIGTERM and has that many seconds left."""
 
     deadline: float
     grace: float | None = None
 
 
 class Exit(BaseModel):
-    """Keeper to worker, after the id of its session, once every process is gone. A negative status is a signal."""
+    """Reaper to worker, after the id of its session, once every process is gone. A negative status is a signal."""
 
     status: int
     # It was sent SIGTERM; some of its processes had to be killed.
     stopped: bool = False
     killed: bool = False
-    # Why the keeper ended it, if it did: the lease ran out; it had more memory, or more processes, than it may.
+    # Why the reaper ended it, if it did: the lease ran out; it had more memory, or more processes, than it may.
     overdue: bool = False
     over_limit: bool = False
     too_many: bool = False

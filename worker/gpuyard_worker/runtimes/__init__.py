@@ -1,1 +1,1 @@
-"""Users' own code: its folder, its user, its packages and its checkpoints."""
+"""The ways to run a user's script: as a process, as an isolated process, or in a container."""

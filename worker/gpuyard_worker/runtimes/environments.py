@@ -15,7 +15,7 @@ from pathlib import Path
 from gpuyard_core.kinds.script import ScriptParams
 from gpuyard_core.units import GIB
 from gpuyard_worker.files import job_files
-from gpuyard_worker.runtimes.isolation import fresh_id
+from gpuyard_worker.runtimes.isolated_process import fresh_id
 
 # Runs an installer as the job's user, with the environment's folder in reach. Raises if it fails.
 Install = Callable[[Sequence[str], Path], None]

@@ -12,7 +12,7 @@ from docker.errors import APIError, NotFound
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from gpuyard.config import write_private
-from gpuyard_worker.processes.container import ENGINE_ERRORS, connect
+from gpuyard_worker.runtimes.docker.relay import ENGINE_ERRORS, connect
 
 log = logging.getLogger("gpuyard.worker")
 
@@ -26,7 +26,7 @@ class _Image(BaseModel):
 _IMAGES = TypeAdapter(list[_Image])
 
 
-class PulledImages:
+class ImageCache:
     def __init__(self, engine: Mapping[str, str], record: Path | None, limit: int) -> None:
         self._engine, self._record, self._limit = engine, record, limit
         self._in_use, self._lock = Counter[str](), threading.Lock()

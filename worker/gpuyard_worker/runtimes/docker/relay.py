@@ -1,4 +1,4 @@
-"""A job in a container. A child of the keeper stands for it: it has the container's output, signals and status."""
+"""A job in a container. A child of the reaper stands for it: it has the container's output, signals and status."""
 
 import os
 import re
@@ -92,7 +92,7 @@ def _show_progress(steps: Iterable[dict[str, Any]], emit: Emit) -> str | None:
 
 
 def run(work: Container, task: Task, emit: Emit) -> int:
-    """Returns its exit status. The keeper removes it."""
+    """Returns its exit status. The reaper removes it."""
     try:
         api = connect(work.engine)
         api.create_container(work.image, name=work.name, **_settings(api, work, task))

@@ -1,4 +1,4 @@
-"""What a keeper does for a script."""
+"""What a reaper does for a script."""
 
 from pathlib import Path
 
@@ -20,25 +20,25 @@ def test_job_that_keeps_forking_is_stopped_and_its_neighbour_and_worker_go_on(pa
     assert story(neighbour.refresh()) == [(["w"], None)]
 
 
-def test_scripts_in_a_row_share_a_keeper_that_hands_on_nothing_and_then_goes(shared):
+def test_scripts_in_a_row_share_a_reaper_that_hands_on_nothing_and_then_goes(shared):
     look = "import os; print(os.getppid(), os.environ.get('SECRET'), len(os.listdir('/proc/self/fd')))"
     jobs = [shared.run(look, env={"SECRET": "first"} if number == 0 else {}).wait(30) for number in range(8)]
-    keepers, secrets, descriptors = zip(*(job.logs().split() for job in jobs), strict=True)
-    assert len(set(keepers)) < len(jobs)
+    reapers, secrets, descriptors = zip(*(job.logs().split() for job in jobs), strict=True)
+    assert len(set(reapers)) < len(jobs)
     assert (secrets, set(descriptors)) == (("first", *["None"] * 7), {"4"})
-    eventually(lambda: not any(psutil.pid_exists(int(pid)) for pid in keepers))
+    eventually(lambda: not any(psutil.pid_exists(int(pid)) for pid in reapers))
 
 
-def test_script_dies_with_its_keeper_even_if_nothing_else_is_left_to_kill_it(patient):
+def test_script_dies_with_its_reaper_even_if_nothing_else_is_left_to_kill_it(patient):
     worker = psutil.Process(patient.add_worker("w").pid)
     job = patient.client.submit(
         "script", command=["sh", "-c", "sleep 600 & echo score $(cat /proc/self/oom_score_adj); wait"]
     )
     assert await_line(job, "score") == ["score", "1000"]
     processes, above = patient.job_processes("w"), [worker, *worker.children()]
-    (keeper,) = (keeper for fork_server in above[1:] for keeper in fork_server.children())
-    assert (len(processes), Path(f"/proc/{keeper.pid}/oom_score_adj").read_text() != "1000\n") == (2, True)
+    (reaper,) = (reaper for fork_server in above[1:] for reaper in fork_server.children())
+    assert (len(processes), Path(f"/proc/{reaper.pid}/oom_score_adj").read_text() != "1000\n") == (2, True)
     for process in above:
         process.suspend()
-    kill([keeper])
+    kill([reaper])
     eventually(lambda: all(map(is_gone, processes)))

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from gpuyard.trees.scan import Item
-from gpuyard_worker.checkpoints import shape
-from gpuyard_worker.checkpoints.openings import Openings
-from gpuyard_worker.processes.writers import Writing
+from gpuyard_worker.checkpoints import partial_writes
+from gpuyard_worker.checkpoints.open_files import OpenFileHistory
+from gpuyard_worker.processes.pausing import Writing
 
 _SECOND = 10**9
 # A checkpoint may be several files, with a pause between them that grows with their size.
@@ -26,7 +26,7 @@ _TICK = _SECOND // 50
 
 
 @dataclass(frozen=True)
-class Look:
+class FolderScan:
     """Paths are from the checkpoint folder."""
 
     at_ns: int
@@ -44,12 +44,12 @@ class Verdict:
     left_out: list[str] = field(default_factory=list)
 
 
-class Watch:
+class CheckpointDetector:
     def __init__(self) -> None:
         self.saved: dict[str, Item] = {}
-        self._last = Look(0)
+        self._last = FolderScan(0)
         self._changed_at = 0
-        self._openings = Openings()
+        self._openings = OpenFileHistory()
         # The open files that are saved as they stand, and when a file that is now closed was last written.
         self._logs, self._newest = set[str](), 0
         # The last two times at which each closed file has been seen written.
@@ -64,7 +64,7 @@ class Watch:
         self._waited = self._waited_idle = 0
         self._replaced = Counter[str]()
 
-    def judge(self, look: Look) -> Verdict:
+    def judge(self, look: FolderScan) -> Verdict:
         before, self._last = self._last, look
         self._find_logs(look)
         now, then = (self._but_logs(each.items) for each in (look, before))
@@ -88,7 +88,7 @@ class Watch:
             return Verdict()
         return Verdict(items, is_new=is_new, left_out=sorted(unfinished & set(look.writing)))
 
-    def judge_last(self, look: Look, alive: Look | None, death_ns: int, is_abrupt: bool) -> Verdict:
+    def judge_last(self, look: FolderScan, alive: FolderScan | None, death_ns: int, is_abrupt: bool) -> Verdict:
         """Once its processes are gone, a file that was cut short looks whole.
 
         `alive` is the last look before they died, or None if the job has ended in good order.
@@ -114,16 +114,16 @@ class Watch:
             return Verdict(left_out=sorted(torn))
         return Verdict(items, is_new=self._differs(items, with_logs=True), left_out=sorted(torn))
 
-    def _half_made(self, look: Look) -> set[str]:
+    def _half_made(self, look: FolderScan) -> set[str]:
         """What stays so for long is taken to be meant."""
         files = (*self.saved.values(), *look.items.values())
         self._had_bytes = (self._had_bytes & look.items.keys()) | {file.path for file in files if file.size}
-        odd = shape.emptied(look.items, self._had_bytes) | shape.broken_links(look.items, self.saved)
-        odd |= shape.short_folders(look.items, self.saved, look.at_ns - _QUIET)
+        odd = partial_writes.emptied(look.items, self._had_bytes) | partial_writes.broken_links(look.items, self.saved)
+        odd |= partial_writes.short_folders(look.items, self.saved, look.at_ns - _QUIET)
         self._odd_since = {path: self._odd_since.get(path, look.at_ns) for path in odd - self._logs}
         return {path for path, since in self._odd_since.items() if look.at_ns - since < _PATIENCE}
 
-    def _is_in_doubt(self, file: Item, alive: Look, death_ns: int) -> bool:
+    def _is_in_doubt(self, file: Item, alive: FolderScan, death_ns: int) -> bool:
         """Whether the job may have died within the checkpoint that this file is a part of."""
         if self._new_folder_of(file.path) != file.path:
             return file.mtime_ns > death_ns - _QUIET
@@ -134,7 +134,7 @@ class Watch:
             return False
         return file.size >= _ONE_WRITE or (not file.size and (not earlier or earlier.size > 0))
 
-    def _find_logs(self, look: Look) -> None:
+    def _find_logs(self, look: FolderScan) -> None:
         files = {path: item for path, item in look.items.items() if item.kind == "file" and not _is_temporary(path)}
         self._openings.update(look.at_ns, {path: files[path] for path in look.writing if path in files})
         earlier, self._written = self._written, {}
@@ -145,7 +145,7 @@ class Watch:
         self._newest = max((last for _, last in self._written.values()), default=0)
         self._logs = {path for path in self._openings.current if self._is_log(path, look, len(files))}
 
-    def _is_log(self, path: str, look: Look, files: int) -> bool:
+    def _is_log(self, path: str, look: FolderScan, files: int) -> bool:
         """Whether an open file is no part of a checkpoint on its way to the disk, and will never be more whole."""
         opening, file, how = self._openings.current[path], look.items[path], look.writing[path]
         if how == Writing.APPENDS or (path in self._logs and len(opening.sizes) > 1):
@@ -174,7 +174,7 @@ class Watch:
         """As study.db-journal is of study.db, which is whole only together with it."""
         return path in self._logs or path.rpartition("-")[0] in self._logs
 
-    def _in_the_way(self, look: Look, unfinished: set[str], whole: list[Item]) -> str | None:
+    def _in_the_way(self, look: FolderScan, unfinished: set[str], whole: list[Item]) -> str | None:
         """Saving the others now could pair a new model with an old optimizer, or keep only half of a set."""
         for path in sorted(unfinished):
             if path in self.saved or len(_files(whole)) < len(_files(self.saved.values())):
@@ -200,7 +200,7 @@ class Watch:
         quiet = longest * 0.5 ** (self._waited_idle / longest)
         return quiet if quiet >= _SHORTEST_QUIET else 0
 
-    def _whole(self, look: Look, unfinished: Iterable[str]) -> list[Item]:
+    def _whole(self, look: FolderScan, unfinished: Iterable[str]) -> list[Item]:
         """All but what is unfinished. In a folder that is new, that takes the whole folder with it."""
         left_out = tuple(f"{self._new_folder_of(path)}/" for path in unfinished)
         return [i for path, i in look.items.items() if not (_is_temporary(path) or f"{path}/".startswith(left_out))]

@@ -14,7 +14,7 @@ from gpuyard_core.units import version
 from gpuyard_kernels.cuda.build import available_architectures
 from gpuyard_kernels.nets import MISMATCH
 from gpuyard_worker.inventory.nvml import Nvml
-from gpuyard_worker.inventory.readings import CardReading, Reading, TestResult, gave_way
+from gpuyard_worker.inventory.readings import CardReading, Reading, TestResult, fallback_note
 from gpuyard_worker.processes.launcher import Launcher
 from gpuyard_worker.processes.messages import Event, Exit, SelfTest, Task, TorchTest, now
 
@@ -90,7 +90,7 @@ class RealHardware:
             return TestResult(card_fault=run.cause)
         if not run.variant:
             return TestResult(kernel_fault=run.cause, sees_processes=sees)
-        off = {run.variant: gave_way(card.name, run.variant, "its self-test", run.cause)}
+        off = {run.variant: fallback_note(card.name, run.variant, "its self-test", run.cause)}
         again = self.self_test(card, with_kernels, {**variants_off, **off})
         if again.card_fault or again.kernel_fault:
             return again

@@ -12,7 +12,7 @@ _MOST_COUNTED = 10_000
 
 
 @dataclass
-class Opening:
+class OpenFile:
     # It was opened at this time, by the files' clock, or else has not been changed since.
     since_ns: int
     inode: int
@@ -25,9 +25,9 @@ class Opening:
         return last_ns - first_ns >= _SLOW_NS and last - first < _SLOW_BYTES
 
 
-class Openings:
+class OpenFileHistory:
     def __init__(self) -> None:
-        self.current: dict[str, Opening] = {}
+        self.current: dict[str, OpenFile] = {}
         # How often each file has been seen to be opened.
         self.counts = Counter[str]()
 
@@ -35,11 +35,11 @@ class Openings:
         """A file that has shrunk has been opened again, also if it was never seen closed."""
         if len(self.counts) > _MOST_COUNTED:
             self.counts = Counter({path: count for path, count in self.counts.items() if count > 1})
-        earlier, current = self.current, dict[str, Opening]()
+        earlier, current = self.current, dict[str, OpenFile]()
         for path, item in open_files.items():
             opening = earlier.get(path)
             if not opening or opening.inode != item.inode or item.size < opening.sizes[-1][1]:
-                opening = Opening(item.mtime_ns, item.inode)
+                opening = OpenFile(item.mtime_ns, item.inode)
                 self.counts[path] += 1
             opening.sizes.append((at_ns, item.size))
             while len(opening.sizes) > 1 and opening.sizes[1][0] <= at_ns - _SLOW_NS:

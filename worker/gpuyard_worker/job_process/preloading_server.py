@@ -9,25 +9,26 @@ from contextlib import contextmanager
 from functools import partial
 
 from gpuyard_kernels.cpu.jit import has_filled_cache
+from gpuyard_worker.job_process.main import run_child
 from gpuyard_worker.kinds import warm
-from gpuyard_worker.processes import container, family, forking, limits
-from gpuyard_worker.processes.child import run_child
+from gpuyard_worker.processes import fork_server, limits, process_tree
 from gpuyard_worker.processes.messages import Container, Task
+from gpuyard_worker.runtimes.docker import relay
 
 
 @contextmanager
 def _start(task: Task, pipes: list[int]) -> Iterator[int]:
     # Blocked, it waits for the child to be ready for it. The fork server's handler would swallow it.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    yield family.fork(partial(_become_job, task, *pipes), pipes)
+    yield process_tree.fork(partial(_become_job, task, *pipes), pipes)
     if isinstance(task.work, Container):
-        container.remove(task.work)
+        relay.remove(task.work)
 
 
 def _become_job(task: Task, output: int, events: int, listener: int | None = None) -> None:
-    # A job that signals its own process group must not reach its keeper.
+    # A job that signals its own process group must not reach its reaper.
     os.setpgid(0, 0)
-    family.die_with_parent()
+    process_tree.die_with_parent()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     for stream in (1, 2):
@@ -40,15 +41,15 @@ def _become_job(task: Task, output: int, events: int, listener: int | None = Non
 
 def main() -> None:
     gc.disable()
-    forking.ignore_termination()
+    fork_server.ignore_termination()
     # Compiling takes a while, and should not go on for a worker that has died.
-    family.die_with_parent()
+    process_tree.die_with_parent()
     warm()
     if has_filled_cache() and "again" not in sys.argv:
         # The compiler keeps over 100 MiB, which would count against every job's limit.
         os.execv(sys.executable, [*sys.orig_argv, "again"])
-    family.die_with_parent(False)
-    forking.serve(_start)
+    process_tree.die_with_parent(False)
+    fork_server.serve(_start)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ from docker.errors import APIError
 
 from gpuyard_core.errors import GpuyardError
 from gpuyard_core.job import LeaseId
-from gpuyard_worker.processes.container import ENGINE_ERRORS, connect
-from gpuyard_worker.runtimes.pulled import PulledImages
+from gpuyard_worker.runtimes.docker.image_cache import ImageCache
+from gpuyard_worker.runtimes.docker.relay import ENGINE_ERRORS, connect
 
 log = logging.getLogger("gpuyard.worker")
 _WORKER, _LEASE = "gpuyard.worker", "gpuyard.lease"
@@ -30,7 +30,7 @@ class Engine:
         """
         self._identity = identity
         self.variables = {name: value for name, value in os.environ.items() if name.startswith("DOCKER_")}
-        self.images = PulledImages(self.variables, folder and folder / "images.json", cache_size)
+        self.images = ImageCache(self.variables, folder and folder / "images.json", cache_size)
         self.problem: str | None = None
         try:
             with closing(connect(self.variables, _SECONDS)) as api:

@@ -9,11 +9,11 @@ from typing import Any
 from gpuyard_core.failures import failure
 from gpuyard_core.job import Report
 from gpuyard_worker.inventory.host import host_memory
-from gpuyard_worker.processes import container
 from gpuyard_worker.processes.messages import Bind, Container, Pull
-from gpuyard_worker.runtimes.engine import Engine
-from gpuyard_worker.runtimes.images import unmet_requirement
-from gpuyard_worker.runtimes.staging import OWN_FOLDERS, Stage
+from gpuyard_worker.runtimes.docker import relay
+from gpuyard_worker.runtimes.docker.driver_requirements import unmet_requirement
+from gpuyard_worker.runtimes.docker.engine import Engine
+from gpuyard_worker.runtimes.interface import OWN_FOLDERS, Stage
 
 # The attempt's folder, as the job sees it.
 INSIDE = Path("/gpuyard")
@@ -29,8 +29,8 @@ def in_container(stage: Stage, engine: Engine, notes: list[str]) -> Iterator[Con
         try:
             yield work
         finally:
-            # Its keeper has done so, unless that was killed.
-            container.remove(work)
+            # Its reaper has done so, unless that was killed.
+            relay.remove(work)
 
 
 def _container(stage: Stage, engine: Engine, image: dict[str, Any]) -> Container:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from gpuyard_worker.processes import family, forking, limits, sandbox
+from gpuyard_worker.processes import fork_server, limits, process_tree, sandbox
 from gpuyard_worker.processes.messages import Command, Sandbox, Task
 
 
@@ -18,7 +18,7 @@ def _start(task: Task, pipes: list[int]) -> Iterator[int]:
     own_score = limits.set_oom_score(1000)
     job = _spawn(task.work, task.gpus, pipes[0])
     limits.set_oom_score(own_score)
-    with family.taking_along(job):
+    with process_tree.taking_along(job):
         yield job
 
 
@@ -31,7 +31,7 @@ def _spawn(command: Command, gpus: list[str], output: int) -> int:
             cwd=command.folder,
             stdout=output,
             stderr=output,
-            # A job that signals its own process group must not reach its keeper.
+            # A job that signals its own process group must not reach its reaper.
             process_group=0,
             preexec_fn=partial(_enter, command.sandbox, command.folder) if command.sandbox else None,
         )
@@ -42,8 +42,8 @@ def _spawn(command: Command, gpus: list[str], output: int) -> int:
         )
         words = "command not found" if missing else f"cannot be run: {error}"
         os.write(output, f"{command.argv[0][:1000]}: {words[:1000]}\n".encode(errors="replace"))
-        return family.fork(partial(os._exit, 127 if missing else 126), [])
-    # The keeper waits for it, and so Popen must not.
+        return process_tree.fork(partial(os._exit, 127 if missing else 126), [])
+    # The reaper waits for it, and so Popen must not.
     process.returncode = 0
     return process.pid
 
@@ -58,5 +58,5 @@ def _enter(box: Sandbox, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    forking.ignore_termination()
-    forking.serve(_start)
+    fork_server.ignore_termination()
+    fork_server.serve(_start)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-class Stamp(NamedTuple):
+class FileAttributes(NamedTuple):
     """What a cached file looks like. It is in the file's name too, so any write to the file shows."""
 
     size: int
@@ -19,7 +19,7 @@ class Stamp(NamedTuple):
     mtime_ns: int = 0
 
     @classmethod
-    def of(cls, found: os.stat_result) -> "Stamp":
+    def of(cls, found: os.stat_result) -> "FileAttributes":
         return cls(found.st_size, found.st_mode & 0o777, found.st_mtime_ns)
 
     def apply(self, path: Path) -> None:
@@ -35,16 +35,16 @@ class InputCache:
         self._fetching: set[str] = set()
         self._changed = threading.Condition()
         # The least recently used first.
-        self._entries: dict[str, Stamp] = {}
+        self._entries: dict[str, FileAttributes] = {}
         self._size = 0
         for path, found in sorted(((path, path.stat()) for path in folder.iterdir()), key=lambda e: e[1].st_atime):
-            if path == self._path(key := path.name.partition("_")[0], stamp := Stamp.of(found)):
+            if path == self._path(key := path.name.partition("_")[0], stamp := FileAttributes.of(found)):
                 self._add(key, stamp)
             else:
                 path.unlink()
 
     def link(
-        self, name: str, stamp: Stamp, target: Path, fetch: Callable[[Path], None], check: Callable[[], None]
+        self, name: str, stamp: FileAttributes, target: Path, fetch: Callable[[Path], None], check: Callable[[], None]
     ) -> None:
         """Puts the named content at `target`. `check` raises to give up waiting for another job's fetch of it."""
         key = hashlib.sha256(name.encode()).hexdigest()
@@ -90,12 +90,12 @@ class InputCache:
     def size(self) -> int:
         return self._size
 
-    def _link_cached(self, key: str, wanted: Stamp, target: Path) -> Stamp | None:
+    def _link_cached(self, key: str, wanted: FileAttributes, target: Path) -> FileAttributes | None:
         """Returns the stamp that the link has, if the content is there."""
         if not (stamp := self._entries.get(key)):
             return None
         path = self._path(key, stamp)
-        if not path.exists() or Stamp.of(found := path.stat()) != stamp or stamp.size != wanted.size:
+        if not path.exists() or FileAttributes.of(found := path.stat()) != stamp or stamp.size != wanted.size:
             self._evict(key)
             return None
         if found.st_nlink == 1:
@@ -111,7 +111,7 @@ class InputCache:
             self._evict(next(iter(self._entries)))
         self.free_disk(2 * size)
 
-    def _add(self, key: str, stamp: Stamp) -> None:
+    def _add(self, key: str, stamp: FileAttributes) -> None:
         self._entries[key] = stamp
         self._size += stamp.size
 
@@ -121,5 +121,5 @@ class InputCache:
         self._size -= stamp.size
         return stamp.size
 
-    def _path(self, key: str, stamp: Stamp) -> Path:
+    def _path(self, key: str, stamp: FileAttributes) -> Path:
         return self._folder / "_".join([key, *map(str, stamp)])

@@ -7,15 +7,17 @@ from gpuyard_core.formatting import listed
 from gpuyard_core.store.jobs import JobRecord
 from gpuyard_core.store.leases import saved_name
 from gpuyard_core.trees import Entry
-from gpuyard_worker.files.inputs import Fetcher
-from gpuyard_worker.files.job_files import JobDisk
-from gpuyard_worker.files.work_folder import Changes, WorkFolder
+from gpuyard_worker.files.inputs import InputFetcher
+from gpuyard_worker.files.job_files import JobFiles
+from gpuyard_worker.files.working_directory import Changes, WorkingDirectory
 
 # The file of a saved tree that holds its working folder's Changes, if there are any.
 CHANGES = "work.json"
 
 
-def restore(record: JobRecord, rank: int, fetcher: Fetcher, disk: JobDisk, work: WorkFolder | None) -> list[str]:
+def restore(
+    record: JobRecord, rank: int, fetcher: InputFetcher, disk: JobFiles, work: WorkingDirectory | None
+) -> list[str]:
     """Returns notes on what is not as the earlier attempt left it."""
     if not record.job.checkpoint_count:
         return []
@@ -52,7 +54,7 @@ def restore(record: JobRecord, rank: int, fetcher: Fetcher, disk: JobDisk, work:
     return notes
 
 
-def _remove(disk: JobDisk, path: str) -> None:
+def _remove(disk: JobFiles, path: str) -> None:
     """Nothing has run yet, so nobody changes the folder meanwhile. A folder in which the code has more stays."""
     with suppress(OSError):
         # It raises if the way there leads through a link.

@@ -17,13 +17,13 @@ from gpuyard_core.job import Report
 from gpuyard_core.units import MIB
 from gpuyard_kernels.cuda.card import CardMemoryError
 from gpuyard_kernels.errors import DivergedError
+from gpuyard_worker.job_process.kernel_variants import watch_variants
+from gpuyard_worker.job_process.replicas import one_for_each_card
+from gpuyard_worker.job_process.selftest import run_self_test, run_torch_test
 from gpuyard_worker.kinds import runner
 from gpuyard_worker.kinds.context import Context
-from gpuyard_worker.processes import container
 from gpuyard_worker.processes.messages import BuiltIn, Container, Event, Pull, SelfTest, Task, TorchTest
-from gpuyard_worker.processes.replicas import one_for_each_card
-from gpuyard_worker.processes.selftest import run_self_test, run_torch_test
-from gpuyard_worker.processes.variants import watch_variants
+from gpuyard_worker.runtimes.docker import relay
 
 # PyTorch looks up the name of each address only to log it, waits ten seconds where no DNS answers, and then warns.
 _WITHOUT_NAMES = {"RES_OPTIONS": "attempts:0", "TORCH_CPP_LOG_LEVEL": "ERROR"}
@@ -38,7 +38,7 @@ def run_child(task: Task, events: int, listener: int | None) -> None:
             print(event.model_dump_json(), file=pipe)
 
         if isinstance(task.work, Container):
-            os._exit(container.run(task.work, task, emit))
+            os._exit(relay.run(task.work, task, emit))
         if isinstance(task.work, BuiltIn) and task.work.seat:
             os.environ.update(_WITHOUT_NAMES | task.work.seat.variables)
             if task.work.seat.processes > 1:
@@ -60,7 +60,7 @@ def _work(task: Task, process: int, emit: Callable[[Event], None], listener: int
             context = Context(work, len(task.gpus), task.cpus, emit, report.notes, process, listener)
             report.result = runner(work.kind).run(context)
         elif isinstance(work, Pull):
-            report = container.pull(work, emit)
+            report = relay.pull(work, emit)
         elif isinstance(work, SelfTest):
             watch_variants([work.variants_off], emit, testing=True)
             report = run_self_test(work, emit)

@@ -1,4 +1,4 @@
-"""What both fork servers do: fork a keeper for each task that the worker sends."""
+"""What both fork servers do: fork a reaper for each task that the worker sends."""
 
 import gc
 import os
@@ -11,9 +11,9 @@ from functools import partial
 
 import psutil
 
-from gpuyard_worker.processes import family
-from gpuyard_worker.processes.keeper import Starter, keep
+from gpuyard_worker.processes import process_tree
 from gpuyard_worker.processes.messages import LONGEST_MESSAGE
+from gpuyard_worker.processes.reaper import Starter, keep
 
 
 def ignore_termination() -> None:
@@ -27,8 +27,8 @@ def ignore_termination() -> None:
 def serve(start: Starter) -> None:
     """The command line has the descriptors of the worker's socket and of its folder's lock."""
     control, lock = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
-    child_ended = family.adopt_orphans()
-    keepers: set[int] = set()
+    child_ended = process_tree.adopt_orphans()
+    reapers: set[int] = set()
     # The collector would touch, and so copy, every page of the shared heap in each job.
     gc.freeze()
     gc.enable()
@@ -39,20 +39,22 @@ def serve(start: Starter) -> None:
             ready = select.select([control.fileno(), child_ended], [], [])[0]
             if child_ended in ready:
                 os.read(child_ended, 4096)
-                ended, _ = family.reap()
-                keepers -= ended.keys()
+                ended, _ = process_tree.reap()
+                reapers -= ended.keys()
                 if any(ended.values()):
-                    _kill_strays(keepers)
+                    _kill_strays(reapers)
             if control.fileno() in ready:
                 path, descriptors, _, _ = socket.recv_fds(control, LONGEST_MESSAGE, 4)
                 if not path:
                     return
-                keeper = partial(keep, start, path, descriptors)
-                keepers.add(family.fork(keeper, [lock, *descriptors]))
+                reaper = partial(keep, start, path, descriptors)
+                reapers.add(process_tree.fork(reaper, [lock, *descriptors]))
                 for descriptor in descriptors:
                     os.close(descriptor)
 
 
-def _kill_strays(keepers: set[int]) -> None:
-    """What a killed keeper was keeping has become this process's children. Each one's death leads here again."""
-    family.signal_all([child for child in psutil.Process().children() if child.pid not in keepers], signal.SIGKILL)
+def _kill_strays(reapers: set[int]) -> None:
+    """What a killed reaper was keeping has become this process's children. Each one's death leads here again."""
+    process_tree.signal_all(
+        [child for child in psutil.Process().children() if child.pid not in reapers], signal.SIGKILL
+    )

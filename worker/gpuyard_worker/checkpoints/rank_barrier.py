@@ -11,7 +11,7 @@ from gpuyard_worker.connection.lease import HeldLease
 _ASKED, _EVERY_ROUND = "save", 2**53
 
 
-class Ranks:
+class RankBarrier:
     def __init__(self, leases: Leases, lease: HeldLease, nodes: int) -> None:
         self._leases, self._lease, self._nodes = leases, lease, nodes
         self._round = 0

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
-from gpuyard_worker.files.worker_folder import Folder
+from gpuyard_worker.files.worker_folder import WorkerFolder
 from gpuyard_worker.processes.launcher import Launcher
 from gpuyard_worker.processes.messages import Command, Sandbox, Task, now
 
@@ -25,7 +25,7 @@ def fresh_id() -> int:
 class Isolation:
     """Found out by trying it."""
 
-    def __init__(self, launcher: Launcher, folder: Folder, processes: int = 4096) -> None:
+    def __init__(self, launcher: Launcher, folder: WorkerFolder, processes: int = 4096) -> None:
         self._mounting, self._processes = True, processes
         cause = self._try(launcher, folder) if os.geteuid() == 0 else "it does not run as root"
         if cause and os.geteuid() == 0:
@@ -41,7 +41,7 @@ class Isolation:
         paths = [path.resolve() for path in (Path(sys.base_prefix), Path(sys.prefix), *needed)]
         return Sandbox(uid=uid, groups=list(groups), exposed=paths if self._mounting else [], processes=self._processes)
 
-    def _try(self, launcher: Launcher, folder: Folder) -> str | None:
+    def _try(self, launcher: Launcher, folder: WorkerFolder) -> str | None:
         with tempfile.TemporaryDirectory(dir=folder.scratch) as name:
             place, uid, output = Path(name), fresh_id(), bytearray()
             try:

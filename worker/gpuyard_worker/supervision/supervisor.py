@@ -20,7 +20,7 @@ from gpuyard_worker.attempt.worker_services import WorkerServices
 from gpuyard_worker.connection.lease import CUT_OFF, Ending, HeldLease
 from gpuyard_worker.connection.log_shipper import LogShipper
 from gpuyard_worker.files.worker_folder import LEAST_DISK
-from gpuyard_worker.processes import writers
+from gpuyard_worker.processes import pausing
 from gpuyard_worker.processes.launcher import Process
 from gpuyard_worker.processes.messages import BuiltIn, Event, Exit, Task, Work
 
@@ -63,7 +63,7 @@ class Supervisor:
             self._launcher.launch(task, self._folder / "task.json", lambda: lease.deadline, listener)
         ) as process:
             self._process = process
-            lease.on_change = lambda: process.steer(
+            lease.on_change = lambda: process.set_deadline(
                 lease.deadline, self._grace * lease.ending.grace if lease.ending else None
             )
             lease.on_change()
@@ -92,8 +92,8 @@ class Supervisor:
         with suppress(psutil.Error):
             if first := self._container_pid:
                 return {first, *(child.pid for child in psutil.Process(first).children(recursive=True))}
-            if (process := self._process) and process.keeper:
-                return {child.pid for child in psutil.Process(process.keeper).children(recursive=True)}
+            if (process := self._process) and process.reaper:
+                return {child.pid for child in psutil.Process(process.reaper).children(recursive=True)}
         return set()
 
     @contextmanager
@@ -101,7 +101,7 @@ class Supervisor:
         """Holds the job still. Gives whether all of its processes have stopped."""
         self._is_paused = True
         try:
-            with writers.paused(self.pids) as is_still:
+            with pausing.paused(self.pids) as is_still:
                 yield is_still
         finally:
             self._is_paused = False

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from gpuyard_worker.processes import family, limits
-from gpuyard_worker.processes.alarm import Alarm
-from gpuyard_worker.processes.messages import LONGEST_MESSAGE, Command, Container, Exit, Orders, Task, now
+from gpuyard_worker.processes import limits, process_tree
+from gpuyard_worker.processes.alarm import WakeUpTimer
+from gpuyard_worker.processes.messages import LONGEST_MESSAGE, Command, Container, Deadline, Exit, Task, now
 
 # Starts a job in a process group of its own, and gives its id for as long as it is kept. It takes the descriptors of
 # the pipes for output and for events, and of any socket at which ranks meet.
@@ -21,9 +21,9 @@ _CHECK_SECONDS = 0.25
 
 
 def keep(start: Starter, path: bytes, descriptors: list[int]) -> None:
-    """Keeps one job, and then any more that the worker sends at once: a keeper costs more than a short job."""
+    """Keeps one job, and then any more that the worker sends at once: a reaper costs more than a short job."""
     os.setsid()
-    child_ended, alarm = family.adopt_orphans(), Alarm()
+    child_ended, alarm = process_tree.adopt_orphans(), WakeUpTimer()
     while descriptors:
         control, *pipes = descriptors
         with socket.socket(fileno=control) as worker:
@@ -33,9 +33,9 @@ def keep(start: Starter, path: bytes, descriptors: list[int]) -> None:
             alarm.wake_after(_CHECK_SECONDS)
             # It may have waited so long for the fork server that its cards are already given away.
             if (first := _receive(worker, socket.MSG_PEEK)) and now() < first.deadline:
-                oom_kills, headcount = limits.oom_kills(), limits.Headcount(task.most_processes)
+                oom_kills, process_limit = limits.oom_kills(), limits.ProcessLimit(task.most_processes)
                 with start(task, pipes) as job:
-                    exit_ = _watch(job, task, worker, child_ended, alarm, headcount)
+                    exit_ = _watch(job, task, worker, child_ended, alarm, process_limit)
                 exit_.out_of_memory = exit_.out_of_memory and limits.oom_kills() > oom_kills
             else:
                 exit_ = Exit(status=-signal.SIGKILL, killed=True, overdue=True)
@@ -45,7 +45,12 @@ def keep(start: Starter, path: bytes, descriptors: list[int]) -> None:
 
 
 def _watch(
-    job: int, task: Task, worker: socket.socket, child_ended: int, alarm: Alarm, headcount: limits.Headcount
+    job: int,
+    task: Task,
+    worker: socket.socket,
+    child_ended: int,
+    alarm: WakeUpTimer,
+    process_limit: limits.ProcessLimit,
 ) -> Exit:
     control = worker.fileno()
     statuses: dict[int, int] = {}
@@ -59,7 +64,7 @@ def _watch(
         ready = select.select([control, child_ended], [], [], min(left, _CHECK_SECONDS))[0]
         if child_ended in ready:
             os.read(child_ended, 4096)
-            ended, any_left = family.reap()
+            ended, any_left = process_tree.reap()
             statuses = ended | statuses
             # The grace is for all of them: a shell dies at once, and the program under it may need the time.
             if not any_left or (job in statuses and stop_by == math.inf):
@@ -70,15 +75,15 @@ def _watch(
             deadline = orders.deadline
             if orders.grace is not None and stop_by == math.inf:
                 stop_by = now() + orders.grace
-                family.signal_all(family.descendants(), signal.SIGTERM)
+                process_tree.signal_all(process_tree.descendants(), signal.SIGTERM)
         if now() >= check_at:
             check_at = now() + _CHECK_SECONDS
             over_limit = bool(limit and limits.uses_more_than(limit, uid))
-            if over_limit or (too_many := headcount.is_over()):
+            if over_limit or (too_many := process_limit.is_over()):
                 break
     alarm.wake_after(_CHECK_SECONDS)
     return Exit(
-        status=(family.kill_descendants() | statuses)[job],
+        status=(process_tree.kill_descendants() | statuses)[job],
         stopped=stop_by != math.inf,
         killed=any_left,
         overdue=job not in statuses and now() >= deadline,
@@ -99,8 +104,8 @@ def _report_and_await_next(worker: socket.socket, exit_: Exit) -> tuple[bytes, l
     return b"", []
 
 
-def _receive(worker: socket.socket, flags: int = 0) -> Orders | None:
+def _receive(worker: socket.socket, flags: int = 0) -> Deadline | None:
     with suppress(ConnectionError):
         if message := worker.recv(LONGEST_MESSAGE, flags):
-            return Orders.model_validate_json(message)
+            return Deadline.model_validate_json(message)
     return None

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from gpuyard_core.failures import failure
 from gpuyard_worker.files import job_files
-from gpuyard_worker.processes import environment
+from gpuyard_worker.processes import inherited_variables
 from gpuyard_worker.processes.messages import Command
-from gpuyard_worker.runtimes.staging import Stage
+from gpuyard_worker.runtimes.interface import Stage
 
 _BUILD_SECONDS = 3600
 # conda's packages may need their activation scripts. `conda run` would stand between the job and its signals.
@@ -34,7 +34,7 @@ class _Commands:
         variables, argv = self._variables(), list(params.command)
         if params.image:
             # The worker runs in that image, whose own PATH and Python are the ones that are meant.
-            variables = {"PATH": os.defpath} | environment.of_image() | variables
+            variables = {"PATH": os.defpath} | inherited_variables.of_image() | variables
             return self._as_job(argv, variables | params.env, "work", [])
         prefix, built = Path(sys.executable).parent.parent, []
         if params.conda_prefix:
@@ -60,7 +60,9 @@ class _Commands:
 
     def _variables(self) -> dict[str, str]:
         isolated = self._stage.uid is not None
-        inherited = {name: v for name, v in environment.inherited().items() if not (isolated and "CACHE" in name)}
+        inherited = {
+            name: v for name, v in inherited_variables.inherited().items() if not (isolated and "CACHE" in name)
+        }
         return inherited | self._stage.variables(self._stage.folder, isolated) | {"TMPDIR": str(self._tmp)}
 
     def _as_job(
@@ -79,7 +81,7 @@ class _Commands:
     def _install(self, argv: Sequence[str], home: Path) -> None:
         stage, supervisor = self._stage, self._stage.supervisor
         supervisor.shipper.write(f"Building the environment: {Path(argv[0]).name} {' '.join(argv[1:3])}\n".encode())
-        variables = self._variables() | environment.for_installers(isolated=stage.uid is not None)
+        variables = self._variables() | inherited_variables.for_installers(isolated=stage.uid is not None)
         variables.pop("PYTHONPATH", None)
         # It runs away from the code, on which an environment that is to be reused must not depend.
         exit_ = supervisor.run(self._as_job(argv, variables, "tmp", [home]), [], _BUILD_SECONDS, None)

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from gpuyard.trees.scan import Item
-from gpuyard_worker.checkpoints.watch import Look, Watch
-from gpuyard_worker.processes.writers import Writing
+from gpuyard_worker.checkpoints.detector import CheckpointDetector, FolderScan
+from gpuyard_worker.processes.pausing import Writing
 
 LARGE = 10**6
 
@@ -16,7 +16,7 @@ class Folder:
     """Is looked at ten times a second, and saved whenever it may be."""
 
     def __init__(self):
-        self.now, self.items, self.open, self.watch, self.saves = 10**18, {}, {}, Watch(), []
+        self.now, self.items, self.open, self.watch, self.saves = 10**18, {}, {}, CheckpointDetector(), []
         self.at_death = []
 
     def write(self, path, size=LARGE, left_open=None):
@@ -34,7 +34,7 @@ class Folder:
         self.open.pop(old, None)
 
     def look(self):
-        return Look(self.now, dict(sorted(self.items.items())), dict(self.open))
+        return FolderScan(self.now, dict(sorted(self.items.items())), dict(self.open))
 
     def wait(self, seconds):
         for _ in range(round(seconds * 10)):

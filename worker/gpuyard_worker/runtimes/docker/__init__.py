@@ -1,0 +1,1 @@
+"""What the container runtime needs of a Docker engine."""

@@ -1,0 +1,1 @@
+"""Watches over an attempt's processes from the worker: holds them to their lease and limits, and explains failures."""
