@@ -15,7 +15,7 @@ from benchmarks.targets import report_targets
 from benchmarks.workloads import DATA, FASHION_MNIST
 from examples.demo import local_stack
 from gpuyard import Client, Job
-from gpuyard_core.data import read_matrix
+from gpuyard_core.data.datasets.matrices import read_matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 

@@ -16,7 +16,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from gpuyard_core.data import describe, glance_at, read_matrix, warm_readers
+from gpuyard_core.data.datasets.description import describe, preview_matrix
+from gpuyard_core.data.datasets.matrices import read_matrix
+from gpuyard_core.data.formats.detection import warm_readers
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 
@@ -67,8 +69,8 @@ def with_pyarrow_as_array(path: Path) -> int:
     return np.ascontiguousarray(table.to_pandas().to_numpy()).nbytes
 
 
-def glance(path: Path) -> int:
-    return describe(glance_at([Source(path.name, path)], TableOptions())).rows
+def preview(path: Path) -> int:
+    return describe(preview_matrix([Source(path.name, path)], TableOptions())).rows
 
 
 def measure(read: Callable[[Path], int], path: Path) -> tuple[float, int, int]:
@@ -96,12 +98,12 @@ def main() -> None:
     parser.add_argument("--gigabytes", type=float, default=2)
     parser.add_argument("--only", choices=["CSV", "Parquet"], default="")
     given, missed = parser.parse_args(), False
-    for name, write, with_text, peers in (case for case in CASES if case[0].startswith(given.only)):
+    for name, write, training_options, peers in (case for case in CASES if case[0].startswith(given.only)):
         with tempfile.TemporaryDirectory() as folder:
             # A child's peak memory starts at its parent's.
             with ProcessPoolExecutor(1) as pool:
-                pool.submit(write, path := Path(folder, "table"), given.gigabytes * 1e9, with_text).result()
-            (ours, array, peak), (described, *_) = (best_of_three(read, path) for read in (with_gpuyard, glance))
+                pool.submit(write, path := Path(folder, "table"), given.gigabytes * 1e9, training_options).result()
+            (ours, array, peak), (described, *_) = (best_of_three(read, path) for read in (with_gpuyard, preview))
             theirs = {peer.__name__.replace("_", " "): best_of_three(peer, path)[0] for peer in peers}
         ratios = ", ".join(f"{ours / seconds:.2f}x the {seconds:.2f} s {peer}" for peer, seconds in theirs.items())
         limit = 1.5 * array + 500e6

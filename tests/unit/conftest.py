@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from gpuyard_core.data import read_matrix
+from gpuyard_core.data.datasets.matrices import read_matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_core.kinds.cnn import CnnParams, read_labelled
@@ -32,6 +32,6 @@ def read(source):
 def images(source):
     def images(data, labels=None, **params):
         sources = {"data": [source(data, "images")]} | ({"labels": [source(labels, "labels")]} if labels else {})
-        return read_labelled("data", sources, CnnParams(**params), None, glance=False)
+        return read_labelled("data", sources, CnnParams(**params), None, preview=False)
 
     return images

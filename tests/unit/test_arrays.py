@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from gpuyard_core.data import describe, glance_at, read_matrix
+from gpuyard_core.data.datasets.description import describe, preview_matrix
+from gpuyard_core.data.datasets.matrices import read_matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import FORMATS
 from gpuyard_core.errors import BadInputError
@@ -104,14 +105,14 @@ def test_npz_gives_its_one_matrix_or_asks_which(read):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_damaged_or_unsafe_file_is_refused_at_a_glance(source, content, cause):
+def test_damaged_or_unsafe_file_is_refused_in_a_preview(source, content, cause):
     with pytest.raises(BadInputError, match=cause):
-        describe(glance_at([source(content)], TableOptions()))
+        describe(preview_matrix([source(content)], TableOptions()))
 
 
 def test_fvecs_that_is_cut_short_is_refused(source):
     with pytest.raises(BadInputError, match="not whole rows of 4 numbers"):
-        describe(glance_at([source(FVECS[:-4], "base.fvecs")], TableOptions()))
+        describe(preview_matrix([source(FVECS[:-4], "base.fvecs")], TableOptions()))
 
 
 @pytest.mark.parametrize(
@@ -148,7 +149,7 @@ def test_file_that_unpacks_past_the_limit_is_refused(source):
     npz[size_at : size_at + 4] = (2 << 30).to_bytes(4, "little")
     for content in (gzip.compress(idx + bytes(1 << 22)), bytes(npz)):
         with pytest.raises(BadInputError, match="unpacks past the limit of 200 times its own size"):
-            describe(glance_at([source(content)], TableOptions()))
+            describe(preview_matrix([source(content)], TableOptions()))
 
 
 def test_text_that_unpacks_past_the_limit_is_refused(source):

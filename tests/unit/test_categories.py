@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from gpuyard_core.data.categories import Cells
-from gpuyard_core.data.examples import Wanted
+from gpuyard_core.data.datasets.examples import ModelColumns
+from gpuyard_core.data.tables.categories import Cells
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.kinds.mlp import MlpParams, read_test, read_training
 
@@ -26,8 +26,8 @@ def names(columns):
 
 @pytest.fixture
 def table(source):
-    def table(*contents, glance=False, **params):
-        return read_training(list(map(source, contents)), MlpParams(**{"target": "y"} | params), None, glance)
+    def table(*contents, preview=False, **params):
+        return read_training(list(map(source, contents)), MlpParams(**{"target": "y"} | params), None, preview)
 
     return table
 
@@ -36,18 +36,18 @@ def table(source):
 def as_test(source):
     def as_test(content, trained):
         matrix = trained.matrix
-        wanted = Wanted(matrix.named, len(matrix.columns), trained.numbers, trained.categories, trained.target)
+        wanted = ModelColumns(matrix.named, len(matrix.columns), trained.numbers, trained.categories, trained.target)
         return read_test([source(content)], MlpParams(target="y"), wanted, False, False)
 
     return as_test
 
 
-@pytest.mark.parametrize("glance", [True, False])
+@pytest.mark.parametrize("preview", [True, False])
 @pytest.mark.parametrize("shards", [1, 2])
-def test_few_numbers_with_some_text_are_categories_or_classes(table, as_test, glance, shards):
+def test_few_numbers_with_some_text_are_categories_or_classes(table, as_test, preview, shards):
     mixed = {f"d{at}": ["0", "1", "2", "3+"] for at in range(6)}
     content = csv(**mixed, y=["1", "2", "3", "4", "5+"])
-    examples, target = table(*[content] * shards, glance=glance)
+    examples, target = table(*[content] * shards, preview=preview)
     assert (names(examples.categories), target.classes()) == (list(mixed), ["1", "2", "3", "4", "5+"])
     assert as_test(content, examples)[1].classes() == target.classes()
 

@@ -4,7 +4,7 @@ import tarfile
 
 import pytest
 
-from gpuyard_core.data.corpus import glance_at_text, read_text
+from gpuyard_core.data.datasets.corpus import preview_text, read_text
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
 
@@ -32,9 +32,9 @@ def tar_of(text):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_text_reads_the_same_however_it_was_saved(files, encoding, line_end):
     sources = files(FRENCH.replace("\n", line_end).encode(encoding))
-    glance = glance_at_text(sources)
-    assert "".join(read_text(sources)) == glance.start == FRENCH
-    assert (glance.length, glance.whole) == (len(FRENCH), True)
+    preview = preview_text(sources)
+    assert "".join(read_text(sources)) == preview.start == FRENCH
+    assert (preview.length, preview.whole) == (len(FRENCH), True)
 
 
 def test_files_are_joined_by_a_line_end_and_empty_ones_passed_over(files):
@@ -44,18 +44,18 @@ def test_files_are_joined_by_a_line_end_and_empty_ones_passed_over(files):
 @pytest.mark.parametrize("phrase", ["one long line ", "длинная строка ", "没有空格的一行"])
 def test_one_line_of_megabytes_is_read_whole_and_its_length_estimated(files, phrase):
     text = phrase * 150_000
-    glance = glance_at_text(sources := files(text.encode()))
+    preview = preview_text(sources := files(text.encode()))
     assert "".join(read_text(sources)) == text
-    assert (glance.whole, glance.length) == (False, pytest.approx(len(text), rel=0.01))
+    assert (preview.whole, preview.length) == (False, pytest.approx(len(text), rel=0.01))
 
 
 def test_the_length_of_many_files_is_estimated_from_the_first_few(files):
-    glance = glance_at_text(files(*[b"ten chars\n"] * 100))
-    assert (glance.whole, glance.length, glance.start.count("ten")) == (False, 1000, 16)
+    preview = preview_text(files(*[b"ten chars\n"] * 100))
+    assert (preview.whole, preview.length, preview.start.count("ten")) == (False, 1000, 16)
 
 
 def test_mustard_where_a_tar_has_its_mark_is_text(files):
-    assert glance_at_text(files(b"x" * 255 + b" mustard seeds")).length == 269
+    assert preview_text(files(b"x" * 255 + b" mustard seeds")).length == 269
 
 
 @pytest.mark.parametrize(
@@ -70,9 +70,9 @@ def test_mustard_where_a_tar_has_its_mark_is_text(files):
 )
 def test_what_is_not_text_is_refused_by_name(files, contents, cause):
     with pytest.raises(BadInputError, match=cause):
-        glance_at_text(files(*contents))
+        preview_text(files(*contents))
 
 
-def test_a_change_of_encoding_after_the_glance_is_named(files):
+def test_a_change_of_encoding_after_the_preview_is_named(files):
     with pytest.raises(BadInputError, match=r"0\.txt starts as utf-8 text, but is not further on"):
         list(read_text(files("é ".encode() * 500_000 + "é a".encode("cp1252"))))

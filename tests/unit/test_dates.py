@@ -5,7 +5,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from gpuyard_core.data.dates import Dates, are_dates
+from gpuyard_core.data.tables.dates import Dates, are_dates
 from gpuyard_core.errors import BadInputError
 from gpuyard_kernels.nets.date_features import cycles_in
 

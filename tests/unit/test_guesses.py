@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from gpuyard_core.data import describe, glance_at
+from gpuyard_core.data.datasets.description import describe, preview_matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError
 
@@ -53,7 +53,7 @@ def test_column_with_rare_numbers_far_down_is_read(read):
 
 def test_field_that_first_shows_far_down_can_be_chosen(read, source):
     records = '{"a": 1.5}\n' * 120_000 + '{"a": 1.5, "b": 7}\n'
-    assert describe(glance_at([source(records)], TableOptions(columns=["b"]))).estimated
+    assert describe(preview_matrix([source(records)], TableOptions(columns=["b"]))).estimated
     assert read(records, columns=["b"]).values[-1].tolist() == [7]
 
 

@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 from gpuyard.sdk.inputs import open_input
-from gpuyard_core.data import read_matrix
+from gpuyard_core.data.datasets.matrices import read_matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError
 

@@ -42,7 +42,7 @@ def test_neighbours_come_with_the_ids_that_are_named_or_evident(tmp_path, more, 
 
 
 def test_ids_of_many_shards_reach_queries_that_are_an_array(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpuyard_core.data.mapped._WINDOW_BYTES", 2000)
+    monkeypatch.setattr("gpuyard_core.data.memory_map._WINDOW_BYTES", 2000)
     data, queries = POINTS.assign(sku=NAMES), np.vstack([POINTS[::-1], np.full(6, np.nan)])
     table = run(tmp_path, "knn", data=[data[:20], data[20:45], data[45:]], queries=queries, neighbors=1).load(
         "neighbors.csv"

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gpuyard_core.data.images import Reading, read_images
+from gpuyard_core.data.datasets.labelled_images import ImageOptions, read_images
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError
 
 RAMP = np.arange(64, dtype=np.uint8).reshape(8, 8) * 4
-AS_PREDICT = Reading(TableOptions(), glance=False, required=False, shape=(8, 8, 1))
+AS_PREDICT = ImageOptions(TableOptions(), preview=False, required=False, shape=(8, 8, 1))
 
 
 def encoded(pixels=RAMP, format_="PNG"):

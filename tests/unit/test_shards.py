@@ -5,7 +5,8 @@ import numpy as np
 import psutil
 import pytest
 
-from gpuyard_core.data import describe, glance_at, read_matrix
+from gpuyard_core.data.datasets.description import describe, preview_matrix
+from gpuyard_core.data.datasets.matrices import read_matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError
 
@@ -23,7 +24,7 @@ def test_shards_are_joined_in_order_with_their_columns_matched_by_name(shards):
     assert matrix.values.tolist() == [[1.5, 10], [2.5, 30], [3.5, 50], [4.5, 70]]
     assert matrix.kept.to_pydict() == {"name": ["ann", "bob", "cy", "dee"]}
     assert "part-2 left out: it has no rows" in matrix.notes
-    assert describe(glance_at(parts, TableOptions())).rows == 4
+    assert describe(preview_matrix(parts, TableOptions())).rows == 4
 
 
 def test_only_the_first_shard_needs_the_header(shards):
@@ -51,7 +52,9 @@ def test_second_input_is_matched_by_name_and_may_have_other_columns(read, source
 
 def test_description_gives_each_columns_type_and_missing_count(source):
     described = describe(
-        glance_at([source("id,name,x,v\n1,ann,NA,[1 2]\n2,,2.5,[3 4]\n3,cy,,[5 6]\n4,d,1,[7 8]\n")], TableOptions())
+        preview_matrix(
+            [source("id,name,x,v\n1,ann,NA,[1 2]\n2,,2.5,[3 4]\n3,cy,,[5 6]\n4,d,1,[7 8]\n")], TableOptions()
+        )
     )
     assert (described.rows, described.width, described.estimated) == (4, 3, False)
     assert [(c.name, c.type, c.used, c.missing) for c in described.columns] == [

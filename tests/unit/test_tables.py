@@ -8,10 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuyard_core.data import delimited, describe, glance_at, read_matrix
+from gpuyard_core.data.datasets.description import describe, preview_matrix
+from gpuyard_core.data.datasets.matrices import read_matrix
+from gpuyard_core.data.formats import delimited
+from gpuyard_core.data.formats.table_writer import write_table
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
-from gpuyard_core.data.writing import write_table
 from gpuyard_core.errors import BadInputError
 
 VALUES = [[1200.5 + 37 * i, -0.25 * (i % 7) - 0.125] for i in range(60)]
@@ -207,7 +209,7 @@ def test_columns_are_chosen_whatever_their_case_and_kept_as_written(read):
 
 def test_large_file_is_described_from_its_start(tmp_path):
     (tmp_path / "t").write_text("x,y\n" + "1.5,2.5\n" * 300_000 + "never,read\n")
-    described = describe(glance_at([Source("t", tmp_path / "t")], TableOptions()))
+    described = describe(preview_matrix([Source("t", tmp_path / "t")], TableOptions()))
     assert (described.rows, described.width, described.rows_exact) == (pytest.approx(300_000, rel=0.01), 2, False)
 
 

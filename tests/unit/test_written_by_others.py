@@ -17,12 +17,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuyard.sdk.inputs import open_input
-from gpuyard_core.data import delimited, read_matrix
-from gpuyard_core.data.examples import read_examples
-from gpuyard_core.data.folders import choose_files
+from gpuyard_core.data.datasets.examples import read_examples
+from gpuyard_core.data.datasets.matrices import read_matrix
+from gpuyard_core.data.formats import delimited
+from gpuyard_core.data.formats.folders import choose_files
+from gpuyard_core.data.formats.table_writer import write_table
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
-from gpuyard_core.data.writing import write_table
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.trees import Entry
 from tests.unit.test_workbooks import workbook
@@ -102,7 +103,7 @@ def test_year_over_one_column_is_a_header_unless_the_rows_are_like_it(read):
 
 def test_commas_that_part_every_line_evenly_beat_spaces(source):
     text = "item,sold on,label\n" + "".join(f'Blue Desk Lamp,"Sold: May {day}, 2020",no\n' for day in range(1, 9))
-    examples = read_examples([source(text)], TableOptions(), "label", {"item": "category"}, glance=False)
+    examples = read_examples([source(text)], TableOptions(), "label", {"item": "category"}, preview=False)
     assert [column.name for column in examples.matrix.columns] == ["item", "sold on", "label"]
 
 
@@ -168,13 +169,13 @@ def test_column_of_codes_is_text_though_most_are_numbers(read):
 
 def test_word_that_turns_a_target_into_classes_is_named(source):
     rows = "".join(f"{at * 0.37},{'tbd' if at == 5 else at % 4}\n" for at in range(40))
-    examples = read_examples([source("x,y\n" + rows)], TableOptions(), "y", {}, glance=False)
+    examples = read_examples([source("x,y\n" + rows)], TableOptions(), "y", {}, preview=False)
     assert "Column 'y' has 'tbd' among its numbers" in examples.notes[-1]
 
 
 def test_counter_is_learnt_from_for_want_of_any_other_column(source):
     rows = "".join(f"{day},{100 + 3.1 * day}\n" for day in range(1, 40))
-    examples = read_examples([source("day,sales\n" + rows)], TableOptions(), "sales", {}, glance=False)
+    examples = read_examples([source("day,sales\n" + rows)], TableOptions(), "sales", {}, preview=False)
     assert [column.name for column in examples.numbers] == ["day"]
 
 

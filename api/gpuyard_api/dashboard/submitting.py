@@ -13,8 +13,8 @@ from gpuyard_api.http.request_bodies import parse_json, read_body
 from gpuyard_api.server import current
 from gpuyard_api.services.admission import DryRun, Submission
 from gpuyard_api.threads import off_loop
-from gpuyard_core.data.description import Description, describe, glance_at
-from gpuyard_core.data.options import TableOptions, with_text
+from gpuyard_core.data.datasets.description import Description, describe, preview_matrix
+from gpuyard_core.data.options import TableOptions, training_options
 from gpuyard_core.errors import BadInputError, InvalidError, NotFoundError
 from gpuyard_core.kinds import KINDS, find_kind
 from gpuyard_core.spec import Spec
@@ -82,6 +82,8 @@ def _first_look(typed: dict[str, str]) -> dict[str, Description]:
             with suppress(BadInputError) if kind.inputs["data"].images else nullcontext():
                 reading = TableOptions.model_fields.keys() - {"columns", "ignore", "keep"}
                 given = {name: typed.get(f"params.{name}") or None for name in reading}
-                glance = partial(glance_at, [current().files.source(file)], with_text(validate(TableOptions, given)))
-                return {"data": off_loop(lambda: describe(glance()))}
+                preview = partial(
+                    preview_matrix, [current().files.source(file)], training_options(validate(TableOptions, given))
+                )
+                return {"data": off_loop(lambda: describe(preview()))}
     return {}

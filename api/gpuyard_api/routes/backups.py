@@ -59,7 +59,7 @@ class Restore(BaseModel):
     stage: Stage
 
 
-class Wanted(Request):
+class ModelColumns(Request):
     sizes: dict[_Path, _Size] = Field(max_length=1000)
 
 
@@ -131,11 +131,11 @@ def abandon_restore() -> None:
     current().store.restores.abandon()
 
 
-@routes.add("POST /v1/restores/<backup_id>/missing", takes={"application/json": Wanted})
+@routes.add("POST /v1/restores/<backup_id>/missing", takes={"application/json": ModelColumns})
 def find_missing(backup_id: str) -> Missing:
     """Which of these files are not yet in storage"""
     current().store.restores.check_loading(backup_id)
-    sizes = validate(Wanted, parse_json(read_body())).sizes
+    sizes = validate(ModelColumns, parse_json(read_body())).sizes
     return Missing(paths=[path for path, size in sizes.items() if current().storage.size_of(path) != size])
 
 

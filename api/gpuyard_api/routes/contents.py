@@ -18,7 +18,7 @@ class SentTree(BaseModel):
 
 
 @routes.add("POST /v1/content/missing", takes={"application/json": contents.Offered})
-def find_missing_content() -> contents.Wanted:
+def find_missing_content() -> contents.ModelColumns:
     """Which of these checksums the caller has yet to send"""
     return contents.wanted(caller().owner)
 

@@ -100,7 +100,7 @@ def begin_lease_upload(lease: str, query: BeginQuery) -> UploadPlan:
 
 
 @routes.add("POST /v1/leases/<lease>/content/missing", takes={"application/json": contents.Offered})
-def find_missing_lease_content(lease: str) -> contents.Wanted:
+def find_missing_lease_content(lease: str) -> contents.ModelColumns:
     """Which of these checksums the job's owner lacks"""
     return contents.wanted(_owner(lease))
 

@@ -16,7 +16,7 @@ from gpuyard_api.services import contents
 from gpuyard_api.services.inputs import Resolved, pin, resolve, saved_by
 from gpuyard_api.services.why import of_proposal
 from gpuyard_api.storage.base import Incoming
-from gpuyard_core.data.description import Description
+from gpuyard_core.data.datasets.description import Description
 from gpuyard_core.errors import GpuyardError, InvalidError, NoWorkerError
 from gpuyard_core.formatting import assignments, format_bytes, listed
 from gpuyard_core.job import Stored, SweepPoint, Tree, new_id

@@ -24,7 +24,7 @@ class Offered(Request):
     """That of all that is about to be sent, which is refused now if it is past the limit."""
 
 
-class Wanted(BaseModel):
+class ModelColumns(BaseModel):
     missing: dict[str, int] = Field(description="For each that must be sent, how many bytes an earlier try has left.")
 
 
@@ -84,14 +84,14 @@ def check_size(size: int, limit: int, setting: str) -> None:
         )
 
 
-def wanted(scope: str) -> Wanted:
+def wanted(scope: str) -> ModelColumns:
     server, offered = current(), validate(Offered, parse_json(read_body()))
     check_size(offered.size, server.settings.max_upload, "GPUYARD_MAX_UPLOAD")
     found = server.store.contents.pin(scope, checksums := offered.checksums)
     if len(found) <= _VERIFIED:
         found = [file if file and server.storage.size_of(file.path) == file.size else None for file in found]
     missing = [sha256 for sha256, file in zip(checksums, found, strict=True) if not file]
-    return Wanted(missing={sha256: server.storage.interrupted(f"{scope}:{sha256}") for sha256 in missing})
+    return ModelColumns(missing={sha256: server.storage.interrupted(f"{scope}:{sha256}") for sha256 in missing})
 
 
 def receive(holder: str, scope: str, query: ContentQuery) -> None:

@@ -13,8 +13,8 @@ from gpuyard_api.server import Server
 from gpuyard_api.services.job_files import JobFiles, once_stopped
 from gpuyard_api.services.trees import StoredTree, size_if_recent
 from gpuyard_api.threads import off_loop
-from gpuyard_core.data.description import Description
-from gpuyard_core.data.folders import choose_files
+from gpuyard_core.data.datasets.description import Description
+from gpuyard_core.data.formats.folders import choose_files
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError, ConflictError, InvalidError, NotFoundError, StorageUnavailableError
 from gpuyard_core.failures import failure

@@ -15,7 +15,7 @@ from flask import Response, request
 from gpuyard_api.storage.base import gone
 from gpuyard_api.storage.s3 import Client, RefusedByS3Error, locate
 from gpuyard_api.storage.sending import respond_with, shown_name
-from gpuyard_core.data.source import GLANCE_BYTES, Source
+from gpuyard_core.data.source import PREVIEW_BYTES, Source
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.job import Stored
 from gpuyard_core.units import KIB, MIB
@@ -96,7 +96,7 @@ class _Ranges(io.RawIOBase):
 
 @dataclass(frozen=True)
 class _RemoteSource(Source):
-    """Fetches only what a glance at it reads."""
+    """Fetches only what a preview of it reads."""
 
     content: Object
 
@@ -110,7 +110,7 @@ class _RemoteSource(Source):
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
         with tempfile.NamedTemporaryFile() as sparse, self.raw() as file:
-            sparse.write(file.read(GLANCE_BYTES + MIB))
+            sparse.write(file.read(PREVIEW_BYTES + MIB))
             sparse.flush()
             sparse.truncate(self.size)
             yield Path(sparse.name)

@@ -72,7 +72,7 @@ class TableOptions(Request):
         return TableOptions(header=self.header, decimal=self.decimal, encoding=self.encoding, na_values=self.na_values)
 
 
-class WithText(TableOptions):
+class TrainingOptions(TableOptions):
     """How the kinds that train read a table. No request sets these fields."""
 
     numbers_optional = True
@@ -85,10 +85,10 @@ class WithText(TableOptions):
     for_test: bool = False
 
 
-def with_text(options: TableOptions, **changes: object) -> WithText:
-    own = WithText if isinstance(options, WithText) else TableOptions
-    return WithText.model_validate({name: getattr(options, name) for name in own.model_fields} | changes)
+def training_options(options: TableOptions, **changes: object) -> TrainingOptions:
+    own = TrainingOptions if isinstance(options, TrainingOptions) else TableOptions
+    return TrainingOptions.model_validate({name: getattr(options, name) for name in own.model_fields} | changes)
 
 
 def has_categories(options: TableOptions) -> bool:
-    return isinstance(options, WithText) and options.categories
+    return isinstance(options, TrainingOptions) and options.categories

@@ -25,7 +25,7 @@ FORMATS = (
     "CSV, TSV and other delimited text, JSON, JSON Lines, IDX (these also as .gz, .xz, .bz2 or .zst),"
     " Parquet, xlsx, xls, .npy, .npz, .fvecs, and a zip of one of these"
 )
-GLANCE_BYTES = 8 * MIB
+PREVIEW_BYTES = 8 * MIB
 # Real data packs to a tenth of its size, and very sparse data to a hundredth.
 _MOST_RATIO, _ALWAYS_ALLOWED = 200, 256 * MIB
 _UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
@@ -63,7 +63,7 @@ class Source:
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
-        """For readers that map it. Of a file that lies elsewhere, only the first GLANCE_BYTES or so are real."""
+        """For readers that map it. Of a file that lies elsewhere, only the first PREVIEW_BYTES or so are real."""
         yield self.path
 
     @contextmanager

@@ -8,12 +8,12 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, Field
 
-from gpuyard_core.data.columns import find_columns
-from gpuyard_core.data.description import Description, glance_at
-from gpuyard_core.data.matrix import Matrix
-from gpuyard_core.data.one_hot import Encoded, read_encoded
+from gpuyard_core.data.datasets.description import Description, preview_matrix
+from gpuyard_core.data.datasets.one_hot import Encoded, read_encoded
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
+from gpuyard_core.data.tables.columns import find_columns
+from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.errors import BadInputError, InvalidError
 from gpuyard_core.formatting import listed, suggest
 from gpuyard_core.placement.fleet import UNKNOWN, Worker
@@ -158,11 +158,11 @@ def look_at(
     name: str, sources: Mapping[str, Sequence[Source]], options: TableOptions, like: Matrix | None = None
 ) -> Matrix:
     with blaming(name):
-        return glance_at(sources[name], options, like)
+        return preview_matrix(sources[name], options, like)
 
 
-def glance_encoded(sources: Sequence[Source], options: TableOptions, like: Encoded | None = None) -> Encoded:
-    """As `glance_at`, for the kinds that take categories."""
+def preview_encoded(sources: Sequence[Source], options: TableOptions, like: Encoded | None = None) -> Encoded:
+    """As `preview_matrix`, for the kinds that take categories."""
     matrix = read_encoded(sources, options.model_copy(update={"keep": None}), True, like)
     find_columns(sources[0].name, matrix.columns, options.keep or (), "keep")
     return matrix

@@ -8,10 +8,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gpuyard_core.data.description import Description
-from gpuyard_core.data.images import Images, Reading, read_images, with_labels
+from gpuyard_core.data.datasets.description import Description
+from gpuyard_core.data.datasets.labelled_images import ImageOptions, Images, read_images, with_labels
+from gpuyard_core.data.formats.image_files import Shape
 from gpuyard_core.data.options import TableOptions
-from gpuyard_core.data.pictures import Shape
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError, InvalidError
 from gpuyard_core.kinds import training
@@ -40,17 +40,17 @@ class CnnParams(TableOptions, ClassChoice, TrainingParams, _Shape):
 
 
 def read_labelled(
-    name: str, sources: Mapping[str, Sequence[Source]], params: CnnParams, like: Shape | None, glance: bool
+    name: str, sources: Mapping[str, Sequence[Source]], params: CnnParams, like: Shape | None, preview: bool
 ) -> Images:
     """`name` is `data`, or `test` with the shape that it is to be `like`."""
     labels, options = sources.get(_LABELS[name]), params.for_other_inputs() if like else params
-    how = Reading(options, glance, params.target, required=not like, shape=like or params.shape)
-    with blaming(name) if glance else nullcontext():
+    how = ImageOptions(options, preview, params.target, required=not like, shape=like or params.shape)
+    with blaming(name) if preview else nullcontext():
         images = read_images(sources[name], replace(how, target=None) if labels and not like else how)
         if not (labels or images.target):
             choices = f"give {_LABELS[name]}, name their column in target, or put each class in a folder of its own"
             raise BadInputError(f"{images.file} has no labels; {choices}")
-    with blaming(_LABELS[name] if labels else name) if glance else nullcontext():
+    with blaming(_LABELS[name] if labels else name) if preview else nullcontext():
         images = with_labels(images, labels, how) if labels else images
         if images.target and not like:
             images.target.check(whole=images.exact and len(images.target.cells or ()) == images.count)
@@ -76,10 +76,10 @@ def estimate_of(shape: Shape, channels: Sequence[int], after: Sequence[int], bat
 def _examine(params: CnnParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:
     if "test_labels" in sources and "test" not in sources:
         raise InvalidError({"inputs.test": "is required with test_labels"})
-    images = read_labelled("data", sources, params, None, glance=True)
+    images = read_labelled("data", sources, params, None, preview=True)
     inputs = {"data": described(images)}
     if "test" in sources:
-        inputs["test"] = described(read_labelled("test", sources, params, images.shape, glance=True))
+        inputs["test"] = described(read_labelled("test", sources, params, images.shape, preview=True))
     after = [*params.hidden, max(100, len(images.target.classes()) if images.target else 0)]
     count = sum(each.rows for each in inputs.values())
     return replace(estimate_of(images.shape, params.channels, after, params.batch_size, count), inputs=inputs)

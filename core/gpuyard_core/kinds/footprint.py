@@ -9,8 +9,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from gpuyard_core.data.matrix import Matrix
-from gpuyard_core.data.one_hot import Encoded
+from gpuyard_core.data.datasets.one_hot import Encoded
+from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.kinds.base import Estimate
 from gpuyard_core.placement.needs import CUDA_CONTEXT
 from gpuyard_core.units import KIB, MIB
@@ -33,15 +33,15 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Matrix) -> Self:
-        glance, values = Encoded.of(matrix), matrix.values
-        count, width = glance.total_rows or len(values), values.shape[1] + glance.further_categories
-        size, text = count * width * values.itemsize, 0 if glance.kept is None else glance.kept.nbytes / len(values)
+        preview, values = Encoded.of(matrix), matrix.values
+        count, width = preview.total_rows or len(values), values.shape[1] + preview.further_categories
+        size, text = count * width * values.itemsize, 0 if preview.kept is None else preview.kept.nbytes / len(values)
         if values.dtype in _READ_IN_PLACE:
             converted = size if values.strides[1] != values.itemsize and size <= 64 * MIB else 0
         else:
             converted = count * width * np.result_type(values.dtype, np.float32).itemsize
         # The numbers and the cells that the 0s and 1s are made from.
-        unencoded = len(glance.used) * _CELL if glance.categories else 0
+        unencoded = len(preview.used) * _CELL if preview.categories else 0
         return cls(count, width, values.itemsize, size + count * (text + unencoded), converted)
 
 

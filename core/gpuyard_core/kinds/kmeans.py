@@ -6,14 +6,14 @@ from typing import Literal
 
 from pydantic import Field
 
-from gpuyard_core.data import describe
-from gpuyard_core.data.one_hot import read_points
+from gpuyard_core.data.datasets.description import describe
+from gpuyard_core.data.datasets.one_hot import read_points
 from gpuyard_core.data.options import Names, TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.formatting import counted
 from gpuyard_core.kinds import footprint
-from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming, files_of, glance_encoded, look_at
+from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming, files_of, look_at, preview_encoded
 from gpuyard_core.validation import Request
 
 
@@ -51,7 +51,7 @@ class KmeansParams(TableOptions, Seeded, _Fit):
 
 def _examine(params: KmeansParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:
     with blaming("data"):
-        matrix = glance_encoded(sources["data"], params)
+        matrix = preview_encoded(sources["data"], params)
     inputs, faults = {"data": (data := matrix.described())}, {}
     if data.rows_exact and params.clusters > data.rows:
         rows = f"{counted(data.rows, 'row')} of {files_of(sources['data'])}"

@@ -6,14 +6,14 @@ from typing import Literal
 
 from pydantic import Field
 
-from gpuyard_core.data.columns import find_columns
+from gpuyard_core.data.datasets.matrices import read_as_written
 from gpuyard_core.data.options import Names, TableOptions
-from gpuyard_core.data.shards import read_as_written
 from gpuyard_core.data.source import Source
+from gpuyard_core.data.tables.columns import find_columns
 from gpuyard_core.errors import BadInputError, InvalidError
 from gpuyard_core.formatting import counted
 from gpuyard_core.kinds import footprint
-from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming, files_of, glance_encoded
+from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming, files_of, preview_encoded
 from gpuyard_core.kinds.training import ColumnName
 from gpuyard_core.validation import Request
 
@@ -61,11 +61,11 @@ def _examine(params: KnnParams, sources: Mapping[str, Sequence[Source]]) -> Esti
     for_data, for_queries = params.reading("queries" in sources)
     with blaming("data"):
         named_id(sources["data"], params)
-        matrix = glance_encoded(sources["data"], for_data)
+        matrix = preview_encoded(sources["data"], for_data)
     inputs, queries = {"data": (data := matrix.described())}, None
     if "queries" in sources:
         with blaming("queries"):
-            asked = glance_encoded(sources["queries"], for_queries, like=matrix)
+            asked = preview_encoded(sources["queries"], for_queries, like=matrix)
         if matrix.categories and matrix.total_rows:
             # What seems a new category may be in the rest of the data.
             asked = replace(asked, further_categories=matrix.further_categories, notes=[])

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import Field
 
-from gpuyard_core.data.corpus import glance_at_text
+from gpuyard_core.data.datasets.corpus import preview_text
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted
@@ -45,14 +45,14 @@ def check_text(file: str, length: int, different: int, params: LstmParams) -> No
 
 def _examine(params: LstmParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:
     with blaming("data"):
-        glance = glance_at_text(sources["data"])
-        if glance.whole:
-            check_text(files_of(sources["data"]), glance.length, len(set(glance.start)), params)
-    alphabet, hidden, length = min(MOST_CHARACTERS, 2 * len(set(glance.start))), params.hidden, params.sequence_length
+        preview = preview_text(sources["data"])
+        if preview.whole:
+            check_text(files_of(sources["data"]), preview.length, len(set(preview.start)), params)
+    alphabet, hidden, length = min(MOST_CHARACTERS, 2 * len(set(preview.start))), params.hidden, params.sequence_length
     parameters = 8 * hidden * (hidden + 16) * params.layers + alphabet * (hidden + 32)
     activations = length * (alphabet + (5 if params.peepholes else 3) * hidden * params.layers)
-    rows = glance.length // length
-    return training.of_network(parameters, activations, params.batch_size, rows, 2 * length, 4 * glance.length)
+    rows = preview.length // length
+    return training.of_network(parameters, activations, params.batch_size, rows, 2 * length, 4 * preview.length)
 
 
 LSTM = Kind(

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field
 
-from gpuyard_core.data.columns import fold
-from gpuyard_core.data.dates import Dates
-from gpuyard_core.data.examples import Examples, Type, Wanted, read_examples, read_examples_like
+from gpuyard_core.data.datasets.examples import Examples, FeatureType, ModelColumns, read_examples, read_examples_like
+from gpuyard_core.data.datasets.targets import Target, target_of
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
-from gpuyard_core.data.tallies import MOST_CATEGORIES
-from gpuyard_core.data.targets import Target, target_of
+from gpuyard_core.data.tables.columns import fold
+from gpuyard_core.data.tables.dates import Dates
+from gpuyard_core.data.tables.tallies import MOST_CATEGORIES
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.kinds import training
 from gpuyard_core.kinds.base import Estimate, Input, Kind, blaming
@@ -30,7 +30,7 @@ _MOST_REPEATED_ROWS, _MOST_REPEATED_WEIGHTS = 20_000, 2_000_000
 # At most, for the ramps of all numbers and for the hats of all dates. A date also has so many inputs of its own.
 _BASIS_INPUTS, _DATE_INPUTS = 1024, 28
 _TYPES = {"numeric": "number", "categorical": "category", "class": "category", "text": "category", "datetime": "date"}
-_Type = Annotated[Type, BeforeValidator(lambda v: _TYPES.get(v.lower(), v.lower()) if isinstance(v, str) else v)]
+_Type = Annotated[FeatureType, BeforeValidator(lambda v: _TYPES.get(v.lower(), v.lower()) if isinstance(v, str) else v)]
 
 
 class _Shape(Request):
@@ -74,14 +74,14 @@ def read_pretrained(sources: Mapping[str, Sequence[Source]]) -> RbmModel | None:
 
 
 def read_training(
-    sources: Sequence[Source], params: MlpParams, pretrained: RbmModel | None, glance: bool
+    sources: Sequence[Source], params: MlpParams, pretrained: RbmModel | None, preview: bool
 ) -> tuple[Examples, Target]:
     told = next((kind for name, kind in params.types.items() if fold(name) == fold(params.target)), None)
-    examples = read_examples(sources, params, params.target, params.types, glance or bool(pretrained))
+    examples = read_examples(sources, params, params.target, params.types, preview or bool(pretrained))
     if pretrained and examples.target:
-        wanted, options = pretrained.features.wanted(), params.model_copy(update={"keep": None})
+        wanted, options = pretrained.features.model_columns(), params.model_copy(update={"keep": None})
         numeric = examples.is_number(examples.target)
-        examples = read_examples_like(sources, options, wanted, glance, params.target, numeric)
+        examples = read_examples_like(sources, options, wanted, preview, params.target, numeric)
         if examples.target in examples.numbers:
             raise BadInputError(f"the rbm has learnt from the target {params.target}; train it with that in ignore")
     target = target_of(examples, told)
@@ -92,9 +92,9 @@ def read_training(
 
 
 def read_test(
-    sources: Sequence[Source], params: MlpParams, trained: Wanted, numeric: bool, glance: bool
+    sources: Sequence[Source], params: MlpParams, trained: ModelColumns, numeric: bool, preview: bool
 ) -> tuple[Examples, Target]:
-    examples = read_examples_like(sources, params.for_other_inputs(), trained, glance, True, numeric)
+    examples = read_examples_like(sources, params.for_other_inputs(), trained, preview, True, numeric)
     return examples, target_of(examples, "number" if numeric else "category")
 
 
@@ -112,13 +112,13 @@ def _examine(params: MlpParams, sources: Mapping[str, Sequence[Source]]) -> Esti
     with blaming("pretrained"):
         pretrained = read_pretrained(sources)
     with blaming("data"):
-        examples, target = read_training(sources["data"], params, pretrained, glance=True)
+        examples, target = read_training(sources["data"], params, pretrained, preview=True)
         if not examples.matrix.total_rows:
             read_dates(examples, [params.day_first] * len(examples.dates))
     inputs, stored = {"data": training.described(examples)}, training.table_bytes(examples)
     if "test" in sources:
         with blaming("test"):
-            test, _ = read_test(sources["test"], params, examples.wanted(), target.cells is None, glance=True)
+            test, _ = read_test(sources["test"], params, examples.model_columns(), target.cells is None, preview=True)
         inputs["test"], stored = training.described(test), stored + 2 * training.table_bytes(test)
     numbers = 2 * sum(column.width for column in examples.numbers) + _DATE_INPUTS * len(examples.dates)
     bases = min(_BASIS_INPUTS, 64 * len(examples.numbers)) + (_BASIS_INPUTS if examples.dates else 0)

@@ -7,14 +7,14 @@ from typing import Self
 
 from pydantic import Field
 
-from gpuyard_core.data.examples import Examples, read_examples_like
-from gpuyard_core.data.images import Images, Reading, read_images
+from gpuyard_core.data.datasets.examples import Examples, read_examples_like
+from gpuyard_core.data.datasets.labelled_images import ImageOptions, Images, read_images
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.formatting import listed
 from gpuyard_core.kinds import cnn, footprint, training
-from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming, glance_encoded
+from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming, preview_encoded
 from gpuyard_core.models import read_model
 from gpuyard_core.models.base import Model
 from gpuyard_core.models.kmeans import KmeansModel
@@ -55,12 +55,12 @@ class PredictParams(TableOptions, Seeded, _Writing):
         return [name for name, field in part.model_fields.items() if getattr(self, name) != field.default]
 
 
-def read_rows(sources: Sequence[Source], params: PredictParams, model: MlpModel | RbmModel, glance: bool) -> Examples:
-    return read_examples_like(sources, params.reading_for(model), model.features.wanted(), glance)
+def read_rows(sources: Sequence[Source], params: PredictParams, model: MlpModel | RbmModel, preview: bool) -> Examples:
+    return read_examples_like(sources, params.reading_for(model), model.features.model_columns(), preview)
 
 
-def read_pixels(sources: Sequence[Source], params: PredictParams, model: CnnModel, glance: bool) -> Images:
-    return read_images(sources, Reading(params, glance, model.target, required=False, shape=model.shape))
+def read_pixels(sources: Sequence[Source], params: PredictParams, model: CnnModel, preview: bool) -> Images:
+    return read_images(sources, ImageOptions(params, preview, model.target, required=False, shape=model.shape))
 
 
 def _examine(params: PredictParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:
@@ -78,15 +78,15 @@ def _examine(params: PredictParams, sources: Mapping[str, Sequence[Source]]) -> 
         raise InvalidError(faults)
     if isinstance(model, KmeansModel):
         with blaming("data"):
-            matrix = glance_encoded(sources["data"], params.reading_for(model), like=model.as_matrix())
+            matrix = preview_encoded(sources["data"], params.reading_for(model), like=model.as_matrix())
         estimate = footprint.of_prediction(footprint.Rows.of(matrix), model.clusters, model.metric)
         return replace(estimate, inputs={"data": matrix.described()})
     with blaming("data"):
         if isinstance(model, CnnModel):
-            shown = cnn.described(read_pixels(sources["data"], params, model, glance=True))
+            shown = cnn.described(read_pixels(sources["data"], params, model, preview=True))
             estimate = cnn.estimate_of(model.shape, model.channels, [*model.hidden, len(model.classes)], 1, shown.rows)
             return replace(estimate, inputs={"data": shown})
-        shown = training.described(examples := read_rows(sources["data"], params, model, glance=True))
+        shown = training.described(examples := read_rows(sources["data"], params, model, preview=True))
     made = model.hidden[-1] if isinstance(model, RbmModel) else len(model.classes or ())
     stored, weights = training.table_bytes(examples) + 8 * made * shown.rows, file.size // 4
     estimate = training.of_network(weights, 4 * math.isqrt(weights), 1, shown.rows, 8 * shown.width, stored)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gpuyard_core.data import describe
+from gpuyard_core.data.datasets.description import describe
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_core.kinds import footprint, training

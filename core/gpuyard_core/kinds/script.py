@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from gpuyard_core.data.archive import unpacked_size
+from gpuyard_core.data.formats.code_archive import unpacked_size
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.formatting import command_line, format_value

@@ -15,8 +15,8 @@ from pydantic import (
     model_validator,
 )
 
-from gpuyard_core.data.description import Description, describe
-from gpuyard_core.data.examples import Examples
+from gpuyard_core.data.datasets.description import Description, describe
+from gpuyard_core.data.datasets.examples import Examples
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.kinds.base import Estimate, Seeded
 from gpuyard_core.models.networks import Units
@@ -136,5 +136,5 @@ def described(examples: Examples) -> Description:
 def table_bytes(examples: Examples) -> float:
     """Of the whole input once it has been read."""
     matrix = examples.matrix
-    glanced = matrix.values.nbytes + (0 if matrix.kept is None else matrix.kept.nbytes)
-    return float(glanced * (matrix.total_rows or len(examples)) / max(1, len(examples)))
+    previewed = matrix.values.nbytes + (0 if matrix.kept is None else matrix.kept.nbytes)
+    return float(previewed * (matrix.total_rows or len(examples)) / max(1, len(examples)))

@@ -9,10 +9,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from gpuyard_core.data.corpus import glance_at_text
+from gpuyard_core.data.datasets.corpus import preview_text
+from gpuyard_core.data.datasets.corpus_fields import choose_fields, preview_fields
 from gpuyard_core.data.options import Names
 from gpuyard_core.data.source import Source
-from gpuyard_core.data.text_fields import choose_fields, glance_at_fields
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.formatting import counted
 from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming, files_of
@@ -90,17 +90,17 @@ def _refuse_unusable(params: Word2vecParams, files: str, lines: list[list[str]],
 
 def _examine(params: Word2vecParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:
     with blaming("data"):
-        glance = glance_at_text(sources["data"])
-        if fields := choose_fields(files_of(sources["data"]), glance, params.text_fields):
-            glance = glance_at_fields(glance, fields)
-    lines = split_lines(glance.start, params.tokens)
+        preview = preview_text(sources["data"])
+        if fields := choose_fields(files_of(sources["data"]), preview, params.text_fields):
+            preview = preview_fields(preview, fields)
+    lines = split_lines(preview.start, params.tokens)
     counts = Counter(word for line in lines for word in line)
-    if glance.whole:
+    if preview.whole:
         _refuse_unusable(params, files_of(sources["data"]), lines, counts)
-    growth = max(glance.length / len(glance.start), 1)
+    growth = max(preview.length / len(preview.start), 1)
     length, common = counts.total() * growth, sum(count >= params.min_count for count in counts.values())
-    # The rest may be unlike the glance, so only its length bounds the vocabulary. That of prose grows as the root.
-    most = min(common if glance.whole else length / params.min_count, params.max_vocabulary)
+    # The rest may be unlike the preview, so only its length bounds the vocabulary. That of prose grows as the root.
+    most = min(common if preview.whole else length / params.min_count, params.max_vocabulary)
     return footprint_of(params, length, len(counts) * growth, most, min(common * math.sqrt(growth), most))
 
 

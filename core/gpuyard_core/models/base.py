@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 from safetensors.numpy import save
 
-from gpuyard_core.data.columns import MOST_COLUMNS, Column
 from gpuyard_core.data.options import Encoding
+from gpuyard_core.data.tables.columns import MOST_COLUMNS, Column
 
 # Each format only adds fields, whose defaults are what the earlier ones meant.
 FORMAT = 2

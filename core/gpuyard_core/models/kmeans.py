@@ -5,10 +5,10 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import BaseModel, Field, model_validator
 
-from gpuyard_core.data.columns import MOST_COLUMNS, Column
-from gpuyard_core.data.matrix import Matrix
-from gpuyard_core.data.one_hot import Encoded
-from gpuyard_core.data.tallies import MOST_CATEGORIES
+from gpuyard_core.data.datasets.one_hot import Encoded
+from gpuyard_core.data.tables.columns import MOST_COLUMNS, Column
+from gpuyard_core.data.tables.matrix import Matrix
+from gpuyard_core.data.tables.tallies import MOST_CATEGORIES
 from gpuyard_core.models.base import Model, UsedColumn
 
 

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, model_validator
 
-from gpuyard_core.data.categories import as_labels
-from gpuyard_core.data.columns import MOST_COLUMNS
-from gpuyard_core.data.examples import Wanted
+from gpuyard_core.data.datasets.examples import ModelColumns
+from gpuyard_core.data.tables.categories import as_labels
+from gpuyard_core.data.tables.columns import MOST_COLUMNS
 from gpuyard_core.models.base import Model, UsedColumn
 
 Units = Annotated[int, Field(ge=1, le=65_536)]
@@ -49,12 +49,12 @@ class Features(BaseModel):
         """How many values are scaled: the numbers, and then the dates."""
         return sum(column.length or 1 for column in self.numbers) + len(self.dates)
 
-    def wanted(self) -> Wanted:
+    def model_columns(self) -> ModelColumns:
         numbers, categories, dates = (
             [column.as_column() for column in each] for each in (self.numbers, self.categories, self.dates)
         )
         target = self.target.as_column() if self.target else None
-        return Wanted(self.named, self.column_count, numbers, categories, target, dates)
+        return ModelColumns(self.named, self.column_count, numbers, categories, target, dates)
 
 
 def weights_of_threshold(threshold: float, positive: int) -> list[float]:

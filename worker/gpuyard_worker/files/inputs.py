@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from gpuyard.trees.unpack import Unpacker, set_mode_and_time
-from gpuyard_core.data.archive import unpack
-from gpuyard_core.data.folders import choose_files
+from gpuyard_core.data.formats.code_archive import unpack
+from gpuyard_core.data.formats.folders import choose_files
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.job import Stored, new_id

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_core.data.categories import UNKNOWN, Cells, are_booleans
-from gpuyard_core.data.targets import Target
+from gpuyard_core.data.datasets.targets import Target
+from gpuyard_core.data.tables.categories import UNKNOWN, Cells, are_booleans
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted, listed, suggest
 from gpuyard_core.kinds.training import ClassChoice

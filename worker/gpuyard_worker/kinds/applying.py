@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_core.data.mapped import windows
-from gpuyard_core.data.writing import write_table
+from gpuyard_core.data.formats.table_writer import write_table
+from gpuyard_core.data.memory_map import windows
 from gpuyard_core.kinds.predict import PredictParams, read_pixels, read_rows
 from gpuyard_core.models.networks import Classifier, CnnModel, MlpModel, RbmModel
 from gpuyard_kernels.nets.hardware import Hardware
@@ -24,12 +24,12 @@ def run(context: Context, params: PredictParams, model: MlpModel | CnnModel | Rb
     (source,), data = context.inputs["model"], context.inputs["data"]
     with learning.opened(context) as device:
         if isinstance(model, CnnModel):
-            images = cnn.in_units_of(model, read_pixels(data, params, model, glance=False), data)
+            images = cnn.in_units_of(model, read_pixels(data, params, model, preview=False), data)
             table, count = images.table, images.count
             context.notes += images.notes
             columns, view = _classify(context, cnn.load(model, source), images.pixels, model, params, device)
         else:
-            examples = read_rows(data, params, model, glance=False)
+            examples = read_rows(data, params, model, preview=False)
             table, count = examples.table(params.keep), len(examples)
             if isinstance(model, RbmModel):
                 context.notes += examples.notes

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gpuyard_core.data.mapped import sample_rows, take_rows, windows
-from gpuyard_core.data.one_hot import Encoded
-from gpuyard_core.data.writing import write_table
+from gpuyard_core.data.datasets.one_hot import Encoded
+from gpuyard_core.data.formats.table_writer import write_table
+from gpuyard_core.data.memory_map import sample_rows, take_rows, windows
 from gpuyard_core.formatting import counted
 from gpuyard_worker.kinds import plots
 from gpuyard_worker.kinds.cluster_profile import Profile, Trait

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuyard_core.data.images import Images
-from gpuyard_core.data.pictures import holds_pictures
+from gpuyard_core.data.datasets.labelled_images import Images
+from gpuyard_core.data.formats.image_files import holds_image_files
 from gpuyard_core.data.source import Source
 from gpuyard_core.kinds.cnn import CnnParams, read_labelled
 from gpuyard_core.models import read_tensors
@@ -24,7 +24,7 @@ from gpuyard_worker.kinds.evaluation import Evaluation
 
 def run(context: Context) -> dict[str, Any]:
     params, sources = CnnParams.model_validate(context.task.params), context.inputs
-    images = read_labelled("data", sources, params, None, glance=False)
+    images = read_labelled("data", sources, params, None, preview=False)
     assert images.target is not None
     context.notes += images.notes
     split = hold_out(images.target, params.validation, params.seed)
@@ -36,7 +36,7 @@ def run(context: Context) -> dict[str, Any]:
     network.start_at(aim.shares)
     network.mean.copy_(torch.tensor(sample.mean(axis=0, dtype=np.float64)))
     network.deviation.copy_(torch.tensor(np.where(deviation > 0, deviation, 1)))
-    test = read_labelled("test", sources, params, images.shape, glance=False) if "test" in sources else None
+    test = read_labelled("test", sources, params, images.shape, preview=False) if "test" in sources else None
     if test:
         test = in_units_of(model, test, sources["test"])
         context.notes += [f"test: {note}" for note in test.notes]
@@ -75,7 +75,7 @@ def in_units_of(model: CnnModel, images: Images, sources: Sequence[Source]) -> I
     """Image files have no units to choose, so they are brought to a model's 0 to 1. Others are refused."""
     brightest = learning.brightest_of(images.pixels)
     top = 255 if brightest <= 255 else 65_535
-    if model.brightest <= 1 < brightest <= top and holds_pictures(sources) and learning.in_other_units(brightest, 1):
+    if model.brightest <= 1 < brightest <= top and holds_image_files(sources) and learning.in_other_units(brightest, 1):
         blocks = learning.converted(lambda block: block.astype(np.float32) / top, images.pixels)
         notes = [*images.notes, f"Pixels were divided by {top:,}, since the model's went up to {model.brightest:g}"]
         images = replace(images, pixels=learning.gathered(blocks, images.pixels.shape[1]), notes=notes)

@@ -13,12 +13,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
-from gpuyard_core.data import read_matrix
-from gpuyard_core.data.mapped import windows
-from gpuyard_core.data.matrix import Matrix
-from gpuyard_core.data.one_hot import Encoded, read_encoded
+from gpuyard_core.data.datasets.matrices import read_matrix
+from gpuyard_core.data.datasets.one_hot import Encoded, read_encoded
+from gpuyard_core.data.memory_map import windows
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
+from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted
 from gpuyard_core.job import Point, Progress

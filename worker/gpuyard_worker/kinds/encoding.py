@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_core.data.cells import as_cells, is_missing
-from gpuyard_core.data.examples import Examples
-from gpuyard_core.data.mapped import windows
-from gpuyard_core.data.tallies import MOST_CATEGORIES
+from gpuyard_core.data.datasets.examples import Examples
+from gpuyard_core.data.memory_map import windows
+from gpuyard_core.data.tables.cells import as_cells, is_missing
+from gpuyard_core.data.tables.tallies import MOST_CATEGORIES
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted, listed
 from gpuyard_core.kinds.mlp import read_dates

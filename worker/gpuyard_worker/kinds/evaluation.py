@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_core.data.targets import Target
+from gpuyard_core.data.datasets.targets import Target
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted, listed
 from gpuyard_kernels.nets.hardware import Hardware

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gpuyard_core.data import warm_readers
-from gpuyard_core.data.one_hot import Encoded, read_points
+from gpuyard_core.data.datasets.one_hot import Encoded, read_points
+from gpuyard_core.data.formats.detection import warm_readers
+from gpuyard_core.data.formats.table_writer import write_table
 from gpuyard_core.data.options import TableOptions
-from gpuyard_core.data.writing import write_table
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted
 from gpuyard_core.kinds.kmeans import KmeansParams, start_fault, weights_fault

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from gpuyard_core.data.columns import fold
-from gpuyard_core.data.mapped import windows
-from gpuyard_core.data.one_hot import Encoded
+from gpuyard_core.data.datasets.one_hot import Encoded
+from gpuyard_core.data.memory_map import windows
 from gpuyard_core.data.options import TableOptions
+from gpuyard_core.data.tables.columns import fold
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted
-from gpuyard_core.kinds.base import glance_encoded
+from gpuyard_core.kinds.base import preview_encoded
 from gpuyard_core.kinds.knn import KnnParams, named_id
 from gpuyard_core.kinds.row_ids import evident_id
 from gpuyard_kernels import knn
@@ -70,9 +70,9 @@ def _find_id(
     context: Context, name: str, options: TableOptions, like: Encoded | None = None, likely: str | None = None
 ) -> str | None:
     """The column with the `likely` name, or else an evident one."""
-    glance = glance_encoded(context.inputs[name], options, like)
-    if glance.kept is None:
+    preview = preview_encoded(context.inputs[name], options, like)
+    if preview.kept is None:
         return None
-    alike = [column for column in glance.columns if likely and fold(column.name) == fold(likely)]
-    column = alike[0] if len(alike) == 1 else evident_id(glance)
+    alike = [column for column in preview.columns if likely and fold(column.name) == fold(likely)]
+    column = alike[0] if len(alike) == 1 else evident_id(preview)
     return column.name if column else None

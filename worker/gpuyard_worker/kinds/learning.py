@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from gpuyard_core import curves
-from gpuyard_core.data.mapped import Growing, windows
+from gpuyard_core.data.memory_map import ArrayBuilder, windows
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted
@@ -104,7 +104,7 @@ def check_row_units(file: str, values: NDArray[Any], scaling: Scaling) -> None:
 
 def gathered(blocks: Iterable[NDArray[Any]], width: int) -> NDArray[Any]:
     """In a file, so that it may be larger than memory."""
-    with Growing(width) as whole:
+    with ArrayBuilder(width) as whole:
         for block in blocks:
             whole.extend(block.reshape(len(block), width))
         return whole.array()

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from gpuyard_core.data.corpus import read_text
-from gpuyard_core.data.mapped import windows
+from gpuyard_core.data.datasets.corpus import read_text
+from gpuyard_core.data.memory_map import windows
 from gpuyard_core.formatting import counted
 from gpuyard_core.kinds.lstm import MOST_CHARACTERS, LstmParams, check_text
 from gpuyard_core.kinds.predict import TEXT_LENGTH

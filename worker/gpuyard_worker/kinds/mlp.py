@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_core.data.categories import Cells, meaning, spelling
-from gpuyard_core.data.examples import Examples
+from gpuyard_core.data.datasets.examples import Examples
+from gpuyard_core.data.datasets.targets import Target
 from gpuyard_core.data.source import Source
-from gpuyard_core.data.targets import Target
+from gpuyard_core.data.tables.categories import Cells, meaning, spelling
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.kinds.mlp import MlpParams, read_pretrained, read_test, read_training
 from gpuyard_core.kinds.training import HELD_OUT, dense
@@ -38,7 +38,7 @@ _FORMAT_2 = {"format": np.array([2])}
 def run(context: Context) -> dict[str, Any]:
     params, sources, resume = MlpParams.model_validate(context.task.params), context.inputs, context.last_checkpoint()
     pretrained, is_format_1 = read_pretrained(sources), bool(resume and "format" not in resume)
-    examples, target = read_training(sources["data"], params, pretrained, glance=False)
+    examples, target = read_training(sources["data"], params, pretrained, preview=False)
     examples = replace(examples, dates=()) if is_format_1 else examples
     table = Table.of(examples, [params.day_first] * len(examples.dates))
     context.notes += table.notes
@@ -73,7 +73,7 @@ def run(context: Context) -> dict[str, Any]:
         resume = None
     if "test" in sources:
         # Read now, so that a fault in it shows before the training and not after.
-        rows, truth = read_test(sources["test"], params, features.wanted(), aim.classes is None, glance=False)
+        rows, truth = read_test(sources["test"], params, features.model_columns(), aim.classes is None, preview=False)
         test = (inputs_for(context, "test", rows, model, scaling, params.day_first), truth)
     with learning.opened(context) as device:
         lesson, format_ = learning.Lesson(context, params, device), {} if is_format_1 and resume else _FORMAT_2

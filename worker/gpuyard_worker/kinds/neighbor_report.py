@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_core.data.mapped import sample_rows, take_rows, windows
+from gpuyard_core.data.memory_map import sample_rows, take_rows, windows
 from gpuyard_kernels.kmeans.picking import largest
 from gpuyard_worker.kinds import plots
 from gpuyard_worker.kinds.neighbor_table import RowNames

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gpuyard_core.data.cells import as_cells
-from gpuyard_core.data.mapped import page_out
-from gpuyard_core.data.tallies import runs_of
-from gpuyard_core.data.writing import write_table
+from gpuyard_core.data.formats.table_writer import write_table
+from gpuyard_core.data.memory_map import page_out
+from gpuyard_core.data.tables.cells import as_cells
+from gpuyard_core.data.tables.tallies import table_windows
 from gpuyard_core.kinds.knn import TABLE_NEIGHBORS
 from gpuyard_core.units import MIB
 
@@ -71,7 +71,7 @@ def write_neighbors(path: Path, kept: Any, data: RowNames, indices: NDArray[Any]
     id_bytes = 0 if data.ids is None else data.ids.nbytes // len(data.ids)
     with path.open("wb") as file, tempfile.TemporaryDirectory() as folder:
         piece, own = Path(folder, path.name), pa.table({}) if kept is None else kept
-        for rows, run in runs_of(own, indices, distances, beside=count * (id_bytes + 32)):
+        for rows, run in table_windows(own, indices, distances, beside=count * (id_bytes + 32)):
             found, added = np.array(indices[rows, :count].T), list[tuple[str, Any]]()
             for rank in range(count):
                 added += [(f"neighbor_{rank + 1}", found[rank]), (f"distance_{rank + 1}", distances[rows, rank])]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpuyard_core.data.writing import write_table
+from gpuyard_core.data.formats.table_writer import write_table
 from gpuyard_core.kinds.predict import PredictParams
 from gpuyard_core.models import read_model, read_tensors
 from gpuyard_core.models.kmeans import KmeansModel

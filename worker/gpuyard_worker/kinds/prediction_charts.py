@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuyard_core import curves
-from gpuyard_core.data.mapped import sample_rows
+from gpuyard_core.data.memory_map import sample_rows
 
 _SHOWN_CLASSES, _SHOWN_DOTS = 20, 1500
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpuyard_core.data.matrix import Matrix
 from gpuyard_core.data.source import Source
+from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.kinds.rbm import RbmParams
 from gpuyard_core.models import read_tensors

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuyard_core import curves
-from gpuyard_core.data.corpus import glance_at_text, read_text
-from gpuyard_core.data.text_fields import choose_fields, read_fields
+from gpuyard_core.data.datasets.corpus import preview_text, read_text
+from gpuyard_core.data.datasets.corpus_fields import choose_fields, read_fields
 from gpuyard_core.formatting import counted
 from gpuyard_core.kinds.word2vec import Word2vecParams
 from gpuyard_kernels import knn, word2vec
@@ -54,7 +54,7 @@ class _Watch:
 def run(context: Context) -> dict[str, Any]:
     params, watch = Word2vecParams.model_validate(context.task.params), _Watch(context)
     sources, file = context.inputs["data"], context.files("data")
-    fields = choose_fields(file, glance_at_text(sources), params.text_fields)
+    fields = choose_fields(file, preview_text(sources), params.text_fields)
     if fields and not params.text_fields:
         context.notes.append(f"{file} is JSON Lines, and its field '{fields[0]}' was read; `text_fields` names others")
     with context.naming_faults([]):

@@ -1,0 +1,172 @@
+"""Image files, loose or in a zip."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePosixPath
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from gpuyard_core.data.memory_map import ArrayBuilder, sample_rows, windows
+from gpuyard_core.data.source import Source
+from gpuyard_core.errors import BadInputError
+from gpuyard_core.formatting import counted, listed
+
+Shape = tuple[int, int, int]
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_ENDINGS = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
+_SIGNATURE = re.compile(rb"(?s)\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0{4}|P[56]\s+\d+ \d+\s")
+_NEARLY_WHITE = 240
+_MOST_PIXELS, _USUAL_SIDE = 80_000_000, 64
+_SAMPLED, _PREVIEWED = 64, 4
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    file: str
+    names: list[str]
+    shape: Shape
+    # A flat row for each. Of a preview, none.
+    pixels: NDArray[Any]
+    notes: list[str]
+
+
+class _File(NamedTuple):
+    name: str
+    # Names it in messages.
+    what: str
+    open: Callable[[], IO[bytes]]
+
+
+def holds_image_files(sources: Sequence[Source]) -> bool:
+    return _is_zip(sources[0]) or _is_image(sources[0]) or any(_has_ending(source.name) for source in sources[1:])
+
+
+def read_image_files(sources: Sequence[Source], wanted: Sequence[int] | None, preview: bool) -> ImageFiles:
+    """A zip's go in the order of their names. All get the `wanted` size, or else the commonest, made small."""
+    first = sources[0]
+    if not _is_zip(first):
+        files = [_File(source.name, source.name, source.raw) for source in sources]
+        by_ending = any(_has_ending(file.name) for file in files)
+        return _read(first.name if len(files) == 1 else "The set of images", files, by_ending, wanted, preview)
+    if len(sources) > 1:
+        raise BadInputError(f"{first.name} is a zip of images, and such an input is one file")
+    with first.as_zip() as archive:
+        entries = {name.replace("\\", "/"): name for name in archive.namelist() if not name.endswith(("/", "\\"))}
+        files = [
+            _File(name, f"{first.name}, {name[:200]!r}", partial(archive.open, entries[name]))
+            for name in sorted(entries)
+            if not any(part.startswith((".", "__MACOSX")) for part in PurePosixPath(name).parts)
+        ]
+        return _read(first.name, files, True, wanted, preview)
+
+
+def _is_zip(source: Source) -> bool:
+    if not (start := source.start(4)).data.startswith(b"PK\x03\x04") or start.packed:
+        return False
+    with source.as_zip() as archive:
+        names = archive.namelist()
+    return "xl/workbook.xml" not in names and not all(name.endswith(".npy") for name in names)
+
+
+def _is_image(source: Source) -> bool:
+    return not (start := source.start(32)).packed and bool(_SIGNATURE.match(start.data))
+
+
+def _has_ending(name: str) -> bool:
+    return PurePosixPath(name).suffix.lower() in _ENDINGS
+
+
+def _read(name: str, files: list[_File], by_ending: bool, wanted: Sequence[int] | None, preview: bool) -> ImageFiles:
+    others = [file.name for file in files if by_ending and not _has_ending(file.name)]
+    if not (files := [file for file in files if not by_ending or _has_ending(file.name)]):
+        raise BadInputError(f"{name} has no image files in it; gpuyard reads {listed(_FORMATS)}")
+    notes = [f"{counted(len(others), 'file')} left out, as no image: {listed(others, 5)}"] * bool(others)
+    sampled, given = (
+        [files[at] for at in sample_rows(len(files), _PREVIEWED if preview else _SAMPLED)],
+        list(wanted or ()),
+    )
+    height, width, colours = given + list(_usual_shape(sampled))[len(given) :]
+    if colours not in (1, 3):
+        raise BadInputError(f"{name} has image files, which have 1 or 3 colours and not {colours}")
+    shape, resized, deep, blank = (height, width, colours), 0, list[bool](), not preview
+    with ArrayBuilder(height * width * colours) as pixels:
+        for file in () if preview else files:
+            with _opened(file) as image:
+                resized += sorted(image.size) != sorted(shape[:2])
+                pixels.extend(row := _fitted(image, shape).reshape(1, -1))
+            deep.append(row.dtype != np.uint8)
+            blank = blank and row.min() == row.max()
+        if blank:
+            raise BadInputError(f"{name}: every image is blank, with one value in all of its pixels")
+        notes += [f"{counted(resized, 'image')} resized to {height} x {width}"] * bool(resized)
+        values = _as_bytes(pixels.array(), np.array(deep)) if any(deep) and not all(deep) else pixels.array()
+    return ImageFiles(name, [file.name for file in files], shape, values, notes)
+
+
+def _as_bytes(pixels: NDArray[Any], deep: NDArray[np.bool_]) -> NDArray[Any]:
+    """Beside images of bytes, the `deep` ones are scaled so that the brightest of their pixels is 255."""
+    brightest = max(float(pixels[run][deep[run]].max(initial=0)) for run in windows(pixels))
+    factors = np.where(deep, 255 / (brightest or 1), 1)[:, None]
+    with ArrayBuilder(pixels.shape[1]) as scaled:
+        for run in windows(pixels):
+            scaled.extend((pixels[run] * factors[run]).round().clip(0, 255).astype(np.uint8))
+        return scaled.array()
+
+
+def _usual_shape(files: list[_File]) -> Shape:
+    sizes, colours = Counter[tuple[int, int]](), 1
+    for file in files:
+        with _opened(file) as image:
+            sizes[ImageOps.exif_transpose(image).size] += 1
+            if colours == 1 and np.ptp(_fitted(image, (16, 16, 3)), axis=2).any():
+                colours = 3
+    width, height = sizes.most_common(1)[0][0]
+    zoom = min(1, _USUAL_SIDE / max(width, height))
+    return max(1, round(height * zoom)), max(1, round(width * zoom)), colours
+
+
+@contextmanager
+def _opened(file: _File) -> Iterator[Image.Image]:
+    try:
+        with file.open() as content, Image.open(content, formats=_FORMATS) as image:
+            if image.width * image.height > _MOST_PIXELS:
+                raise ValueError(f"it has more than {_MOST_PIXELS:,} pixels")
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        cause = "its format is not known" if isinstance(error, UnidentifiedImageError) else error
+        raise BadInputError(f"{file.what} cannot be read as an image: {cause}") from None
+
+
+def _fitted(image: Image.Image, shape: Shape) -> NDArray[Any]:
+    """As bytes, or as float32 if its pixels have more than 8 bits."""
+    # A JPEG can be decoded at an eighth of its size, in a fraction of the time.
+    image.draft(None, (2 * max(shape[:2]),) * 2)
+    image, size = ImageOps.exif_transpose(image), (shape[1], shape[0])
+    if image.mode.startswith(("I", "F")):
+        # They keep their values: scaled by its own brightest pixel, a dim new image would not read as in training.
+        values = np.nan_to_num(np.asarray(image).astype(np.float32), posinf=0, neginf=0)
+        return np.repeat(
+            np.asarray(Image.fromarray(values).resize(size, Image.Resampling.BILINEAR))[..., None], shape[2], 2
+        )
+    if image.has_transparency_data:
+        image = _opaque(image.convert("RGBA"))
+    return np.asarray(image.convert("L" if shape[2] == 1 else "RGB").resize(size, Image.Resampling.BILINEAR)).reshape(
+        shape
+    )
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    """Laid on white, or on black if all that it shows is white."""
+    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if np.asarray(on_white).min() < _NEARLY_WHITE or not image.getbbox():
+        return on_white
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
