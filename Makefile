@@ -36,8 +36,8 @@ tools: | .venv/bin/pip
 
 # Compiles the sources and the CPU kernels once, for the hundreds of processes that the tests start.
 warm: .venv/installed
-	@$(BIN)/python -m compileall -q api client core kernels worker
-	@$(BIN)/python -c 'from gpuyard_worker.kinds import warm; warm()'
+	@$(BIN)/python -m compileall -q api client core kernels kinds worker
+	@$(BIN)/python -c 'from gpuyard_kinds.runners import warm; warm()'
 
 # Tests of whole stacks often wait, so four parts run side by side. The long ones start first, and the short fill the gaps.
 compose_TESTS := tests/docker/test_compose_running.py

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
 import zipfile
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -118,8 +119,11 @@ def _unpack(wheels: list[Path], version: str, folder: Path) -> None:
     for wheel in wheels:
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(folder)
+    kinds = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["gpuyard.kinds"]
+    entry_points = ["[gpuyard.kinds]", *(f"{name} = {target}" for name, target in kinds.items())]
     files = {
-        # gpuyard asks for its own version.
+        # gpuyard asks for its own version, and finds its kinds by their entry points.
+        f"gpuyard-{version}.dist-info/entry_points.txt": "\n".join(entry_points),
         f"gpuyard-{version}.dist-info/METADATA": f"Metadata-Version: 2.1\nName: gpuyard\nVersion: {version}\n",
         # Some wheels install their own `tests`, which would win against a folder that has no __init__.py.
         "tests/__init__.py": f"__path__ = [{str(ROOT / 'tests')!r}]\n",

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpu_check import ROOT
 
-PACKAGE_FOLDERS = ("api", "client", "core", "kernels", "worker")
+PACKAGE_FOLDERS = ("api", "client", "core", "kernels", "kinds", "worker")
 _PARTS = [*PACKAGE_FOLDERS, "benchmarks", "gpu_check", "scripts", "tests"]
 _PARTS += ["compose/pins", "constraints.txt", "pyproject.toml"]
 

@@ -16,7 +16,7 @@ from gpu_check.report import Status
 from gpu_check.stage import CheckError, Stage, require
 from gpuyard import Client, Job
 from gpuyard_core.formatting import format_bytes
-from gpuyard_core.kinds import ON_TORCH
+from gpuyard_core.kinds import KINDS
 from gpuyard_core.units import MIB
 from gpuyard_worker.inventory.nvml import Nvml
 
@@ -71,7 +71,7 @@ class Stack:
     def run(self, kind: str, **given: Any) -> Job:
         """A job that has succeeded on a card."""
         client = self.client
-        if kind in ON_TORCH:
+        if KINDS[kind].needs_torch:
             self.need_torch()
         with self.watching() as readings:
             job = self.finished(client.submit(kind, **given, resources={"device": "gpu"}))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 RELEASE = "0.1.0"
 ROOT = Path(__file__).resolve().parents[1]
-_IN_IMAGES = ("api", "client", "compose", "constraints.txt", "core", "kernels", "pyproject.toml", "worker")
+_IN_IMAGES = ("api", "client", "compose", "constraints.txt", "core", "kernels", "kinds", "pyproject.toml", "worker")
 
 
 def version() -> str:

@@ -7,8 +7,8 @@ from gensim.models import KeyedVectors
 
 from benchmarks.word_pairs import GCIDE, WORDSIM, agreement, purity, topical_text
 from gpuyard import RefusedError
-from gpuyard_core.kinds.word2vec import Word2vecParams
 from gpuyard_kernels import word2vec
+from gpuyard_kinds.word2vec.schema import Word2vecParams
 from tests.support import eventually, story
 from tests.support.samples import card
 

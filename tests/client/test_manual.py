@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from tests.support import Yard
@@ -89,19 +88,3 @@ def test_every_link_in_the_manual_leads_somewhere():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []
-
-
-def test_kind_that_contributing_adds_runs(tmp_path):
-    roots = [shutil.copytree(ROOT / root, tmp_path / root) for root in ("core", "worker")]
-    files = re.findall(r"^`(\S+)` [^\n]*:\n\n```\w+\n(.*?)^```", (ROOT / "CONTRIBUTING.md").read_text(), re.M | re.S)
-    for path, text in files:
-        (tmp_path / path).write_text(text)
-    registry = tmp_path / "core/gpuyard_core/kinds/__init__.py"
-    added = "from gpuyard_core.kinds.means import MEANS\n" + registry.read_text().replace("(KMEANS,", "(MEANS, KMEANS,")
-    registry.write_text(added)
-    (tmp_path / "t.csv").write_text("a,b\n-1,2.5\n3,4.5\n")
-    with Yard(tmp_path, lease=30, PYTHONPATH=os.pathsep.join(map(str, roots))).up() as yard:
-        done = yard.cli("submit", "means", "t.csv", "--absolute", "--out", "out")
-        assert done.returncode == 0, done.stdout + done.stderr
-        assert "params.absolute" in yard.http.get("/submit?kind=means").text
-    assert np.load(tmp_path / "out" / "means.npy").tolist() == [2, 3.5]

@@ -70,7 +70,7 @@ class Images(Clone):
             (folder := shared / "numba").mkdir(exist_ok=True)
             folder.chmod(0o777)
             run = ["run", "--rm", "--network=none", f"--volume={folder}:/var/lib/gpuyard/numba", "--entrypoint=sh"]
-            warm = "python -c 'from gpuyard_worker.kinds import warm; warm()'"
+            warm = "python -c 'from gpuyard_kinds.runners import warm; warm()'"
             cli(*run, self.name("worker-cpu"), "-ec", f"{warm}; find numba -user 10001 -exec chmod a+rwX {{}} +")
         return folder
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from gpuyard_core.models.base import FORMAT
-from gpuyard_worker.kinds import context
+from gpuyard_kinds import context
+from gpuyard_kinds.shared.models.base import FORMAT
 from tests.support.in_process import run
 
 _RANDOM = np.random.default_rng(0)

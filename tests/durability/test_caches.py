@@ -3,7 +3,7 @@
 import os
 import shutil
 
-from gpuyard_core.kinds.script import ScriptParams
+from gpuyard_kinds.script.schema import ScriptParams
 from gpuyard_worker.runtimes.environments import Environments
 from tests.support import Yard, eventually
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from gpuyard_core.models.base import FORMAT
-from gpuyard_worker.kinds.context import Context
+from gpuyard_kinds.context import Context
+from gpuyard_kinds.shared.models.base import FORMAT
 from tests.durability.make_model_fixture import JOBS, RESUMED
 from tests.support.in_process import run
 

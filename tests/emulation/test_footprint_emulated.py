@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpuyard_core.kinds import footprint
 from gpuyard_kernels import kmeans, knn
+from gpuyard_kinds.shared import footprint
 from tests.kernels.reference import blobs
 
 SHAPES = [(6000, 3, 40), (1500, 70, 9), (300, 600, 5)]

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from benchmarks.word_pairs import purity
-from gpuyard_core.kinds import footprint
-from gpuyard_core.kinds import word2vec as kind
 from gpuyard_kernels import selftest, word2vec
 from gpuyard_kernels.cuda.card import Card, CardMemoryError
 from gpuyard_kernels.errors import CudaError
 from gpuyard_kernels.word2vec import schedule
 from gpuyard_kernels.word2vec.cuda.engine import FOLDER, CardEngine
+from gpuyard_kinds.shared import footprint
+from gpuyard_kinds.word2vec import schema as kind
 from tests.emulation.compiler import compile_for_cpu
 from tests.kernels.word2vec_cases import ARCHITECTURES, CardTrainingCases, TrainingCases, quick, topics
 

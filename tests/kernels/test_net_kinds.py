@@ -16,11 +16,11 @@ import torch
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.kinds import KINDS
-from gpuyard_core.kinds.cnn import CnnParams
 from gpuyard_kernels.nets.hardware import Hardware
-from gpuyard_worker.kinds import learning
-from gpuyard_worker.kinds.context import Context
-from gpuyard_worker.processes.messages import BuiltIn
+from gpuyard_kinds.cnn.schema import CnnParams
+from gpuyard_kinds.context import Context
+from gpuyard_kinds.shared.networks import training
+from gpuyard_kinds.task import BuiltIn
 from tests.unit.test_examples import as_zip, png
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (200, 64)).astype(np.uint8)
@@ -31,7 +31,7 @@ LABELS = (PIXELS[:, 0] > 127).astype(int)
 def run(tmp_path, monkeypatch):
     """Gives the folder of outputs, and the notes as one text."""
     torch.set_num_threads(1)
-    monkeypatch.setattr(learning, "opened", lambda _: nullcontext(Hardware()))
+    monkeypatch.setattr(training, "opened", lambda _: nullcontext(Hardware()))
     numbers = itertools.count()
 
     def as_file(given, path):
@@ -48,8 +48,10 @@ def run(tmp_path, monkeypatch):
         inputs = {name: as_file(given.pop(name), folder / name) for name in KINDS[kind].inputs if name in given}
         params = KINDS[kind].params(seed=0, **given).model_dump()
         places = {"outputs": folder, "checkpoints": folder, "card_memory": None, "memory": 2**32}
-        context = Context(BuiltIn(job="j", name=None, kind=kind, params=params, inputs=inputs, **places), 0, 1, id, [])
-        import_module(f"gpuyard_worker.kinds.{kind}").run(context)
+        context = Context(
+            BuiltIn(job="j", name=None, kind=kind, params=params, inputs=inputs, **places), 0, 1, dict, []
+        )
+        import_module(KINDS[kind].run).run(context)
         return folder, " ".join(context.notes)
 
     return run

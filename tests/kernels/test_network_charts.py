@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 
-from gpuyard_worker.kinds import word2vec
-from gpuyard_worker.kinds.context import Context
+from gpuyard_kinds.context import Context
+from gpuyard_kinds.word2vec import run as word2vec
 from tests.support.in_process import run
 from tests.unit.test_cluster_charts import chart, number, scale_of
 

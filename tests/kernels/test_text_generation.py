@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from gpuyard_core.errors import InvalidError
-from gpuyard_core.models.networks import LstmModel
 from gpuyard_kernels.nets.lstm import CharLstm
-from gpuyard_worker.kinds.learning import tensors_of
+from gpuyard_kinds.shared.models.networks import LstmModel
+from gpuyard_kinds.shared.networks.training import tensors_of
 from tests.support.in_process import examine, run
 
 ALPHABET = "\n <>abi"

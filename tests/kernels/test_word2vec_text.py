@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuyard_core.kinds.word2vec import split_lines
 from gpuyard_kernels import word2vec
 from gpuyard_kernels.errors import BadInputError
 from gpuyard_kernels.word2vec.corpus import encode
 from gpuyard_kernels.word2vec.tally import Tally
+from gpuyard_kinds.word2vec.schema import split_lines
 
 
 def lines_of(pieces, tokens="words"):

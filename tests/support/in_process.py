@@ -10,9 +10,9 @@ import pandas as pd
 from gpuyard_core.data.source import Source
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.spec import Spec
-from gpuyard_worker.kinds import runner
-from gpuyard_worker.kinds.context import Context
-from gpuyard_worker.processes.messages import BuiltIn
+from gpuyard_kinds.context import Context
+from gpuyard_kinds.runners import runner
+from gpuyard_kinds.task import BuiltIn
 
 
 @dataclass
@@ -59,5 +59,5 @@ def run(within, kind, **given):
     _, inputs, params = examine(within, kind, **given)
     folder = Path(tempfile.mkdtemp(dir=within))
     places = {"outputs": folder, "checkpoints": folder, "card_memory": None, "memory": 2**32}
-    context = Context(BuiltIn(job="j", name=None, kind=kind, params=params, inputs=inputs, **places), 0, 1, id, [])
+    context = Context(BuiltIn(job="j", name=None, kind=kind, params=params, inputs=inputs, **places), 0, 1, dict, [])
     return Done(folder, runner(kind).run(context), "\n".join(context.notes))

@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, settings
 from gpuyard_core.data.datasets.matrices import read_matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
-from gpuyard_core.kinds.cnn import CnnParams, read_labelled
+from gpuyard_kinds.cnn.schema import CnnParams, read_labelled
 
 # On a busy host it would fail a test for drawing its examples slowly.
 settings.register_profile("loaded", settings.default, suppress_health_check=[HealthCheck.too_slow])

@@ -9,7 +9,7 @@ import pytest
 from gpuyard_core.data.datasets.examples import ModelColumns
 from gpuyard_core.data.tables.categories import Cells
 from gpuyard_core.errors import BadInputError
-from gpuyard_core.kinds.mlp import MlpParams, read_test, read_training
+from gpuyard_kinds.mlp.schema import MlpParams, read_test, read_training
 
 ROWS = 120
 TICKETS = [f"PC {row}" if row % 5 == 4 else str(1000 + 7 * row) for row in range(ROWS)]

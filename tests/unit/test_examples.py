@@ -11,7 +11,7 @@ from PIL import Image
 from gpuyard_core.data.datasets.examples import ModelColumns, read_examples_like
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError
-from gpuyard_core.kinds.mlp import MlpParams, read_training
+from gpuyard_kinds.mlp.schema import MlpParams, read_training
 
 FRAME = pd.DataFrame(
     {

@@ -130,7 +130,7 @@ def test_retry_leaves_out_the_worker_that_was_out_of_reach_and_not_the_one_that_
 
 
 def test_nothing_that_is_sent_between_ranks_is_pickled():
-    sources = [path for part in ("core", "kernels", "worker") for path in (ROOT / part).rglob("*.py")]
+    sources = [path for part in ("core", "kernels", "kinds", "worker") for path in (ROOT / part).rglob("*.py")]
     nodes = [node for path in sources for node in ast.walk(ast.parse(path.read_bytes()))]
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     used |= {node.name for node in nodes if isinstance(node, ast.alias)}

@@ -3,10 +3,10 @@ import inspect
 import pytest
 
 from gpuyard_core.data.options import TableOptions
-from gpuyard_core.kinds.kmeans import KmeansParams
-from gpuyard_core.kinds.knn import KnnParams
 from gpuyard_core.spec import Resources
 from gpuyard_kernels import kmeans, knn
+from gpuyard_kinds.kmeans.schema import KmeansParams
+from gpuyard_kinds.knn.schema import KnnParams
 
 
 @pytest.mark.parametrize(("schema", "kernel"), [(KmeansParams, kmeans.fit), (KnnParams, knn.search)])

@@ -3,7 +3,6 @@
 import pytest
 
 from gpuyard_core.failures import failure
-from gpuyard_core.kinds.script import ScriptParams
 from gpuyard_core.placement.demand import pool_states
 from gpuyard_core.placement.fleet import Booking, Fleet
 from gpuyard_core.placement.match import settle_device
@@ -12,6 +11,7 @@ from gpuyard_core.placement.plan import Queued, plan
 from gpuyard_core.placement.pools import Pool, with_stand_ins
 from gpuyard_core.placement.retries import decide_retry
 from gpuyard_core.placement.why import Lane, refusal
+from gpuyard_kinds.script.schema import ScriptParams
 from tests.unit.test_placement import GIB, script, worker
 
 AMPERE = Pool(name="a", gpus=2, min_capability="8.0", max_capability="8.9", gpu_memory="24Gi", mounts=["sets"])

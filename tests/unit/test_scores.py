@@ -3,7 +3,7 @@ import pytest
 from sklearn import metrics
 
 from gpuyard_core import curves
-from gpuyard_worker.kinds import scores
+from gpuyard_kinds.shared.networks import scores
 
 
 def test_figures_are_those_of_scikit_learn():

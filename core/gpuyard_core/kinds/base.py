@@ -62,6 +62,8 @@ class Kind(Generic[P]):
     outputs: Mapping[str, str]
     # Checks the parameters against the start of each input, and raises InvalidError where they cannot go together.
     examine: Callable[[P, Mapping[str, Sequence[Source]]], Estimate]
+    # The name of the module with its `run(context)`, which only workers import. None if the job is a command.
+    run: str | None
     features: Callable[[P], list[Feature]] = lambda _: []
     image: Callable[[P], str | None] = lambda _: None
     needs_torch: bool = False
@@ -77,6 +79,10 @@ class Kind(Generic[P]):
     vary: Callable[[Mapping[str, Any], Mapping[str, Any]], dict[str, Any]] = lambda params, values: {**params, **values}
     # A parameter, and a result that more of it always lowers. A sweep over it is ranked by where that curve bends.
     elbow: tuple[str, str] | None = None
+
+    @property
+    def on_kernels(self) -> bool:
+        return self.built_in and not self.needs_torch
 
     def complete(self, spec: Spec) -> Spec:
         """The spec with the defaults filled in. Raises InvalidError with every field at fault."""

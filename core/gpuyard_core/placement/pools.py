@@ -6,7 +6,7 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from gpuyard_core.formatting import counted
-from gpuyard_core.kinds import KINDS, ON_KERNELS, ON_TORCH
+from gpuyard_core.kinds import KINDS
 from gpuyard_core.placement.cuda import CAPABILITIES, NO_TORCH, TOOLKITS, runs_on
 from gpuyard_core.placement.fleet import ANY_MODEL, UNKNOWN, Card, Worker
 from gpuyard_core.units import Image, Name, Size, Text, Version, version
@@ -135,8 +135,9 @@ def _best_seen(seen: Sequence[Worker]) -> Worker | None:
 
 def _as_declared(pool: Pool) -> Worker:
     possible = pool.capabilities()
-    cannot = dict.fromkeys(ON_KERNELS, "its image has no CUDA build.") if pool.build == "cpu" else {}
-    kinds = [kind for kind in KINDS if pool.torch or kind not in ON_TORCH]
+    on_kernels = [name for name, kind in KINDS.items() if kind.on_kernels]
+    cannot = dict.fromkeys(on_kernels, "its image has no CUDA build.") if pool.build == "cpu" else {}
+    kinds = [name for name, kind in KINDS.items() if pool.torch or not kind.needs_torch]
     cards = [
         _DeclaredCard(
             uuid=f"new-{pool.name}-{index}",

@@ -16,6 +16,7 @@ from gpuyard_core.logs import JobLog
 from gpuyard_core.placement.retries import RetryDecision, after_overrun, after_variant_crash, decide_retry
 from gpuyard_core.placement.rules import context_on
 from gpuyard_core.store.jobs import JobRecord
+from gpuyard_kinds.task import BuiltIn
 from gpuyard_worker.attempt.script import Script
 from gpuyard_worker.attempt.worker_services import WorkerServices
 from gpuyard_worker.checkpoints.saver import Checkpoints
@@ -28,7 +29,6 @@ from gpuyard_worker.files.outputs import Outputs
 from gpuyard_worker.gang.member import Member
 from gpuyard_worker.inventory.gpu_usage import GpuUsage
 from gpuyard_worker.inventory.host import host_memory
-from gpuyard_worker.processes.messages import BuiltIn
 from gpuyard_worker.supervision.supervisor import Supervisor
 
 log = logging.getLogger("gpuyard.worker")

@@ -9,9 +9,9 @@ from pydantic_core import from_json
 
 from gpuyard_core.failures import Failure
 from gpuyard_core.job import Report
-from gpuyard_core.kinds.script import ScriptParams
 from gpuyard_core.store.jobs import JobRecord
 from gpuyard_core.units import MIB
+from gpuyard_kinds.script.schema import ScriptParams
 from gpuyard_worker.attempt import script_metrics
 from gpuyard_worker.attempt.worker_services import WorkerServices
 from gpuyard_worker.checkpoints.saver import Checkpoints

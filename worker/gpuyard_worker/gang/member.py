@@ -15,11 +15,11 @@ from redis import RedisError
 from gpuyard.stack.sockets import bind
 from gpuyard_core.failures import Failure, failure
 from gpuyard_core.job import Job, new_id
+from gpuyard_core.rank_assignment import RankAssignment
 from gpuyard_worker.attempt.worker_services import WorkerServices
 from gpuyard_worker.connection.lease import FENCED, Ending, HeldLease
 from gpuyard_worker.gang.links import GOODBYE, Links
 from gpuyard_worker.gang.watch import FOLLOWING, PULSE_SECONDS, Watch
-from gpuyard_worker.processes.messages import RankAssignment
 
 # After the grace period, for the others to store their checkpoints and outputs.
 _STORING_SECONDS = 20

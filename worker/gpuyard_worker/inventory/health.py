@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
-from gpuyard_core.kinds import KINDS, ON_KERNELS, ON_TORCH
+from gpuyard_core.kinds import KINDS
 from gpuyard_core.placement.cuda import too_old
 from gpuyard_core.placement.fleet import Card, CardState
 from gpuyard_worker.inventory.readings import CardReading, TestResult, fallback_note
@@ -94,8 +94,9 @@ class CardHealth:
             f"this worker's kernels failed their self-test on {reading.name} ({passed.kernel_fault}). Rebuild them."
         )
         usable = state in ("ok", "quarantined")
-        cannot = dict.fromkeys(ON_KERNELS, why) if (why := self.build_problem or failed) and usable else {}
-        unable = [*cannot, *(ON_TORCH if self.torch_problem else ())]
+        on_kernels = [name for name, kind in KINDS.items() if kind.on_kernels]
+        cannot = dict.fromkeys(on_kernels, why) if (why := self.build_problem or failed) and usable else {}
+        unable = [*cannot, *(name for name, kind in KINDS.items() if kind.needs_torch and self.torch_problem)]
         return Card(
             uuid=reading.uuid,
             name=reading.name,

@@ -17,12 +17,13 @@ from gpuyard_core.job import Report
 from gpuyard_core.units import MIB
 from gpuyard_kernels.cuda.card import CardMemoryError
 from gpuyard_kernels.errors import DivergedError
+from gpuyard_kinds.context import Context
+from gpuyard_kinds.runners import runner
+from gpuyard_kinds.task import BuiltIn
 from gpuyard_worker.job_process.kernel_variants import watch_variants
 from gpuyard_worker.job_process.replicas import one_for_each_card
 from gpuyard_worker.job_process.selftest import run_self_test, run_torch_test
-from gpuyard_worker.kinds import runner
-from gpuyard_worker.kinds.context import Context
-from gpuyard_worker.processes.messages import BuiltIn, Container, Event, Pull, SelfTest, Task, TorchTest
+from gpuyard_worker.processes.messages import Container, Event, Pull, SelfTest, Task, TorchTest
 from gpuyard_worker.runtimes.docker import relay
 
 # PyTorch looks up the name of each address only to log it, waits ten seconds where no DNS answers, and then warns.
@@ -57,7 +58,9 @@ def _work(task: Task, process: int, emit: Callable[[Event], None], listener: int
             pa.set_cpu_count(max(1, min(task.cpus, work.memory // (256 * MIB))))
             tempfile.tempdir = str(work.outputs.parent)
             watch_variants(work.variants_off, emit, testing=False)
-            context = Context(work, len(task.gpus), task.cpus, emit, report.notes, process, listener)
+            context = Context(
+                work, len(task.gpus), task.cpus, lambda **news: emit(Event(**news)), report.notes, process, listener
+            )
             report.result = runner(work.kind).run(context)
         elif isinstance(work, Pull):
             report = relay.pull(work, emit)

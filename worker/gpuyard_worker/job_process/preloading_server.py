@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from functools import partial
 
 from gpuyard_kernels.cpu.jit import has_filled_cache
+from gpuyard_kinds.runners import warm
 from gpuyard_worker.job_process.main import run_child
-from gpuyard_worker.kinds import warm
 from gpuyard_worker.processes import fork_server, limits, process_tree
 from gpuyard_worker.processes.messages import Container, Task
 from gpuyard_worker.runtimes.docker import relay

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NoReturn
 
+from gpuyard_kinds.task import BuiltIn
 from gpuyard_worker.processes import process_tree
-from gpuyard_worker.processes.messages import BuiltIn, Task
+from gpuyard_worker.processes.messages import Task
 
 
 def one_for_each_card(task: Task, work: Callable[[Task, int], bool], keep: Sequence[int]) -> NoReturn:

@@ -14,7 +14,7 @@ import gpuyard
 from gpuyard.stack.health_checks import record_heartbeat
 from gpuyard_core.formatting import counted, listed, suggest
 from gpuyard_core.job import LeaseId, new_id
-from gpuyard_core.kinds import KINDS, ON_TORCH
+from gpuyard_core.kinds import KINDS
 from gpuyard_core.placement.cuda import NO_TORCH
 from gpuyard_core.placement.fleet import Worker
 from gpuyard_core.placement.needs import Feature
@@ -238,7 +238,7 @@ class Node:
             memory=int(self._memory * (share or 1)),
             disk=disk // step * step,
             labels=self._options.labels,
-            kinds=[kind for kind in KINDS if has_torch() or kind not in ON_TORCH],
+            kinds=[name for name, kind in KINDS.items() if has_torch() or not kind.needs_torch],
             mounts=sorted(self._options.mounts),
             lacks={feature: reason for feature, reason in lacks.items() if reason},
             driver=monitor.reading.driver,

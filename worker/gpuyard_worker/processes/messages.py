@@ -3,11 +3,12 @@
 import time
 from pathlib import Path
 from signal import Signals
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel
 
 from gpuyard_core.job import Point, Progress, Report
+from gpuyard_kinds.task import BuiltIn
 
 LONGEST_MESSAGE = 1 << 16
 
@@ -15,50 +16,6 @@ LONGEST_MESSAGE = 1 << 16
 def now() -> float:
     """A clock that all this host's processes share, and that runs on while the host sleeps, as a lease does."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
-
-
-class RankAssignment(BaseModel):
-    """A worker's place among those of an attempt, each of which runs so many processes."""
-
-    node: int
-    nodes: int
-    processes: int
-    leader: tuple[str, int]
-    address: str
-    variables: dict[str, str]
-    # How long a process waits for the others' part of a sum.
-    seconds: float
-
-    def for_scripts(self) -> dict[str, str]:
-        """torchrun reads its flags from the PET_ ones."""
-        plain = {"MASTER_ADDR": self.leader[0], "MASTER_PORT": self.leader[1], "NODE_RANK": self.node}
-        flags = plain | {"NNODES": self.nodes, "NPROC_PER_NODE": self.processes}
-        named = plain | {f"PET_{name}": value for name, value in flags.items()}
-        return self.variables | {name: str(value) for name, value in named.items()}
-
-
-class Input(BaseModel, from_attributes=True):
-    """Stands for a reader's `Source`, whose imports would make the fork server for commands large."""
-
-    name: str
-    path: Path
-
-
-class BuiltIn(BaseModel):
-    job: str
-    name: str | None
-    kind: str
-    params: dict[str, Any]
-    inputs: dict[str, list[Input]]
-    outputs: Path
-    checkpoints: Path
-    # Bytes to stay within: for its arrays on each card that it shares, and on the host.
-    card_memory: int | None
-    memory: int
-    # For each of its cards, the variants of kernels not to use, each with a sentence that says why.
-    variants_off: list[dict[str, str]] = []
-    # If it is more than one process.
-    seat: RankAssignment | None = None
 
 
 class Sandbox(BaseModel):

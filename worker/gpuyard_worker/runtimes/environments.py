@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpuyard_core.kinds.script import ScriptParams
 from gpuyard_core.units import GIB
+from gpuyard_kinds.script.schema import ScriptParams
 from gpuyard_worker.files import job_files
 from gpuyard_worker.runtimes.isolated_process import fresh_id
 

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from gpuyard_core.failures import Failure
 from gpuyard_core.job import Job
-from gpuyard_core.kinds.script import ScriptParams
+from gpuyard_kinds.script.schema import ScriptParams
 from gpuyard_worker.attempt.worker_services import WorkerServices
 from gpuyard_worker.connection.lease import EndedError, Ending, HeldLease
 from gpuyard_worker.supervision.supervisor import Supervisor

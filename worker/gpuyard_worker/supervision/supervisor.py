@@ -14,15 +14,16 @@ import psutil
 from gpuyard_core.failures import Failure, failure, recognise
 from gpuyard_core.formatting import format_bytes, format_seconds
 from gpuyard_core.job import Report
-from gpuyard_core.kinds.footprint import PROCESS
 from gpuyard_core.torchrun import aborted_on_its_way_out, find_culprit
+from gpuyard_kinds.shared.footprint import PROCESS
+from gpuyard_kinds.task import BuiltIn
 from gpuyard_worker.attempt.worker_services import WorkerServices
 from gpuyard_worker.connection.lease import CUT_OFF, Ending, HeldLease
 from gpuyard_worker.connection.log_shipper import LogShipper
 from gpuyard_worker.files.worker_folder import LEAST_DISK
 from gpuyard_worker.processes import pausing
 from gpuyard_worker.processes.launcher import Process
-from gpuyard_worker.processes.messages import BuiltIn, Event, Exit, Task, Work
+from gpuyard_worker.processes.messages import Event, Exit, Task, Work
 
 _QUOTED_LINES, _KEPT_LINES = 3, 40
 _FRAME = re.compile(

@@ -1,0 +1,1 @@
+"""The kinds of job, one folder each, and what the `run()` of any kind is given."""

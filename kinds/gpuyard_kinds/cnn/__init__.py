@@ -1,0 +1,1 @@
+"""The `cnn` kind: trains a convolutional network on images."""

@@ -1,0 +1,1 @@
+"""The `kmeans` kind: clusters rows."""

@@ -1,0 +1,1 @@
+"""The `knn` kind: finds each row's nearest neighbours."""

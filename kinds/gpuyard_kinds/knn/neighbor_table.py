@@ -1,0 +1,86 @@
+"""neighbors.csv, and the names of rows in a search's outputs."""
+
+import shutil
+import tempfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gpuyard_core.data.formats.table_writer import write_table
+from gpuyard_core.data.memory_map import page_out
+from gpuyard_core.data.tables.cells import as_cells
+from gpuyard_core.data.tables.tallies import table_windows
+from gpuyard_core.units import MIB
+from gpuyard_kinds.knn.schema import TABLE_NEIGHBORS
+
+# Any row's id may be wanted at any time, so they stay in memory if they are no larger than this.
+_RESIDENT_IDS = 32 * MIB
+
+
+@dataclass(frozen=True)
+class RowNames:
+    """What an input calls its rows."""
+
+    # A table of one column, or None.
+    ids: Any
+    input_rows: NDArray[np.int64] | None
+
+    @property
+    def heading(self) -> str:
+        return "Row" if self.ids is None else str(self.ids.column_names[0])
+
+    def of(self, rows: NDArray[Any]) -> list[str]:
+        """A row with no id goes by its number."""
+        numbers = self.numbers_of(rows).tolist()
+        if self.ids is None:
+            return list(map(str, numbers))
+        return [text or f"row {number}" for text, number in zip(as_cells(self.ids_of(rows)), numbers, strict=True)]
+
+    def numbers_of(self, rows: NDArray[Any]) -> NDArray[Any]:
+        return rows if self.input_rows is None else np.where(rows < 0, -1, self.input_rows[rows])
+
+    def ids_of(self, rows: NDArray[Any]) -> Any:
+        """Null for -1. Arrow's own `take` would first copy the whole column into one piece."""
+        column, order = self.ids.column(0), np.argsort(rows)
+        ordered = rows[order]
+        cuts = np.searchsorted(ordered, self._starts)
+        parts = [pa.nulls(int(cuts[0]), column.type)]
+        for at in np.flatnonzero(np.diff(cuts)).tolist():
+            parts.append(column.chunk(at).take(ordered[cuts[at] : cuts[at + 1]] - self._starts[at]))
+            if self._is_large:
+                page_out(pa.table({"ids": column.chunk(at)}))
+        return pa.concat_arrays(parts).take(np.argsort(order))
+
+    @cached_property
+    def _starts(self) -> NDArray[Any]:
+        return np.cumsum([0, *map(len, self.ids.column(0).chunks)])
+
+    @cached_property
+    def _is_large(self) -> bool:
+        return bool(self.ids.nbytes > _RESIDENT_IDS)
+
+
+def write_neighbors(path: Path, kept: Any, data: RowNames, indices: NDArray[Any], distances: NDArray[Any]) -> None:
+    """`kept` are the queries' own columns, or None. Ids are looked up for a run of queries at a time."""
+    count = min(indices.shape[1], TABLE_NEIGHBORS)
+    id_bytes = 0 if data.ids is None else data.ids.nbytes // len(data.ids)
+    with path.open("wb") as file, tempfile.TemporaryDirectory() as folder:
+        piece, own = Path(folder, path.name), pa.table({}) if kept is None else kept
+        for rows, run in table_windows(own, indices, distances, beside=count * (id_bytes + 32)):
+            found, added = np.array(indices[rows, :count].T), list[tuple[str, Any]]()
+            for rank in range(count):
+                added += [(f"neighbor_{rank + 1}", found[rank]), (f"distance_{rank + 1}", distances[rows, rank])]
+            if data.ids is not None:
+                ids, size = data.ids_of(found.ravel()), found.shape[1]
+                added += [(f"neighbor_{rank + 1}_id", ids[rank * size : (rank + 1) * size]) for rank in range(count)]
+            if data.input_rows is not None:
+                added += [(f"neighbor_{rank + 1}_input_row", data.numbers_of(found[rank])) for rank in range(count)]
+            names, columns = zip(*added, strict=True)
+            write_table(piece, pa.table([*run.columns, *columns], [*run.column_names, *names]), header=not rows.start)
+            with piece.open("rb") as written:
+                shutil.copyfileobj(written, file)

@@ -1,0 +1,1 @@
+"""The `lstm` kind: trains a model of text, character by character."""

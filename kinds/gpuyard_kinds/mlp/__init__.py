@@ -1,0 +1,1 @@
+"""The `mlp` kind: trains a multilayer perceptron on a table."""

@@ -1,0 +1,180 @@
+"""Runs the `mlp` kind."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuyard_core.data.datasets.examples import Examples
+from gpuyard_core.data.datasets.targets import Target
+from gpuyard_core.data.source import Source
+from gpuyard_core.data.tables.categories import Cells, meaning, spelling
+from gpuyard_core.errors import BadInputError
+from gpuyard_kernels.nets import onnx_export
+from gpuyard_kernels.nets.feature_scaling import Scaling, to_unit_variance
+from gpuyard_kernels.nets.mlp import CrossValidatedMlp, Mlp
+from gpuyard_kernels.nets.piecewise_linear import Hats, Ramps
+from gpuyard_kernels.nets.splitting import Rows, Split, deal_folds
+from gpuyard_kernels.nets.target_scaling import Logarithm
+from gpuyard_kinds import report
+from gpuyard_kinds.context import Context
+from gpuyard_kinds.mlp.encoding import Table, number_width
+from gpuyard_kinds.mlp.schema import MlpParams, read_pretrained, read_test, read_training
+from gpuyard_kinds.rbm import run as rbm
+from gpuyard_kinds.shared.models import read_tensors
+from gpuyard_kinds.shared.models.networks import MlpModel
+from gpuyard_kinds.shared.networks import training
+from gpuyard_kinds.shared.networks.evaluation import Evaluation
+from gpuyard_kinds.shared.networks.output_head import Aim, aim_of, hold_out
+from gpuyard_kinds.shared.networks.schema import HELD_OUT, dense
+
+_MISSING = ("nan", "NaN", "NA", "N/A", "<NA>", "null", "NULL")
+# In a checkpoint. One of format 1 lacks it, and is of a network with no bases, no dates and no log link.
+_FORMAT_2 = {"format": np.array([2])}
+
+
+def run(context: Context) -> dict[str, Any]:
+    params, sources, resume = MlpParams.model_validate(context.task.params), context.inputs, context.last_checkpoint()
+    pretrained, is_format_1 = read_pretrained(sources), bool(resume and "format" not in resume)
+    examples, target = read_training(sources["data"], params, pretrained, preview=False)
+    examples = replace(examples, dates=()) if is_format_1 else examples
+    table = Table.of(examples, [params.day_first] * len(examples.dates))
+    context.notes += table.notes
+    layers = params.layers(pretrained)
+    split, folds = _split(params, examples, target, [size for size, _ in layers], bool(pretrained))
+    aim = aim_of(target, split.training, params, context.notes)
+    features = table.features(split.training, context.notes)
+    model = MlpModel(
+        features=features,
+        layers=layers,
+        classes=aim.classes,
+        cross_validated=folds is not None,
+        na_values=params.na_values or None,
+        encoding=params.encoding,
+    )
+    if pretrained:
+        stack, scaling = rbm.load(pretrained, sources["pretrained"][0])
+        training.check_row_units(context.files("data"), table.numbers, scaling)
+        network = _network(model, scaling, params.seed)
+        for layer, machine in zip(network.layers, stack.machines, strict=False):
+            layer.load_state_dict({"weight": machine.weight, "bias": machine.bias})
+    else:
+        scaling = to_unit_variance(sample := table.sample(split.training, params.seed))
+        has_bases = bool(layers) and not is_format_1
+        network = _network(model, scaling, params.seed, *(_bases(examples, scaling(sample)) if has_bases else ()))
+        network.decays = has_bases
+    if aim.classes:
+        network.start_at(aim.shares)
+    network.has_log_link, inputs, test = bool(aim.logarithm), table.encoded(model, scaling, folds), None
+    if resume and is_format_1 and (aim.logarithm or not training.fits(resume, network)):
+        context.notes.append("It started over, since its checkpoint is of a model that read the table otherwise")
+        resume = None
+    if "test" in sources:
+        # Read now, so that a fault in it shows before the training and not after.
+        rows, truth = read_test(sources["test"], params, features.model_columns(), aim.classes is None, preview=False)
+        test = (inputs_for(context, "test", rows, model, scaling, params.day_first), truth)
+    with training.opened(context) as device:
+        lesson, format_ = training.Lesson(context, params, device), {} if is_format_1 and resume else _FORMAT_2
+        history = lesson.give(network, [inputs, aim.encoded(target)], split, resume, lambda: format_)
+        if not context.disband():
+            return {}
+        # Totals and thresholds go by the folds' mean, which is what `predict` gives.
+        calibrating = table.encoded(model, scaling) if model.cross_validated else inputs
+        aim = aim.calibrated(network, calibrating, target, split, device)
+        evaluation = Evaluation(network, aim, device, context.notes)
+        evaluation.on_held_out(inputs, target, split)
+        if test:
+            evaluation.on_test(*test)
+    _write(context, model, network, scaling, aim, examples)
+    others = {"loss": history.loss, "rows": len(examples), **training.figures_of(history)}
+    view: dict[str, Any] = {
+        "baselines": evaluation.baselines,
+        "views": evaluation.views,
+        "curves": training.curves_of(history, with_accuracy=not aim.class_weights),
+    }
+    report.write(context, evaluation.figures | others, model=model, **view)
+    return evaluation.result(others)
+
+
+def load(model: MlpModel, source: Source) -> tuple[Mlp, Scaling, Aim]:
+    tensors = read_tensors(source)
+    scaling = rbm.load_scaling(tensors, model.features, source)
+    try:
+        aim = Aim(model.classes, model.mean, model.deviation, Logarithm.of(tensors), model.class_weights)
+    except ValueError:
+        raise BadInputError(f"{source.name} is damaged: its target.logarithm should be two numbers above 0") from None
+
+    def make() -> Mlp:
+        ramps, hats = Ramps(model.ramps) if model.ramps else None, Hats(model.hats) if model.hats else None
+        return _network(model, scaling, 0, ramps, hats)
+
+    return training.loaded(make, tensors, source), scaling, aim
+
+
+def inputs_for(
+    context: Context, name: str, examples: Examples, model: MlpModel, scaling: Scaling, day_first: bool | None
+) -> NDArray[Any]:
+    """Of the input `name`, whose rows the model was not trained on."""
+    table = Table.of(examples, [date.day_first if day_first is None else day_first for date in model.features.dates])
+    training.check_row_units(context.files(name), table.numbers, scaling)
+    context.notes += [n if name == "data" else f"{name}: {n}" for n in table.notes + table.unknown_categories(model)]
+    return table.encoded(model, scaling)
+
+
+def _split(
+    params: MlpParams, examples: Examples, target: Target, hidden: Sequence[int], is_pretrained: bool
+) -> tuple[Split, Rows | None]:
+    """With each row's fold, if every row is held out in its turn."""
+    rows, width = target.known(), sum(column.width for column in examples.numbers)
+    if is_pretrained or not params.cross_validates(len(rows), dense([width, *hidden]), target.rarest()):
+        return hold_out(target, HELD_OUT if params.validation is None else params.validation, params.seed), None
+    folds = np.full(len(examples), -1)
+    folds[rows] = deal_folds(len(rows), params.seed, target.cells.places[rows] if target.cells else None)
+    return Split(rows, rows), folds
+
+
+def _bases(examples: Examples, sample: NDArray[Any]) -> tuple[Ramps | None, Hats | None]:
+    """A list's entries get no ramps, since they are an embedding's more often than not."""
+    starts = list(accumulate((column.width for column in examples.numbers), initial=0))
+    plain = [start for start, column in zip(starts, examples.numbers, strict=False) if column.type != "vector"]
+    return Ramps.across(sample, plain), Hats.across(sample, range(starts[-1], starts[-1] + len(examples.dates)))
+
+
+def _network(model: MlpModel, scaling: Scaling, seed: int, ramps: Ramps | None = None, hats: Hats | None = None) -> Mlp:
+    categories = [len(column.values) for column in model.features.categories]
+    shape = (number_width(model, scaling), categories, model.layers, len(model.classes or [None]))
+    return (CrossValidatedMlp if model.cross_validated else Mlp)(*shape, seed, ramps, hats)
+
+
+def _write(context: Context, model: MlpModel, network: Mlp, scaling: Scaling, aim: Aim, examples: Examples) -> None:
+    bases = {name: basis.counts for name, basis in (("ramps", network.ramps), ("hats", network.hats)) if basis}
+    model = model.model_copy(update={"mean": aim.mean, "deviation": aim.deviation, **aim.for_model(), **bases})
+    tensors = training.tensors_of(network) | scaling.tensors() | (aim.logarithm.tensors() if aim.logarithm else {})
+    model.write(context.task.outputs / "model.safetensors", tensors)
+    features = model.features
+    pairs = zip(examples.categories, features.categories, strict=True)
+    spellings = [_spellings(examples.cells(column), known.values) for column, known in pairs]
+    graph, head = onnx_export.of_mlp(network, scaling, spellings, [date.cycles for date in features.dates])
+    if model.classes:
+        graph.classify(head, model.labels(), model.class_weights)
+    else:
+        onnx_export.regress(graph, head, aim.mean, aim.deviation, aim.logarithm)
+    lists = {
+        "numbers": [name for column in features.numbers for name in column.as_column().parts],
+        "categories": [column.name for column in features.categories],
+        "dates": [column.name for column in features.dates],
+        "classes": model.classes,
+    }
+    metadata = {name: json.dumps(names, ensure_ascii=False) for name, names in lists.items() if names is not None}
+    (context.task.outputs / "model.onnx").write_bytes(graph.serialized(metadata))
+
+
+def _spellings(cells: Cells, names: Sequence[str]) -> dict[str, int]:
+    """An ONNX graph can only look a text up, so it also gets those that readers of tables make of each name."""
+    plain = [*map(meaning, names), *map(spelling, names)]
+    others = [*plain, *(f"{name}.0" for name in plain), *(name.title() for name in plain), *map(str.upper, plain)]
+    return replace(cells, texts=[*cells.texts, *others, *_MISSING]).numbering(names)

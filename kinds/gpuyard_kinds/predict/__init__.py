@@ -1,0 +1,1 @@
+"""The `predict` kind: applies another job's model."""

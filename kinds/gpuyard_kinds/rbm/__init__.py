@@ -1,0 +1,1 @@
+"""The `rbm` kind: learns features with restricted Boltzmann machines."""

@@ -1,0 +1,121 @@
+"""The `script` kind's schema."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from gpuyard_core.data.formats.code_archive import unpacked_size
+from gpuyard_core.data.source import Source
+from gpuyard_core.errors import InvalidError
+from gpuyard_core.formatting import command_line, format_value
+from gpuyard_core.kinds.base import Estimate, Input, Kind, blaming
+from gpuyard_core.placement.needs import Feature
+from gpuyard_core.units import Image
+from gpuyard_core.validation import Request, validate
+
+
+def _argument(text: str) -> str:
+    if "\0" in text or len(text.encode()) > 100_000:
+        raise ValueError("should be at most 100,000 bytes, with no NUL")
+    return text
+
+
+def _variable(name: str) -> str:
+    if not (name.isascii() and name.isidentifier()):
+        raise ValueError("should be a variable's name")
+    if name.startswith("GPUYARD_") or name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"):
+        raise ValueError("is set by gpuyard")
+    return name
+
+
+def _command(value: object) -> object:
+    if isinstance(value, str):
+        raise ValueError('should be a list, such as ["python", "train.py"] or ["sh", "-c", "..."]')
+    return value
+
+
+def _entry(how: str) -> Any:
+    """Tells a form how the value is typed."""
+    return Field(json_schema_extra={"x-entry": how})
+
+
+# YAML makes numbers of the 0.1 in [--lr, 0.1] and of the 4 in {WORKERS: 4}.
+_Word = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) in (int, float) else v), AfterValidator(_argument)]
+_Lines = Annotated[list[_Word], BeforeValidator(lambda value: value.splitlines() if isinstance(value, str) else value)]
+
+
+class ScriptParams(Request):
+    """Parameters of the script kind."""
+
+    command: Annotated[
+        list[_Word], Field(min_length=1, max_length=10_000), BeforeValidator(_command), _entry("command")
+    ]
+    """The program and its arguments. No shell reads them."""
+    env: dict[Annotated[str, AfterValidator(_variable)], _Word] = {}
+    """Environment variables to add."""
+    requirements: Annotated[_Lines | None, _entry("lines")] = None
+    """The lines of a pip requirements file, installed in an environment of their own."""
+    conda: Annotated[_Word | None, _entry("lines")] = None
+    """The text of a conda environment file, or the absolute path of an environment on the worker."""
+    image: Image | None = None
+    """A container image to run in, on a worker with the Docker launcher or in a pool that runs this image."""
+    work_outputs: Annotated[_Lines, Field(max_length=1000), _entry("lines")] = ["*"]
+    """Which of the files that it makes or changes in its working folder are kept under work/, as in a .gitignore."""
+
+    @model_validator(mode="after")
+    def _one_environment(self) -> Self:
+        if sum(given is not None for given in (self.requirements, self.conda, self.image)) > 1:
+            raise ValueError("give only one of requirements, conda and image")
+        return self
+
+    @property
+    def conda_prefix(self) -> str | None:
+        return self.conda if self.conda and self.conda.startswith("/") and "\n" not in self.conda else None
+
+
+def _examine(params: ScriptParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:
+    with blaming("code"):
+        return Estimate(disk=sum(map(unpacked_size, sources.get("code", ()))))
+
+
+def _features(params: ScriptParams) -> list[Feature]:
+    return ["conda"] if params.conda and not params.conda_prefix else []
+
+
+def _vary(params: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Puts each value in place of its {name}, in the command and in `env`. A shell's ${name} stays."""
+    given, unused = validate(ScriptParams, params, within=["params"]), set(values)
+    placeholder = re.compile(rf"(?<!\$)\{{({'|'.join(values)})\}}")
+
+    def value_of(found: re.Match[str]) -> str:
+        unused.discard(found[1])
+        return format_value(values[found[1]])
+
+    command = [placeholder.sub(value_of, word) for word in given.command]
+    env = {name: placeholder.sub(value_of, text) for name, text in given.env.items()}
+    if unused:
+        raise InvalidError({f"sweep.{name}": f"write {{{name}}} in the command, where it goes" for name in unused})
+    return {**params, "command": command, "env": env}
+
+
+SCRIPT = Kind(
+    name="script",
+    description="Runs your own command.",
+    inputs={"code": Input(description="A folder or a tar archive, which becomes the working folder.")},
+    params=ScriptParams,
+    outputs={
+        "*": "Whatever it writes to $GPUYARD_OUTPUTS, also when it fails. result.json becomes its result.",
+        "work/*": "What it makes or changes in its working folder.",
+    },
+    examine=_examine,
+    run=None,
+    features=_features,
+    image=lambda params: params.image,
+    in_gangs=True,
+    on_workers_build=lambda params: params.requirements is None and not (params.conda or params.image),
+    built_in=False,
+    title=lambda params: command_line(map(str, params["command"])),
+    vary=_vary,
+)

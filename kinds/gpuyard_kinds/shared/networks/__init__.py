@@ -1,0 +1,1 @@
+"""What the kinds that train a neural network share."""

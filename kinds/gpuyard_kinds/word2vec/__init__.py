@@ -1,0 +1,1 @@
+"""The `word2vec` kind: learns a vector for each word of a text."""
