@@ -49,7 +49,7 @@ class Context:
     _checkpoint_due: float = field(default_factory=lambda: time.monotonic() + _CHECKPOINT_SECONDS)
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         """Only the first process of the first worker reports, checkpoints and writes outputs."""
         return not (self.process or (self.task.seat and self.task.seat.node))
 
@@ -61,27 +61,27 @@ class Context:
         # It loads PyTorch.
         from gpuyard_kernels.torch_gang import TorchGang
 
-        rank, listener = seat.node * seat.processes + self.process, self.listener if self.leads else None
+        rank, listener = seat.node * seat.processes + self.process, self.listener if self.is_leader else None
         return TorchGang(rank, seat.nodes * seat.processes, seat.leader, seat.address, listener, seat.seconds)
 
-    def disband(self) -> bool:
+    def end_shared_work(self) -> bool:
         """Ends the shared work. Returns whether this is the process that goes on to write the outputs."""
         if self.gang:
             self.gang.close()
-        return self.leads
+        return self.is_leader
 
-    def say(self, line: str) -> None:
+    def log_once(self, line: str) -> None:
         """For what every process would say alike."""
-        if self.leads:
+        if self.is_leader:
             print(line)
 
     def progress(self, done: int, total: int | None, unit: str) -> None:
-        if self.leads:
+        if self.is_leader:
             self.emit(progress=Progress(done=done, total=total, unit=unit))
 
     def record(self, step: int, **values: float) -> None:
         """Adds to the job's live metrics. A few hundred points make a series."""
-        if self.leads:
+        if self.is_leader:
             self.emit(points=[Point(name, step, v) for name, v in values.items() if math.isfinite(v)])
 
     @cached_property
@@ -92,14 +92,14 @@ class Context:
         return files_of(self.inputs[name])
 
     def read(self, name: str, options: TableOptions, like: Matrix | None = None) -> Matrix:
-        return self.announce(name, read_matrix(self.inputs[name], options, like=like))
+        return self.note_reading(name, read_matrix(self.inputs[name], options, like=like))
 
     def read_encoded(
         self, name: str, options: TableOptions, like: Encoded | None = None, id_column: str | None = None
     ) -> Encoded:
-        return self.announce(name, read_encoded(self.inputs[name], options, False, like, id_column))
+        return self.note_reading(name, read_encoded(self.inputs[name], options, False, like, id_column))
 
-    def announce(self, name: str, matrix: M) -> M:
+    def note_reading(self, name: str, matrix: M) -> M:
         """Passes on how an input was read. The notes of any but `data` start with its name."""
         self.notes += [note if name == "data" else f"{name}: {note}" for note in matrix.notes]
         rows, columns = matrix.values.shape
@@ -119,7 +119,7 @@ class Context:
         return {**host, "device": "gpu", "cards": range(self.gpus), "card_memory": self.task.card_memory}
 
     @contextmanager
-    def naming_faults(self, columns: list[str]) -> Iterator[None]:
+    def translating_errors(self, columns: list[str]) -> Iterator[None]:
         """Puts what a kernel finds wrong in the user's terms: files, names of columns, and rows from 1."""
         try:
             yield
@@ -139,7 +139,7 @@ class Context:
 
     def checkpoint(self, state: Callable[[], State]) -> None:
         """Asks for the state only if a checkpoint is due."""
-        if self.leads and time.monotonic() >= self._checkpoint_due:
+        if self.is_leader and time.monotonic() >= self._checkpoint_due:
             partial = self.task.checkpoints / "state.tmp"
             save_file({name: np.array(value, order="C") for name, value in state().items()}, partial)
             size = partial.replace(partial.with_suffix(".safetensors")).stat().st_size

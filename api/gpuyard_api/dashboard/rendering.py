@@ -40,4 +40,4 @@ def error_page(error: Exception) -> Any:
 def here(**changes: object) -> str:
     """This page's address with some of its query changed, and from its first page."""
     query = {name: value for name, value in {**request.args, "cursor": None, **changes}.items() if value}
-    return request.path + f"?{urlencode(query)}" * bool(query)
+    return f"{request.path}?{urlencode(query)}" if query else request.path

@@ -14,6 +14,7 @@ from gpuyard_core.data.formats.image_files import Shape
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError, InvalidError
+from gpuyard_core.formatting import counted
 from gpuyard_core.kinds.base import Estimate, Input, Kind, blaming
 from gpuyard_core.validation import Request
 from gpuyard_kinds.shared.networks import schema as networks
@@ -59,7 +60,7 @@ def read_labelled(
 
 def described(images: Images) -> Description:
     height, width, colours = images.shape
-    notes = [f"Images of {height} x {width}, in {colours} colour{'s' * (colours > 1)}", *images.notes]
+    notes = [f"Images of {height} x {width}, in {counted(colours, 'colour')}", *images.notes]
     counts = {"rows": images.count, "rows_exact": images.exact, "width": math.prod(images.shape)}
     return Description(format="images", estimated=False, columns=[], notes=notes, **counts)
 

@@ -43,8 +43,9 @@ class Clusters:
         return counts[1:]
 
     def notes(self) -> list[str]:
-        skipped, cause = len(self._labels) - int(self.sizes.sum()), " or only zeros" * self._by_direction
-        return [f"{counted(skipped, 'row')} with a missing value{cause} skipped, and labelled -1"] * bool(skipped)
+        skipped = len(self._labels) - int(self.sizes.sum())
+        cause = "a missing value or only zeros" if self._by_direction else "a missing value"
+        return [f"{counted(skipped, 'row')} with {cause} skipped, and labelled -1"] if skipped else []
 
     def view(self) -> dict[str, Any]:
         """For clusters.html. Of too many clusters it lists both ends, since the smallest hold what is unusual."""

@@ -33,14 +33,14 @@ def run(context: Context) -> dict[str, Any]:
     saved = context.last_checkpoint()
     moves: list[int] = saved.pop("moves").tolist() if saved else []
     if saved:
-        context.say(f"Resuming after {counted(len(moves), 'iteration')}.")
+        context.log_once(f"Resuming after {counted(len(moves), 'iteration')}.")
 
     def on_iteration(iteration: int, moved_rows: int, shift: float) -> None:
         moves.append(moved_rows)
-        context.say(f"Iteration {iteration}: {counted(moved_rows, 'row')} moved.")
+        context.log_once(f"Iteration {iteration}: {counted(moved_rows, 'row')} moved.")
         context.progress(iteration, params.max_iter, "iterations")
 
-    with context.naming_faults(data.input_names):
+    with context.translating_errors(data.input_names):
         fit = kmeans.fit(
             data.values,
             **params.model_dump(exclude=set(TableOptions.model_fields)),
@@ -53,7 +53,7 @@ def run(context: Context) -> dict[str, Any]:
             resume=saved,
             gang=context.gang,
         )
-    if not context.disband():
+    if not context.end_shared_work():
         return {}
     print(f"{'Converged' if fit.converged else 'Stopped'} after {counted(fit.iterations, 'iteration')}.")
     found = clusters.Clusters(data, fit.labels, fit.centroids, fit.scale, params.metric, params.na_values)
@@ -78,7 +78,7 @@ def _read_start(context: Context, data: Encoded, params: KmeansParams) -> NDArra
     if "centroids" not in context.inputs:
         return None
     start = read_points(context.inputs["centroids"], params.for_other_inputs(), False, like=data)
-    values, file = context.announce("centroids", start).values, context.files("centroids")
+    values, file = context.note_reading("centroids", start).values, context.files("centroids")
     if fault := start_fault(file, len(values), params.clusters):
         raise BadInputError(fault)
     if not np.isfinite(values).all():

@@ -83,9 +83,8 @@ def weights_fault(file: str, shape: tuple[int, ...], rows: int) -> str | None:
     if shape == (rows, 1):
         return None
     there = f"{counted(shape[0], 'row')} of {counted(shape[1], 'number')}"
-    return f"{file} has {there}, and should have one weight for each row of the data" + f" ({rows:,})" * (
-        shape[0] != rows
-    )
+    fault = f"{file} has {there}, and should have one weight for each row of the data"
+    return fault if shape[0] == rows else f"{fault} ({rows:,})"
 
 
 KMEANS = Kind(

@@ -30,7 +30,7 @@ def run(context: Context) -> dict[str, Any]:
         own_id = _find_id(context, "queries", for_queries, data, id_column)
         queries = context.read_encoded("queries", for_queries, data, own_id)
         query_names = RowNames(queries.ids, queries.input_rows)
-    with context.naming_faults(data.input_names):
+    with context.translating_errors(data.input_names):
         indices, distances = knn.search(
             data.values,
             params.neighbors,
@@ -44,7 +44,7 @@ def run(context: Context) -> dict[str, Any]:
             **context.hardware(),
         )
     if lacking := sum(int((indices[rows, -1] < 0).sum()) for rows in windows(indices)):
-        cause = "missing values" + " or rows of zeros" * (params.metric == "cosine")
+        cause = "missing values or rows of zeros" if params.metric == "cosine" else "missing values"
         if lacking == len(indices):
             raise BadInputError(
                 f"no row of {context.files('queries' if has_queries else 'data')} has a neighbour, because of {cause}"

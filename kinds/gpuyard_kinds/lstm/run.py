@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -16,9 +17,7 @@ from gpuyard_kernels.nets.lstm import CharLstm
 from gpuyard_kernels.nets.splitting import Rows, split_runs
 from gpuyard_kinds import report
 from gpuyard_kinds.context import Context
-from gpuyard_kinds.lstm.schema import MOST_CHARACTERS, LstmParams, check_text
-from gpuyard_kinds.predict.schema import TEXT_LENGTH
-from gpuyard_kinds.predict.with_lstm import characters_after
+from gpuyard_kinds.lstm.schema import MOST_CHARACTERS, TEMPERATURE, TEXT_LENGTH, LstmParams, check_text
 from gpuyard_kinds.shared.models.networks import LstmModel
 from gpuyard_kinds.shared.networks import training
 
@@ -26,19 +25,19 @@ from gpuyard_kinds.shared.networks import training
 def run(context: Context) -> dict[str, Any]:
     params = LstmParams.model_validate(context.task.params)
     pieces = (np.frombuffer(piece.encode("utf-32-le"), np.uint32) for piece in read_text(context.inputs["data"]))
-    text, length = training.gathered(pieces, 1), params.sequence_length
+    text, length = training.stack_in_file(pieces, 1), params.sequence_length
     check_text(context.files("data"), len(text), 1 + any((text[run] != text[0]).any() for run in windows(text)), params)
     split = split_runs((len(text) - 1) // length, params.validation, params.seed)
     alphabet, numbers = _alphabet(_as_rows(text, length), split.training), np.zeros(sys.maxunicode + 1, np.int16)
     numbers[alphabet] = np.arange(1, len(alphabet) + 1)
-    rows = _as_rows(training.gathered(training.converted(numbers.take, text), 1), length)
+    rows = _as_rows(training.stack_in_file(training.map_windows(numbers.take, text), 1), length)
     print(f"Read {counted(len(text), 'character')} from {context.files('data')}, {len(alphabet):,} different ones.")
     shape = params.model_dump(include={"hidden", "layers", "peepholes"})
     model = LstmModel(alphabet="".join(map(chr, alphabet)), **shape)
     network = CharLstm(len(alphabet) + 1, **shape, seed=params.seed)
-    with training.opened(context) as device:
-        history = training.Lesson(context, params, device).give(network, [rows], split, context.last_checkpoint())
-    if not context.disband():
+    with training.open_device(context) as device:
+        history = training.train(context, params, device, network, [rows], split, context.last_checkpoint())
+    if not context.end_shared_work():
         return {}
     model.write(context.task.outputs / "model.safetensors", training.tensors_of(network))
     sample = "".join(islice(characters_after("", network.cpu(), model, params.seed), TEXT_LENGTH))
@@ -50,6 +49,15 @@ def run(context: Context) -> dict[str, Any]:
     result |= training.figures_of(history)
     report.write(context, result, curves=training.curves_of(history), sample=sample)
     return result
+
+
+def characters_after(
+    prompt: str, network: CharLstm, model: LstmModel, seed: int, temperature: float = TEMPERATURE
+) -> Iterator[str]:
+    """Without end. With no prompt they start a line, if the model knows of lines."""
+    start = prompt or ("\n" if "\n" in model.alphabet else model.alphabet[0])
+    numbers = [model.alphabet.index(character) + 1 for character in start]
+    return (model.alphabet[number - 1] for number in network.sample(numbers, seed, temperature))
 
 
 def _as_rows(text: NDArray[Any], length: int) -> NDArray[Any]:

@@ -14,6 +14,8 @@ from gpuyard_kinds.shared.networks import schema as networks
 from gpuyard_kinds.shared.networks.schema import BatchSize, TrainingParams
 
 MOST_CHARACTERS = 8000
+# Of the sample that a model writes.
+TEXT_LENGTH, TEMPERATURE = 1500, 0.8
 
 
 class _Shape(Request):

@@ -19,7 +19,7 @@ from gpuyard_kernels.nets.splitting import Rows
 from gpuyard_kinds.mlp.schema import read_dates
 from gpuyard_kinds.shared.models.base import UsedColumn
 from gpuyard_kinds.shared.models.networks import CategoryColumn, DateColumn, Features, MlpModel
-from gpuyard_kinds.shared.networks.training import gathered, sampled_rows
+from gpuyard_kinds.shared.networks.training import sampled_rows, stack_in_file
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Table:
             return np.column_stack([scaling(self._values(run)), *waves, *(each[run] for each in codes)])
 
         width = number_width(model, scaling) + len(codes)
-        return gathered(map(block, windows(self.numbers, beside=32 * width)), width)
+        return stack_in_file(map(block, windows(self.numbers, beside=32 * width)), width)
 
     def unknown_categories(self, model: MlpModel) -> list[str]:
         notes = []

@@ -20,7 +20,6 @@ from gpuyard_kernels.nets.mlp import CrossValidatedMlp, Mlp
 from gpuyard_kernels.nets.piecewise_linear import Hats, Ramps
 from gpuyard_kernels.nets.splitting import Rows, Split, deal_folds
 from gpuyard_kernels.nets.target_scaling import Logarithm
-from gpuyard_kinds import report
 from gpuyard_kinds.context import Context
 from gpuyard_kinds.mlp.encoding import Table, number_width
 from gpuyard_kinds.mlp.schema import MlpParams, read_pretrained, read_test, read_training
@@ -29,7 +28,7 @@ from gpuyard_kinds.shared.models import read_tensors
 from gpuyard_kinds.shared.models.networks import MlpModel
 from gpuyard_kinds.shared.networks import training
 from gpuyard_kinds.shared.networks.evaluation import Evaluation
-from gpuyard_kinds.shared.networks.output_head import Aim, aim_of, hold_out
+from gpuyard_kinds.shared.networks.output_head import OutputHead, head_for, hold_out
 from gpuyard_kinds.shared.networks.schema import HELD_OUT, dense
 
 _MISSING = ("nan", "NaN", "NA", "N/A", "<NA>", "null", "NULL")
@@ -46,12 +45,12 @@ def run(context: Context) -> dict[str, Any]:
     context.notes += table.notes
     layers = params.layers(pretrained)
     split, folds = _split(params, examples, target, [size for size, _ in layers], bool(pretrained))
-    aim = aim_of(target, split.training, params, context.notes)
+    head = head_for(target, split.training, params, context.notes)
     features = table.features(split.training, context.notes)
     model = MlpModel(
         features=features,
         layers=layers,
-        classes=aim.classes,
+        classes=head.classes,
         cross_validated=folds is not None,
         na_values=params.na_values or None,
         encoding=params.encoding,
@@ -67,44 +66,37 @@ def run(context: Context) -> dict[str, Any]:
         has_bases = bool(layers) and not is_format_1
         network = _network(model, scaling, params.seed, *(_bases(examples, scaling(sample)) if has_bases else ()))
         network.decays = has_bases
-    if aim.classes:
-        network.start_at(aim.shares)
-    network.has_log_link, inputs, test = bool(aim.logarithm), table.encoded(model, scaling, folds), None
-    if resume and is_format_1 and (aim.logarithm or not training.fits(resume, network)):
+    if head.classes:
+        network.start_at(head.shares)
+    network.has_log_link, inputs, test = bool(head.logarithm), table.encoded(model, scaling, folds), None
+    if resume and is_format_1 and (head.logarithm or not training.checkpoint_fits(resume, network)):
         context.notes.append("It started over, since its checkpoint is of a model that read the table otherwise")
         resume = None
     if "test" in sources:
         # Read now, so that a fault in it shows before the training and not after.
-        rows, truth = read_test(sources["test"], params, features.model_columns(), aim.classes is None, preview=False)
+        rows, truth = read_test(sources["test"], params, features.model_columns(), head.classes is None, preview=False)
         test = (inputs_for(context, "test", rows, model, scaling, params.day_first), truth)
-    with training.opened(context) as device:
-        lesson, format_ = training.Lesson(context, params, device), {} if is_format_1 and resume else _FORMAT_2
-        history = lesson.give(network, [inputs, aim.encoded(target)], split, resume, lambda: format_)
-        if not context.disband():
+    with training.open_device(context) as device:
+        arrays, format_ = [inputs, head.encoded(target)], {} if is_format_1 and resume else _FORMAT_2
+        history = training.train(context, params, device, network, arrays, split, resume, lambda: format_)
+        if not context.end_shared_work():
             return {}
         # Totals and thresholds go by the folds' mean, which is what `predict` gives.
         calibrating = table.encoded(model, scaling) if model.cross_validated else inputs
-        aim = aim.calibrated(network, calibrating, target, split, device)
-        evaluation = Evaluation(network, aim, device, context.notes)
+        head = head.calibrated(network, calibrating, target, split, device)
+        evaluation = Evaluation(context, network, head, device)
         evaluation.on_held_out(inputs, target, split)
         if test:
             evaluation.on_test(*test)
-    _write(context, model, network, scaling, aim, examples)
-    others = {"loss": history.loss, "rows": len(examples), **training.figures_of(history)}
-    view: dict[str, Any] = {
-        "baselines": evaluation.baselines,
-        "views": evaluation.views,
-        "curves": training.curves_of(history, with_accuracy=not aim.class_weights),
-    }
-    report.write(context, evaluation.figures | others, model=model, **view)
-    return evaluation.result(others)
+    _write(context, model, network, scaling, head, examples)
+    return evaluation.write_report(history, len(examples), model=model)
 
 
-def load(model: MlpModel, source: Source) -> tuple[Mlp, Scaling, Aim]:
+def load(model: MlpModel, source: Source) -> tuple[Mlp, Scaling, OutputHead]:
     tensors = read_tensors(source)
     scaling = rbm.load_scaling(tensors, model.features, source)
     try:
-        aim = Aim(model.classes, model.mean, model.deviation, Logarithm.of(tensors), model.class_weights)
+        head = OutputHead(model.classes, model.mean, model.deviation, Logarithm.of(tensors), model.class_weights)
     except ValueError:
         raise BadInputError(f"{source.name} is damaged: its target.logarithm should be two numbers above 0") from None
 
@@ -112,7 +104,7 @@ def load(model: MlpModel, source: Source) -> tuple[Mlp, Scaling, Aim]:
         ramps, hats = Ramps(model.ramps) if model.ramps else None, Hats(model.hats) if model.hats else None
         return _network(model, scaling, 0, ramps, hats)
 
-    return training.loaded(make, tensors, source), scaling, aim
+    return training.load_network(make, tensors, source), scaling, head
 
 
 def inputs_for(
@@ -150,19 +142,21 @@ def _network(model: MlpModel, scaling: Scaling, seed: int, ramps: Ramps | None =
     return (CrossValidatedMlp if model.cross_validated else Mlp)(*shape, seed, ramps, hats)
 
 
-def _write(context: Context, model: MlpModel, network: Mlp, scaling: Scaling, aim: Aim, examples: Examples) -> None:
+def _write(
+    context: Context, model: MlpModel, network: Mlp, scaling: Scaling, head: OutputHead, examples: Examples
+) -> None:
     bases = {name: basis.counts for name, basis in (("ramps", network.ramps), ("hats", network.hats)) if basis}
-    model = model.model_copy(update={"mean": aim.mean, "deviation": aim.deviation, **aim.for_model(), **bases})
-    tensors = training.tensors_of(network) | scaling.tensors() | (aim.logarithm.tensors() if aim.logarithm else {})
+    model = model.model_copy(update={"mean": head.mean, "deviation": head.deviation, **head.for_model(), **bases})
+    tensors = training.tensors_of(network) | scaling.tensors() | (head.logarithm.tensors() if head.logarithm else {})
     model.write(context.task.outputs / "model.safetensors", tensors)
     features = model.features
     pairs = zip(examples.categories, features.categories, strict=True)
     spellings = [_spellings(examples.cells(column), known.values) for column, known in pairs]
-    graph, head = onnx_export.of_mlp(network, scaling, spellings, [date.cycles for date in features.dates])
+    graph, output = onnx_export.of_mlp(network, scaling, spellings, [date.cycles for date in features.dates])
     if model.classes:
-        graph.classify(head, model.labels(), model.class_weights)
+        graph.classify(output, model.labels(), model.class_weights)
     else:
-        onnx_export.regress(graph, head, aim.mean, aim.deviation, aim.logarithm)
+        onnx_export.regress(graph, output, head.mean, head.deviation, head.logarithm)
     lists = {
         "numbers": [name for column in features.numbers for name in column.as_column().parts],
         "categories": [column.name for column in features.categories],

@@ -86,8 +86,6 @@ def read_training(
             raise BadInputError(f"the rbm has learnt from the target {params.target}; train it with that in ignore")
     target = target_of(examples, told)
     target.check(whole=not examples.matrix.total_rows)
-    if params.threshold and len(target.classes()) > 2:
-        raise BadInputError("threshold is for a target of two classes", "params.threshold")
     return examples, target
 
 
@@ -113,6 +111,9 @@ def _examine(params: MlpParams, sources: Mapping[str, Sequence[Source]]) -> Esti
         pretrained = read_pretrained(sources)
     with blaming("data"):
         examples, target = read_training(sources["data"], params, pretrained, preview=True)
+        # The first rows may not show every class, so only too many are certain.
+        if len(target.classes()) > 2:
+            params.check_against(len(target.classes()))
         if not examples.matrix.total_rows:
             read_dates(examples, [params.day_first] * len(examples.dates))
     inputs, stored = {"data": networks.described(examples)}, networks.table_bytes(examples)

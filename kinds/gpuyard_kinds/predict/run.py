@@ -28,7 +28,7 @@ def run(context: Context) -> dict[str, Any]:
         return with_network.run(context, params, model)
     tensors, params = read_tensors(source), params.reading_for(model)
     data = context.read_encoded("data", params, like=model.as_matrix())
-    with context.naming_faults(data.input_names):
+    with context.translating_errors(data.input_names):
         labels = kmeans.predict(
             data.values,
             tensors["centroids"],

@@ -23,8 +23,6 @@ from gpuyard_kinds.shared.models.kmeans import KmeansModel
 from gpuyard_kinds.shared.models.networks import Classifier, CnnModel, LstmModel, MlpModel, RbmModel
 from gpuyard_kinds.shared.networks import schema as networks
 
-TEXT_LENGTH, TEMPERATURE = 1500, 0.8
-
 
 class _Writing(Request):
     """They have no defaults here, so that one which is given with another model can be told and refused."""

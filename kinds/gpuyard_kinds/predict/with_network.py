@@ -17,7 +17,7 @@ from gpuyard_kinds.predict.schema import PredictParams, read_pixels, read_rows
 from gpuyard_kinds.rbm import run as rbm
 from gpuyard_kinds.shared.models.networks import Classifier, CnnModel, MlpModel, RbmModel
 from gpuyard_kinds.shared.networks import training
-from gpuyard_kinds.shared.networks.output_head import Aim, probabilities
+from gpuyard_kinds.shared.networks.output_head import OutputHead, probabilities
 
 _SHOWN_CLASSES = 50
 # An output table's columns, and what the report shows.
@@ -26,7 +26,7 @@ Made = tuple[dict[str, NDArray[Any]], dict[str, Any]]
 
 def run(context: Context, params: PredictParams, model: MlpModel | CnnModel | RbmModel) -> dict[str, Any]:
     (source,), data = context.inputs["model"], context.inputs["data"]
-    with training.opened(context) as device:
+    with training.open_device(context) as device:
         if isinstance(model, CnnModel):
             images = cnn.in_units_of(model, read_pixels(data, params, model, preview=False), data)
             table, count = images.table, images.count
@@ -43,29 +43,26 @@ def run(context: Context, params: PredictParams, model: MlpModel | CnnModel | Rb
                 context.save_array("predictions.npy", made := rbm.features_of(stack.to(device.device), inputs, device))
                 columns, view = {f"feature_{at + 1}": made[:, at] for at in range(made.shape[1])}, {}
             else:
-                network, scaling, aim = mlp.load(model, source)
+                network, scaling, head = mlp.load(model, source)
                 inputs = mlp.inputs_for(context, "data", examples, model, scaling, params.day_first)
                 if model.classes:
                     columns, view = _classify(context, network, inputs, model, params, device)
                 else:
-                    columns, view = _regress(context, network, inputs, aim, device)
+                    columns, view = _regress(context, network, inputs, head, device)
     if table is not None:
         write_table(context.task.outputs / "predictions.csv", table, columns)
-    report.write(
-        context, {"rows": count}, template="with_network.html", model=model, **{"classes": None, "values": None, **view}
-    )
+    report.write(context, {"rows": count}, "with_network.html", model=model, **view)
     if isinstance(model, RbmModel) or not model.classes:
         return {"rows": count}
     return {"rows": count, "classes": model.labels().tolist() if model.is_boolean else model.classes}
 
 
-def _regress(context: Context, network: Supervised, inputs: NDArray[Any], aim: Aim, device: Hardware) -> Made:
-    values = aim.amounts(network.to(device.device), inputs, device, None)
+def _regress(context: Context, network: Supervised, inputs: NDArray[Any], head: OutputHead, device: Hardware) -> Made:
+    values = head.amounts(network.to(device.device), inputs, device, None)
     context.save_array("predictions.npy", values)
     shares = {"Lowest": 0, "Lower quartile": 0.25, "Median": 0.5, "Upper quartile": 0.75, "Highest": 1}
-    return {"prediction": values}, {
-        "values": dict(zip(shares, np.quantile(values, list(shares.values())), strict=True))
-    }
+    quantiles = dict(zip(shares, np.quantile(values, list(shares.values())), strict=True))
+    return {"prediction": values}, {"values": quantiles}
 
 
 def _classify(
@@ -76,13 +73,13 @@ def _classify(
     params: PredictParams,
     device: Hardware,
 ) -> Made:
-    classes, aim = model.classes or [], Aim(model.classes, class_weights=model.weights_for(params.threshold))
-    chances = training.gathered(probabilities(network.to(device.device), inputs, device), len(classes))
+    classes, head = model.classes or [], OutputHead(model.classes, class_weights=model.weights_for(params.threshold))
+    chances = training.stack_in_file(probabilities(network.to(device.device), inputs, device), len(classes))
     context.save_array("probabilities.npy", chances)
-    chosen = np.concatenate([aim.answers(chances[run]) for run in windows(chances)])
-    certainty = np.concatenate([np.take_along_axis(chances[run], chosen[run, None], 1) for run in windows(chances)])[
-        :, 0
-    ]
+    chosen = np.concatenate([head.answers(chances[run]) for run in windows(chances)])
+    certainty = np.concatenate(
+        [np.take_along_axis(chances[run], chosen[run, None], 1)[:, 0] for run in windows(chances)]
+    )
     context.save_array("predictions.npy", labels := model.labels()[chosen])
     counts, sums = np.bincount(chosen), np.bincount(chosen, certainty)
     commonest = np.argsort(-counts, kind="stable")[: min(_SHOWN_CLASSES, np.count_nonzero(counts))]

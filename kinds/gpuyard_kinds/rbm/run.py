@@ -37,9 +37,9 @@ def run(context: Context) -> dict[str, Any]:
     inputs = scaled(data.values, scaling)
     network = Rbm(scaling.width, params.hidden, params.cd_steps, params.seed)
     measured = split.held_out if len(split.held_out) else split.training
-    with training.opened(context) as device:
+    with training.open_device(context) as device:
         histories = _train_layers(context, params, network, inputs, split, device)
-        if not context.disband():
+        if not context.end_shared_work():
             return {}
         errors = inference.outputs(lambda v: (network.reconstruct(v) - v).square().mean(1), inputs, device, measured)
         result = {"reconstruction_error": float(np.concatenate(list(errors)).mean()), "rows": len(inputs)}
@@ -59,7 +59,7 @@ def run(context: Context) -> dict[str, Any]:
 def load(model: RbmModel, source: Source) -> tuple[Rbm, Scaling]:
     tensors = read_tensors(source)
     scaling = load_scaling(tensors, model.features, source)
-    return training.loaded(lambda: Rbm(scaling.width, model.hidden), tensors, source), scaling
+    return training.load_network(lambda: Rbm(scaling.width, model.hidden), tensors, source), scaling
 
 
 def load_scaling(tensors: Tensors, features: Features, source: Source) -> Scaling:
@@ -70,11 +70,11 @@ def load_scaling(tensors: Tensors, features: Features, source: Source) -> Scalin
 
 
 def scaled(values: NDArray[Any], scaling: Scaling) -> NDArray[Any]:
-    return training.gathered(training.converted(scaling, values), scaling.width)
+    return training.stack_in_file(training.map_windows(scaling, values), scaling.width)
 
 
 def features_of(network: Rbm, inputs: NDArray[Any], device: Hardware) -> NDArray[Any]:
-    return training.gathered(inference.outputs(network, inputs, device), len(network.machines[-1].bias))
+    return training.stack_in_file(inference.outputs(network, inputs, device), len(network.machines[-1].bias))
 
 
 def _train_layers(
@@ -92,8 +92,8 @@ def _train_layers(
     for layer in range(len(histories), len(params.hidden)):
         network.focus(layer)
         network.start_from(torch.tensor(training.sample_of(inputs, split.training, params.seed)[:1000]))
-        lesson = training.Lesson(context, params, device, f"layer{layer + 1}_" * (len(params.hidden) > 1))
-        histories.append(lesson.give(network, [inputs], split, saved, done))
+        prefix = f"layer{layer + 1}_" if len(params.hidden) > 1 else ""
+        histories.append(training.train(context, params, device, network, [inputs], split, saved, done, prefix))
         saved = None
     return histories
 
@@ -110,6 +110,6 @@ def _view(data: Matrix, network: Rbm, rows: NDArray[Any]) -> dict[str, Any]:
         return {"filters": None, "units": units}
     pairs = np.concatenate([rows, network.reconstruct(torch.tensor(rows)).numpy()])
     return {
-        "filters": image_grid.mosaic(weights.reshape(-1, *shape), 15, signed=True),
-        "samples": image_grid.mosaic(pairs.reshape(-1, *shape), len(rows), signed=False),
+        "filters": image_grid.side_by_side(weights.reshape(-1, *shape), 15, signed=True),
+        "samples": image_grid.side_by_side(pairs.reshape(-1, *shape), len(rows), signed=False),
     }

@@ -27,7 +27,7 @@ _UNLEARNT = 0.99
 warm = word2vec.warm
 
 
-class _Watch:
+class _ProgressReporter:
     """Passes a training's progress on, and counts the words of this attempt."""
 
     def __init__(self, context: Context) -> None:
@@ -52,12 +52,12 @@ class _Watch:
 
 
 def run(context: Context) -> dict[str, Any]:
-    params, watch = Word2vecParams.model_validate(context.task.params), _Watch(context)
+    params, watch = Word2vecParams.model_validate(context.task.params), _ProgressReporter(context)
     sources, file = context.inputs["data"], context.files("data")
     fields = choose_fields(file, preview_text(sources), params.text_fields)
     if fields and not params.text_fields:
         context.notes.append(f"{file} is JSON Lines, and its field '{fields[0]}' was read; `text_fields` names others")
-    with context.naming_faults([]):
+    with context.translating_errors([]):
         found = word2vec.train(
             lambda: read_fields(sources, fields) if fields else read_text(sources),
             **params.model_dump(exclude={"text_fields"}),
@@ -77,7 +77,8 @@ def run(context: Context) -> dict[str, Any]:
     print(f"Learnt {counted(len(found.words), 'word')} in {counted(found.epochs, 'epoch')}.")
     if found.length < _SHORT_TEXT:
         context.notes.append(f"The text has {found.length:,} words; vectors of prose are rough below a few million")
-    if (loss := found.losses[-1][1]) > _UNLEARNT * (start := (1 + params.negative) * math.log(2)):
+    loss, start = found.losses[-1][1], (1 + params.negative) * math.log(2)
+    if loss > _UNLEARNT * start:
         remedy = "lower learning_rate" if loss > start / _UNLEARNT else "raise learning_rate or epochs, or lower sample"
         context.notes.append(
             f"The loss did not fall, from {start:.3g} to {loss:.3g}, so the vectors mean little; {remedy}"

@@ -11,7 +11,7 @@ from PIL import Image
 _GAP, _WIDTH = 1, 900
 
 
-def mosaic(images: NDArray[Any], columns: int, signed: bool) -> dict[str, Any]:
+def side_by_side(images: NDArray[Any], columns: int, signed: bool) -> dict[str, Any]:
     """Of count x height x width x colours. `signed` ones are scaled about a middle grey. Others are 0 to 1."""
     count, height, width, colours = images.shape
     if signed:

@@ -24,7 +24,7 @@ _LEAST_THRESHOLD = 1e-9
 
 
 @dataclass(frozen=True)
-class Aim:
+class OutputHead:
     """A logit for each class, or with none the target less `mean`, over `deviation`."""
 
     classes: list[str] | None
@@ -77,12 +77,9 @@ class Aim:
         return np.array((chances * self.class_weights if self.class_weights else chances).argmax(axis=1))
 
     def choosing_by(self, choice: ClassChoice) -> Self:
-        if not (choice.threshold or choice.class_weights):
+        choice.check_against(len(self.shares))
+        if not self.classes or not (choice.threshold or choice.class_weights):
             return self
-        if choice.threshold and self.positive is None:
-            raise BadInputError("threshold is for a target of two classes", "params.threshold")
-        if not self.classes:
-            raise BadInputError("class_weights is for a target of classes, and not of amounts", "params.class_weights")
         if choice.threshold:
             return self._from_threshold(choice.threshold)
         if not isinstance(given := choice.class_weights, dict):
@@ -126,17 +123,17 @@ def hold_out(target: Target, share: float, seed: int) -> Split:
     return split_rows(rows, share, seed, target.cells.numbered(target.classes())[rows] if target.cells else None)
 
 
-def aim_of(target: Target, training: Rows, choice: ClassChoice, notes: list[str]) -> Aim:
+def head_for(target: Target, training: Rows, choice: ClassChoice, notes: list[str]) -> OutputHead:
     notes += filter(None, [target.note])
     if unknown := len(target.cells or np.asarray(target.values)) - len(target.known()):
         notes.append(f"{counted(unknown, 'row')} with no target left out")
     if target.cells is None:
         values = np.asarray(target.values)[training]
         if logarithm := Logarithm.if_skewed(values):
-            return Aim(None, float(np.log1p(values.mean() / logarithm.unit)), 1, logarithm).choosing_by(choice)
-        return Aim(None, float(values.mean()), float(values.std()) or 1).choosing_by(choice)
+            return OutputHead(None, float(np.log1p(values.mean() / logarithm.unit)), 1, logarithm).choosing_by(choice)
+        return OutputHead(None, float(values.mean()), float(values.std()) or 1).choosing_by(choice)
     classes = target.classes()
     if merged := [text for text in target.cells.numbering(classes) if text not in classes]:
         notes.append(f"Taken for other spellings of a class: {listed(map(repr, merged), 5)}")
     shares = np.bincount(target.cells.numbered(classes)[training], minlength=len(classes)) / len(training)
-    return Aim(classes, shares=shares.tolist()).choosing_by(choice)
+    return OutputHead(classes, shares=shares.tolist()).choosing_by(choice)

@@ -17,7 +17,7 @@ from pydantic import (
 
 from gpuyard_core.data.datasets.description import Description, describe
 from gpuyard_core.data.datasets.examples import Examples
-from gpuyard_core.errors import InvalidError
+from gpuyard_core.errors import BadInputError, InvalidError
 from gpuyard_core.kinds.base import Estimate, Seeded
 from gpuyard_core.units import GIB, MIB
 from gpuyard_core.validation import Request
@@ -91,6 +91,13 @@ class ClassChoice(Request):
         if self.threshold and self.class_weights:
             raise ValueError("give threshold or class_weights, and not both")
         return self
+
+    def check_against(self, class_count: int) -> None:
+        """A target of amounts has no classes."""
+        if self.threshold and class_count != 2:
+            raise BadInputError("threshold is for a target of two classes", "params.threshold")
+        if self.class_weights and not class_count:
+            raise BadInputError("class_weights is for a target of classes, and not of amounts", "params.class_weights")
 
 
 def dense(sizes: Sequence[int]) -> int:

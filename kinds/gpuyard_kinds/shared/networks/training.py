@@ -31,7 +31,7 @@ _SAMPLED_CELLS = 1 << 22
 _OTHER_UNITS = 50
 
 
-def opened(context: Context) -> AbstractContextManager[hardware.Hardware]:
+def open_device(context: Context) -> AbstractContextManager[hardware.Hardware]:
     def note(sentence: str) -> None:
         if sentence not in context.notes:
             context.notes.append(sentence)
@@ -40,36 +40,35 @@ def opened(context: Context) -> AbstractContextManager[hardware.Hardware]:
     return hardware.opened(device, context.cpus, context.task.card_memory, note, context.gang)
 
 
-class Lesson:
-    """One run of the training loop. `prefix` tells a layer's series from another's."""
+def train(
+    context: Context,
+    params: TrainingParams,
+    device: hardware.Hardware,
+    network: Network,
+    arrays: Sequence[NDArray[Any]],
+    split: Split,
+    resume: State | None,
+    extra_state: Callable[[], State] = dict,
+    prefix: str = "",
+) -> train_loop.History:
+    """What `extra_state` gives is saved with each checkpoint. `prefix` tells a layer's series from another's."""
+    logged_at = 0.0
 
-    def __init__(self, context: Context, params: TrainingParams, device: hardware.Hardware, prefix: str = "") -> None:
-        self._context, self._device, self._prefix, self._logged_at = context, device, prefix, 0.0
-        self._training = train_loop.Training(**params.model_dump(include=set(train_loop.Training.__dataclass_fields__)))
-
-    def give(
-        self,
-        network: Network,
-        arrays: Sequence[NDArray[Any]],
-        split: Split,
-        resume: State | None,
-        besides: Callable[[], State] = dict,
-    ) -> train_loop.History:
-        """What `besides` gives is saved with each checkpoint."""
-        context = self._context
-        weights = counted(sum(each.numel() for each in network.parameters() if each.requires_grad), "weight")
-        start = "Resuming the training of" if resume else "Training"
-        print(f"{start} {weights} on {counted(len(split.training), 'row')}, with {len(split.held_out):,} held out.")
-        hooks = train_loop.Hooks(self._report, lambda state: context.checkpoint(lambda: {**state(), **besides()}))
-        return train_loop.train(network, arrays, split, self._training, self._device, hooks, resume)
-
-    def _report(self, step: int, total: int, values: dict[str, float]) -> None:
-        self._context.record(step, **{self._prefix + name: value for name, value in values.items()})
-        self._context.progress(step, total, "steps")
-        if step == total or "loss" not in values or time.monotonic() > self._logged_at + _LOG_SECONDS:
+    def report(step: int, total: int, values: dict[str, float]) -> None:
+        nonlocal logged_at
+        context.record(step, **{prefix + name: value for name, value in values.items()})
+        context.progress(step, total, "steps")
+        if step == total or "loss" not in values or time.monotonic() > logged_at + _LOG_SECONDS:
             figures = ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in values.items())
-            self._context.say(f"Step {step:,} of {total:,}: {figures}")
-            self._logged_at = time.monotonic()
+            context.log_once(f"Step {step:,} of {total:,}: {figures}")
+            logged_at = time.monotonic()
+
+    weights = counted(sum(each.numel() for each in network.parameters() if each.requires_grad), "weight")
+    start = "Resuming the training of" if resume else "Training"
+    print(f"{start} {weights} on {counted(len(split.training), 'row')}, with {len(split.held_out):,} held out.")
+    settings = train_loop.Training(**params.model_dump(include=set(train_loop.Training.__dataclass_fields__)))
+    hooks = train_loop.Hooks(report, lambda state: context.checkpoint(lambda: {**state(), **extra_state()}))
+    return train_loop.train(network, arrays, split, settings, device, hooks, resume)
 
 
 def sample_of(values: NDArray[Any], rows: Rows, seed: int) -> NDArray[Any]:
@@ -102,7 +101,7 @@ def check_row_units(file: str, values: NDArray[Any], scaling: Scaling) -> None:
         check_units(file, brightest_of(values, pixels), float(scaling.spread.max()))
 
 
-def gathered(blocks: Iterable[NDArray[Any]], width: int) -> NDArray[Any]:
+def stack_in_file(blocks: Iterable[NDArray[Any]], width: int) -> NDArray[Any]:
     """In a file, so that it may be larger than memory."""
     with ArrayBuilder(width) as whole:
         for block in blocks:
@@ -110,11 +109,11 @@ def gathered(blocks: Iterable[NDArray[Any]], width: int) -> NDArray[Any]:
         return whole.array()
 
 
-def converted(convert: Callable[[NDArray[Any]], NDArray[Any]], values: NDArray[Any]) -> Iterator[NDArray[Any]]:
+def map_windows(convert: Callable[[NDArray[Any]], NDArray[Any]], values: NDArray[Any]) -> Iterator[NDArray[Any]]:
     return (convert(values[run]) for run in windows(values, beside=32 * values.shape[1]))
 
 
-def fits(checkpoint: State, network: Network) -> bool:
+def checkpoint_fits(checkpoint: State, network: Network) -> bool:
     return len(checkpoint["weights"]) == sum(flat_sizes(network.parameters()))
 
 
@@ -122,7 +121,7 @@ def tensors_of(network: Network) -> dict[str, NDArray[Any]]:
     return {name: tensor.detach().cpu().numpy().copy() for name, tensor in network.state_dict().items()}
 
 
-def loaded(make: Callable[[], N], tensors: Tensors, source: Source) -> N:
+def load_network(make: Callable[[], N], tensors: Tensors, source: Source) -> N:
     """The file's description of itself is believed only once its tensors bear it out."""
     with torch.device("meta"):
         shapes = {name: tensor.shape for name, tensor in make().state_dict().items()}
