@@ -31,7 +31,7 @@ LABELS = (PIXELS[:, 0] > 127).astype(int)
 def run(tmp_path, monkeypatch):
     """Gives the folder of outputs, and the notes as one text."""
     torch.set_num_threads(1)
-    monkeypatch.setattr(training, "opened", lambda _: nullcontext(Hardware()))
+    monkeypatch.setattr(training, "open_device", lambda _: nullcontext(Hardware()))
     numbers = itertools.count()
 
     def as_file(given, path):

@@ -29,7 +29,7 @@ class Rows(NamedTuple):
     itemsize: int
     # Bytes in all: the input as it lies in files, and the copy that a kernel makes if it cannot read that.
     stored: float
-    map_windows: float
+    converted: float
 
     @classmethod
     def of(cls, matrix: Matrix) -> Self:
@@ -37,12 +37,12 @@ class Rows(NamedTuple):
         count, width = preview.total_rows or len(values), values.shape[1] + preview.further_categories
         size, text = count * width * values.itemsize, 0 if preview.kept is None else preview.kept.nbytes / len(values)
         if values.dtype in _READ_IN_PLACE:
-            map_windows = size if values.strides[1] != values.itemsize and size <= 64 * MIB else 0
+            converted = size if values.strides[1] != values.itemsize and size <= 64 * MIB else 0
         else:
-            map_windows = count * width * np.result_type(values.dtype, np.float32).itemsize
+            converted = count * width * np.result_type(values.dtype, np.float32).itemsize
         # The numbers and the cells that the 0s and 1s are made from.
         unencoded = len(preview.used) * _CELL if preview.categories else 0
-        return cls(count, width, values.itemsize, size + count * (text + unencoded), map_windows)
+        return cls(count, width, values.itemsize, size + count * (text + unencoded), converted)
 
 
 def with_context(arrays: float) -> float:
@@ -64,7 +64,7 @@ def of_kmeans(data: Rows, clusters: int, weighted: bool, metric: str, precision:
     batch = min(n + 128, 2**21, 2**24 // card_groups) * (56 + 16 * card_groups)
     least = seeding + _CHUNKS
     return Estimate(
-        memory=PROCESS + data.stored + data.map_windows + besides,
+        memory=PROCESS + data.stored + data.converted + besides,
         least_memory=PROCESS + k * (256 * d + 2560),
         gpu_memory=with_context(least + rows + batch + m * (p + 80 + 20 * card_groups)),
         least_gpu_memory=with_context(least),
@@ -78,7 +78,7 @@ def of_prediction(data: Rows, clusters: int, metric: str) -> Estimate:
     least = _on_card(k, d) + 128 * (16 * d + _packed(d) + 180) + _CHUNKS
     rows = (n + 128) * (data.itemsize * d + _packed(d) + x + 24)
     return Estimate(
-        memory=PROCESS + data.stored + data.map_windows + n * (12 + x) + k * (64 * d + 256),
+        memory=PROCESS + data.stored + data.converted + n * (12 + x) + k * (64 * d + 256),
         least_memory=PROCESS + k * (128 * d + 1280),
         gpu_memory=with_context(least + rows + 72 * min(n + 128, 2**21)),
         least_gpu_memory=with_context(least),
@@ -112,13 +112,13 @@ def _of_search(data: Rows, queries: Rows | None, neighbors: int) -> Estimate:
     s, depth = max(rows.itemsize for rows in inputs), 8 if d <= 8 else 32 * math.ceil(d / 32)
     stored = sum(rows.stored for rows in inputs)
     tree = 9 * (d + 1) * min(n, 2**24) + 20 * min(q, 2**22) if d <= 8 else 0
-    map_windows = sum(min(8 * rows.length * d, 64 * MIB) for rows in inputs if rows.map_windows or rows.itemsize < 4)
+    converted = sum(min(8 * rows.length * d, 64 * MIB) for rows in inputs if rows.converted or rows.itemsize < 4)
     b, c = min(q, 2**16, 2**25 // (s * d), 2**22 // k), min(n, 2**22, 2**26 // depth, 2**25 // (s * d))
     batch = (b + 256) * (2 * depth + (8 + 3 * s) * d + 32 * k + 44)
     chunk = (c + 128) * (2 * depth + 3 * s * d + 28) + min(b * (c + 128) / 8, 2**27)
     least = 6 * KIB * d + _CHUNKS
     return Estimate(
-        memory=PROCESS + stored + map_windows + tree + 16 * q * k,
+        memory=PROCESS + stored + converted + tree + 16 * q * k,
         least_memory=PROCESS,
         gpu_memory=with_context(least + batch + chunk + (q > b) * 1.05 * n * (2 * depth + s * d + 32)),
         least_gpu_memory=with_context(least),
