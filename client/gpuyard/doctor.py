@@ -3,7 +3,7 @@
 import json
 import os
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from gpuyard.config import home
@@ -24,7 +24,7 @@ _NO_SERVER = Finding(
 )
 
 
-def examine(worker_arguments: Sequence[str]) -> Iterator[Finding]:
+def examine(worker_options: Mapping[str, object]) -> Iterator[Finding]:
     yield from (of_server := _server())
     yield from _store(has_server=of_server[0] is not _NO_SERVER and of_server[0].status != "fault")
     try:
@@ -32,11 +32,11 @@ def examine(worker_arguments: Sequence[str]) -> Iterator[Finding]:
     except UsageError as error:
         yield Finding("worker", "note", "This host's cards were not checked.", str(error))
         return
-    yield from _ask("worker", "gpuyard_worker.doctor", *worker_arguments)
+    yield from _ask("worker", programs.worker(worker_options, "gpuyard_worker.doctor"))
 
 
-def _ask(part: str, module: str, *arguments: str) -> list[Finding]:
-    done = subprocess.run(programs.module(module, *arguments), stdout=subprocess.PIPE)
+def _ask(part: str, command: list[str]) -> list[Finding]:
+    done = subprocess.run(command, stdout=subprocess.PIPE)
     if done.returncode:
         return [Finding(part, "fault", f"The {part}'s code did not run.", "Its message is above.")]
     return [Finding(*found) for found in json.loads(done.stdout)]
@@ -49,7 +49,7 @@ def _store(has_server: bool) -> list[Finding]:
     except UsageError:
         return []
     if os.environ.get("GPUYARD_REDIS_URL") or os.access(home() / "server.env", os.R_OK):
-        return _ask("server", "gpuyard_api.doctor")
+        return _ask("server", programs.module("gpuyard_api.doctor"))
     if has_server:
         return []
     # It needs the server's libraries.
@@ -71,7 +71,7 @@ def _server() -> list[Finding]:
         return [Finding("server", "fault", str(error), "Check GPUYARD_URL and GPUYARD_TOKEN.")]
     try:
         health = client.http.call("GET", "/readyz", params={"wait": True})
-        found = [_standing(client)]
+        found = [_readiness(client)]
     except RefusedError as error:
         return [Finding("server", "fault", str(error), "Ask an admin for a token, and set GPUYARD_TOKEN.")]
     except GpuyardError as error:
@@ -83,7 +83,7 @@ def _server() -> list[Finding]:
     return found
 
 
-def _standing(client: Client) -> Finding:
+def _readiness(client: Client) -> Finding:
     ready = f"{client.http.url} is ready"
     try:
         online = sum(worker["state"] == "online" for worker in client.workers())

@@ -6,7 +6,7 @@ from gpuyard.response_types import Failure
 
 
 class GpuyardError(Exception):
-    """Each has a `code` for programs, and a `remedy` for people."""
+    """The base of all of the SDK's errors. Each has a `code` for programs, and a `remedy` for people."""
 
     code = "error"
     remedy = "`gpuyard doctor` checks the server and this host."
@@ -40,7 +40,7 @@ class UntrustedError(UnreachableError):
 
 
 class RefusedError(GpuyardError):
-    """The server answered with a problem document."""
+    """The server refused the request. `status` is the HTTP status, and `fields` says what is wrong with each field."""
 
     def __init__(self, problem: dict[str, Any]) -> None:
         super().__init__(problem["detail"])

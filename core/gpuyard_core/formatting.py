@@ -1,17 +1,30 @@
-"""Figures and names as they appear in messages."""
+"""Sizes, times, figures and names as people read them. The client imports this: standard library only."""
 
 import json
 import re
 import shlex
 from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
 from difflib import get_close_matches
 
 
 def format_bytes(size: float) -> str:
+    length, unit = _unit_of(size)
+    return f"{size:.0f} B" if unit == "B" else f"{size / length:.1f} {unit}"
+
+
+def format_bytes_used(used: float, total: float) -> str:
+    """Both in one unit, as in 0.3 of 15.0 GiB."""
+    length, _ = _unit_of(total)
+    return f"{used / length:.1f} of {format_bytes(total)}"
+
+
+def _unit_of(size: float) -> tuple[int, str]:
     for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
-        if size >= 1024**power:
-            return f"{size / 1024**power:.1f} {unit}"
-    return f"{size:.0f} B"
+        # What would be rounded to 1024.0 KiB is 1.0 MiB.
+        if round(size / 1024 ** (power - 1), 1) >= 1024:
+            return 1024**power, unit
+    return 1, "B"
 
 
 def format_seconds(seconds: float) -> str:
@@ -19,6 +32,12 @@ def format_seconds(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
     return f"{seconds:.3g} s"
+
+
+def format_elapsed(start: datetime, end: datetime | None = None) -> str:
+    """Until now, if there is no end. Never negative, since two hosts' clocks need not agree."""
+    seconds = max(0, ((end or datetime.now(UTC)) - start).total_seconds())
+    return format_seconds(round(seconds, 2 if end and seconds < 10 else None))
 
 
 def format_figure(value: float) -> str:
@@ -33,6 +52,15 @@ def format_short(value: float) -> str:
         if unit <= abs(value) < 1000 * unit:
             return f"{value / unit:.5g}{letter}"
     return format_figure(value)
+
+
+def format_precise(value: object) -> str:
+    """Any value of a result, with the seven digits that tell close jobs apart."""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e6 <= abs(value) < 1e15 else f"{value:,.7g}"
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
 def format_value(value: object) -> str:

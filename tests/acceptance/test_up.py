@@ -72,7 +72,7 @@ def test_up_and_doctor_without_a_redis_that_will_do_say_how_to_install_one(tmp_p
     assert (done.returncode, said in done.stderr) == (2, True)
     assert "conda install -c conda-forge redis-server" in done.stderr
     # The findings that follow take seconds.
-    program = "from gpuyard.doctor import examine; found = examine([]); next(found); print(*next(found)[1:3])"
+    program = "from gpuyard.doctor import examine; found = examine({}); next(found); print(*next(found)[1:3])"
     assert (
         subprocess.run([python, "-c", program], **options).stdout == f"{'fault' if version else 'note'} {done.stderr}"
     )

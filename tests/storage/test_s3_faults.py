@@ -186,7 +186,7 @@ def test_jobs_are_listed_cancelled_and_run_through_an_outage_that_doctor_and_met
     assert "\ngpuyard_storage_up 0.0\n" in yard.http.get("/metrics").text
     monkeypatch.setenv("GPUYARD_URL", yard.url)
     monkeypatch.setenv("GPUYARD_TOKEN", yard.token)
-    server, storage = islice(examine([]), 2)
+    server, storage = islice(examine({}), 2)
     assert (server.status, storage[:2], "cannot use S3" in storage.message) == ("ok", ("storage", "fault"), True)
     assert {job.id for job in yard.client.jobs()} >= {ends.id, sleeps.id, reads.id}
     assert sleeps.cancel().state == "cancelled"

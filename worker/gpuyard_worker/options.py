@@ -1,24 +1,23 @@
 """What the operator has this worker offer."""
 
-import argparse
+import json
 import socket
-from collections.abc import Sequence
+import sys
 from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from pydantic import DirectoryPath
+from pydantic import DirectoryPath, PositiveInt
 
-from gpuyard.words import pairs
 from gpuyard_core.units import Image, Name, Text
 from gpuyard_core.validation import Request, validate
 
 
 class WorkerOptions(Request):
     name: Name
-    cpus: int | None = None
+    cpus: PositiveInt | None = None
     labels: dict[Name, Text] = {}
     mounts: dict[Name, DirectoryPath] = {}
     launcher: Literal["process", "docker"] = "process"
@@ -28,18 +27,12 @@ class WorkerOptions(Request):
     simulate: Path | None = None
 
 
-def parse_options(arguments: Sequence[str] | None = None) -> WorkerOptions:
-    parser = argparse.ArgumentParser("gpuyard worker")
-    parser.add_argument("--name", default=socket.gethostname())
-    parser.add_argument("--cpus", type=int)
-    parser.add_argument("--label", action="append", default=[])
-    parser.add_argument("--mount", action="append", default=[])
-    for name in ("launcher", "address", "pool", "image"):
-        parser.add_argument(f"--{name}")
-    parser.add_argument("--simulate", type=lambda text: Path(text).absolute())
-    given = vars(parser.parse_args(arguments))
-    given["labels"] = pairs(given.pop("label"))
-    given["mounts"] = {name: Path(path).expanduser().resolve() for name, path in pairs(given.pop("mount")).items()}
+def parse_options() -> WorkerOptions:
+    """The `gpuyard` command reads the flags, and hands them to this process as one argument, in JSON."""
+    given = {"name": socket.gethostname()} | json.loads(sys.argv[1])
+    given["mounts"] = {name: Path(path).expanduser().resolve() for name, path in given.get("mounts", {}).items()}
+    if "simulate" in given:
+        given["simulate"] = Path(given["simulate"]).absolute()
     return validate(WorkerOptions, given)
 
 

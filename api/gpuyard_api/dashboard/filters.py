@@ -10,14 +10,9 @@ from gpuyard_core import formatting
 from gpuyard_core.sweeps.figures import direction
 
 
-def span(start: datetime, end: datetime | None = None) -> str:
-    seconds = max(0, ((end or datetime.now(UTC)) - start).total_seconds())
-    return formatting.format_seconds(round(seconds, 1 if end and seconds < 10 else None))
-
-
 def ago(when: datetime) -> Markup:
-    exact = f"{when:%Y-%m-%d %H:%M:%S} UTC"
-    return Markup('<time datetime="{}" title="{}">{} ago</time>').format(when.isoformat(), exact, span(when))
+    exact, age = f"{when:%Y-%m-%d %H:%M:%S} UTC", formatting.format_elapsed(when)
+    return Markup('<time datetime="{}" title="{}">{} ago</time>').format(when.isoformat(), exact, age)
 
 
 def is_recent(when: datetime) -> bool:
@@ -47,9 +42,11 @@ def shown(value: object) -> str:
 
 
 ALL: dict[str, Callable[..., object]] = {
-    **{function.__name__: function for function in (span, ago, is_recent, prose, label, shown)},
+    **{function.__name__: function for function in (ago, is_recent, prose, label, shown)},
     "direction": direction,
     "bytes": formatting.format_bytes,
+    "bytes_used": formatting.format_bytes_used,
+    "span": formatting.format_elapsed,
     "value": formatting.format_value,
     "assignments": formatting.assignments,
     "counted": formatting.counted,

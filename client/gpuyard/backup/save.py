@@ -12,26 +12,26 @@ from typing import IO, Any
 
 from gpuyard.backup.folder import BackupFolder, Entry, checksum, for_each
 from gpuyard.errors import GpuyardError, RefusedError, UnreachableError, UsageError
-from gpuyard.sdk.client import Client
+from gpuyard.transport.connection import Connection
 
 
-def back_up(client: Client, root: Path, on_file: Callable[[int, int], None]) -> dict[str, Any]:
+def back_up(connection: Connection, root: Path, on_file: Callable[[int, int], None]) -> dict[str, Any]:
     """Returns the manifest, with the number of files `fetched`. `on_file` gets bytes done and in all."""
     folder = BackupFolder(root)
-    with _holding(client) as held:
+    with _holding(connection) as held:
         folder.prepare()
         with folder.locked(to_write=True):
-            return _Backup(client, folder, held).run(on_file)
+            return _Backup(connection, folder, held).run(on_file)
 
 
 @contextmanager
-def _holding(client: Client) -> Iterator[dict[str, Any]]:
-    held, over = client.request("POST", "/v1/backups"), threading.Event()
+def _holding(connection: Connection) -> Iterator[dict[str, Any]]:
+    held, over = connection.request("POST", "/v1/backups"), threading.Event()
 
     def renew() -> None:
         while not over.wait(held["hold_seconds"] / 10):
             with suppress(GpuyardError):
-                client.http.call("POST", f"/v1/backups/{held['id']}/renew")
+                connection.http.call("POST", f"/v1/backups/{held['id']}/renew")
 
     threading.Thread(target=renew, daemon=True).start()
     try:
@@ -39,12 +39,12 @@ def _holding(client: Client) -> Iterator[dict[str, Any]]:
     finally:
         over.set()
         with suppress(GpuyardError):
-            client.http.call("DELETE", f"/v1/backups/{held['id']}")
+            connection.http.call("DELETE", f"/v1/backups/{held['id']}")
 
 
 class _Backup:
-    def __init__(self, client: Client, folder: BackupFolder, held: dict[str, Any]) -> None:
-        self._client, self._folder, self._held = client, folder, held
+    def __init__(self, connection: Connection, folder: BackupFolder, held: dict[str, Any]) -> None:
+        self._connection, self._folder, self._held = connection, folder, held
         self._url, earlier = f"/v1/backups/{held['id']}", folder.manifest()
         # Else a nightly backup of a server that has lost its Redis would replace the one that could bring it back.
         if earlier and earlier["lineage"] != held["lineage"]:
@@ -53,7 +53,7 @@ class _Backup:
         self._checksums = {entry.path: entry.sha256 for entry in folder.entries(earlier)} if earlier and sound else {}
 
     def run(self, on_file: Callable[[int, int], None]) -> dict[str, Any]:
-        jobs, wanted = self._client.with_retries(self._save_records)
+        jobs, wanted = self._connection.with_retries(self._save_records)
         taken_at = datetime.now(UTC).isoformat(timespec="seconds")
         entries, lacks, fetched = list[Entry](), list[str](), 0
         done, total = 0, sum(entry.size for entry in wanted)
@@ -63,7 +63,7 @@ class _Backup:
             on_file(done, total)
         if lacks:
             # Refused if the hold has lapsed, in which case they were deleted in the usual way.
-            self._client.request("POST", f"{self._url}/renew")
+            self._connection.request("POST", f"{self._url}/renew")
         manifest = {name: self._held[name] for name in ("format", "id", "lineage")} | {"taken_at": taken_at}
         manifest |= {"jobs": jobs, "files": len(entries), "bytes": sum(each.size for each in entries), "lacks": lacks}
         self._folder.commit(manifest, entries)
@@ -86,7 +86,7 @@ class _Backup:
         return jobs, list(wanted.values())
 
     def _receive(self, received: IO[bytes]) -> set[int]:
-        with self._client.http.stream("GET", f"{self._url}/records") as response:
+        with self._connection.http.stream("GET", f"{self._url}/records") as response:
             received.writelines(response.iter_bytes())
         received.seek(0)
         last: dict[str, int] = {}
@@ -104,9 +104,9 @@ class _Backup:
             return known, False
         place, query = self._folder.place_of(entry.path), {"path": entry.path, "size": entry.size}
         place.parent.mkdir(parents=True, exist_ok=True)
-        fetch = partial(self._client.file_transfer.download, f"{self._url}/files", place, entry.sha256, query=query)
+        fetch = partial(self._connection.file_transfer.download, f"{self._url}/files", place, entry.sha256, query=query)
         try:
-            self._client.with_retries(fetch)
+            self._connection.with_retries(fetch)
         except RefusedError as error:
             if error.code not in ("gone", "corrupt"):
                 raise

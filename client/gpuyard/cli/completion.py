@@ -39,4 +39,4 @@ JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id, or its 
 JobOrSweep = Annotated[
     str, typer.Argument(metavar="JOB", help="The job's id or its start, or a sweep's id.", autocompletion=_jobs)
 ]
-WorkerName = Annotated[str, typer.Argument(metavar="WORKER", autocompletion=_workers)]
+WorkerName = Annotated[str, typer.Argument(metavar="WORKER", help="The worker's name.", autocompletion=_workers)]

@@ -1,26 +1,72 @@
-"""Stays with a job until it ends, and reports on it."""
+"""Submits a job or a sweep, stays with it until it ends, and reports on it."""
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
+from inspect import signature
 from pathlib import Path
-from typing import NoReturn, TextIO
+from typing import Any, NoReturn, TextIO
 
 import typer
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from gpuyard.cli.flags import Detach, DryRun, Json, Out, RankBy, fill
 from gpuyard.cli.output import terminal
-from gpuyard.cli.output.terminal import say
-from gpuyard.errors import GpuyardError
-from gpuyard.sdk import job_summary
+from gpuyard.cli.output.jobs import print_job
+from gpuyard.cli.output.placement import print_dry_run
+from gpuyard.cli.output.sweeps import print_sweep
+from gpuyard.cli.output.terminal import print_json, progress_bar, say
+from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.sdk.client import Client
 from gpuyard.sdk.job import Job
+from gpuyard.sdk.job_summary import progress, where
+from gpuyard.sdk.spec_fields import Field
+from gpuyard.sdk.sweep import Sweep
+from gpuyard_core.formatting import counted
 
 Follow = Callable[[Job, TextIO], None]
 # A built-in job's output of this name is what its user is waiting to read.
 _TEXT = "text.txt"
+
+
+def submit_and_follow(
+    client: Client,
+    spec: dict[str, Any],
+    fields: Sequence[Field],
+    follow: Follow,
+    *,
+    out: Out = None,
+    detach: Detach = False,
+    dry_run: DryRun = False,
+    rank_by: RankBy = None,
+    as_json: Json = False,
+    **values: Any,
+) -> None:
+    """`values` are those of the flags that were made from `fields`."""
+    fill(spec, fields, values)
+    if detach and out:
+        raise UsageError("--out waits for the job, and --detach does not. Use `gpuyard wait JOB --out DIR` later.")
+    if rank_by and "sweep" not in spec:
+        raise UsageError("--rank-by is for a sweep. Add --sweep NAME=VALUES.")
+    spec |= {"rank_by": rank_by} if rank_by else {}
+    if dry_run:
+        found = client.dry_run(spec)
+        print_json(found) if as_json else print_dry_run(found)
+        return
+    made = client.submit_sweep(spec) if "sweep" in spec else client.submit_spec(spec)
+    if detach:
+        print_json(made.data) if as_json else print(made.id)
+    elif isinstance(made, Sweep):
+        say(f"Submitted {made.id}, of {counted(len(made.trials), 'job')}")
+        await_sweep(client, made, None, out, as_json)
+    else:
+        await_job(made, follow, out, as_json, greeting=f"Submitted job {made.id}")
+
+
+# The flags that `gpuyard run` and `gpuyard submit` hand on to it.
+SUBMIT_FLAGS = [each for each in signature(submit_and_follow).parameters.values() if each.kind is each.KEYWORD_ONLY]
 
 
 @contextmanager
@@ -44,40 +90,29 @@ def follow_log(job: Job, stream: TextIO) -> None:
 
 
 def follow_progress(job: Job, _: TextIO) -> None:
-    words = TextColumn("{task.description}", markup=False)
-    columns = (
-        SpinnerColumn("line" if terminal.err.options.ascii_only else "dots"),
-        words,
-        BarColumn(),
-        TimeElapsedColumn(),
-    )
-    with Progress(*columns, console=terminal.err, transient=True, disable=not terminal.err.is_terminal) as bar:
+    spinner = SpinnerColumn("line" if terminal.err.options.ascii_only else "dots")
+    with progress_bar(spinner, TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()) as bar:
         task = bar.add_task(job.state, total=None)
-        while not job.refresh(wait=0.3 if terminal.err.is_terminal else 30).ended:
+        while not job.refresh(wait=30 if bar.disable else 0.3).ended:
             made = job.data["progress"] or {}
-            place = f" on {job_summary.where(job.data['attempts'][-1])}" if job.state == "running" else ""
-            description = f"{job.state}{place}  {job_summary.progress(job)}"
-            bar.update(
-                task,
-                description=terminal.plain(description).plain,
-                completed=made.get("done", 0),
-                total=made.get("total"),
-            )
+            place = f" on {where(job.data['attempts'][-1])}" if job.state == "running" else ""
+            description = terminal.plain(f"{job.state}{place}  {progress(job.data)}").plain
+            bar.update(task, description=description, completed=made.get("done", 0), total=made.get("total"))
 
 
-def conclude(job: Job, follow: Follow, folder: Path | None, as_json: bool, greeting: str | None = None) -> NoReturn:
+def await_job(job: Job, follow: Follow, folder: Path | None, as_json: bool, greeting: str | None = None) -> NoReturn:
     """Follows a job to its end, prints it, saves its outputs if asked, and exits with its status."""
-    with leaving_it_running(job.id), explaining_waits(copy(job)):
+    with leaving_it_running(job.id), _explaining_waits(copy(job)):
         if greeting:
             say(greeting)
         follow(job, sys.stderr if as_json else sys.stdout)
     if as_json:
-        terminal.print_json(job.data)
+        print_json(job.data)
     else:
         # A script's standard output is its own.
-        terminal.print_job(job, terminal.err if follow is follow_log else terminal.out)
+        print_job(job, terminal.err if follow is follow_log else terminal.out)
         if follow is follow_progress and job.state == "succeeded" and _TEXT in job.outputs:
-            terminal.out.print(terminal.plain(f"\n{job.load(_TEXT)}\n"), soft_wrap=True)
+            terminal.print_lines(f"\n{job.load(_TEXT)}\n")
     if job.data["output_count"] and folder:
         job.download(folder)
         say(f"Saved the outputs in {folder}")
@@ -86,8 +121,25 @@ def conclude(job: Job, follow: Follow, folder: Path | None, as_json: bool, greet
     raise typer.Exit(0 if job.state == "succeeded" else 1)
 
 
+def await_sweep(client: Client, sweep: Sweep, rank_by: str | None, folder: Path | None, as_json: bool) -> NoReturn:
+    """As `await_job`. It exits with 0 only if every job has succeeded."""
+    sweep.rank_by(rank_by)
+    bar = progress_bar(BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeElapsedColumn())
+    # The first job stands for the others, which wait behind it.
+    with leaving_it_running(sweep.id), _explaining_waits(client.job(sweep.trials[0]["job"])), bar:
+        task = bar.add_task(sweep.tally, total=len(sweep.trials))
+        while not sweep.refresh(wait=30 if bar.disable else 0.5).ended:
+            done = sum(trial["state"] not in ("queued", "running") for trial in sweep.trials)
+            bar.update(task, description=sweep.tally, completed=done)
+    print_json(sweep.data) if as_json else print_sweep(sweep)
+    if folder:
+        sweep.download(folder)
+        say(f"Saved the ranking and the outputs in {folder}")
+    raise typer.Exit(int(set(sweep.data["counts"]) != {"succeeded"}))
+
+
 @contextmanager
-def explaining_waits(job: Job) -> Iterator[None]:
+def _explaining_waits(job: Job) -> Iterator[None]:
     """Says why, whenever the job is found waiting for a new reason."""
     done = threading.Event()
 

@@ -2,25 +2,21 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from gpuyard.transport.retries import with_retries
+from gpuyard.transport.connection import Connection
+from gpuyard.transport.retries import RESTART_SECONDS, with_retries
 
-if TYPE_CHECKING:
-    from gpuyard.sdk.client import Client
-
-# Waiting and following outlast a restart of the server.
-RESTART_SECONDS = 60.0
 LONGEST_POLL = 30.0
 
 
 class Handle(ABC):
-    """`data` is what the API last gave. `refresh`, `wait` and `cancel` bring it up to date."""
+    """A record on the server. `data` is what the API last gave, and `refresh`, `wait` and `cancel` renew it."""
 
     _collection: str
 
-    def __init__(self, client: "Client", data: dict[str, Any]) -> None:
-        self._client, self.data = client, data
+    def __init__(self, connection: Connection, data: dict[str, Any]) -> None:
+        self._connection, self.data = connection, data
         self.id: str = data["id"]
         self._path = f"/v1/{self._collection}/{self.id}"
         self._query: dict[str, str | None] = {}
@@ -31,13 +27,13 @@ class Handle(ABC):
 
     @property
     def url(self) -> str:
-        """Its page in the dashboard."""
-        return f"{self._client.http.url}/{self._collection}/{self.id}"
+        """The address of its page in the dashboard."""
+        return f"{self._connection.http.url}/{self._collection}/{self.id}"
 
     def refresh(self, wait: float = 0) -> Self:
-        """Reads it again: once it has ended, or after `wait` seconds."""
+        """Reads it again from the server, which answers once it has ended or after `wait` seconds."""
         query = {**self._query, "wait": f"{wait:.3f}"}
-        self.data = with_retries(lambda: self._client.http.call("GET", self._path, params=query), RESTART_SECONDS)
+        self.data = with_retries(lambda: self._connection.http.call("GET", self._path, params=query), RESTART_SECONDS)
         return self
 
     def wait(self, timeout: float | None = None) -> Self:
@@ -50,8 +46,10 @@ class Handle(ABC):
         return self
 
     def cancel(self) -> Self:
-        self.data = self._client.request("POST", f"{self._path}/cancel")
+        """Cancels it, unless it has ended."""
+        self.data = self._connection.request("POST", f"{self._path}/cancel")
         return self
 
     def delete(self) -> None:
-        self._client.delete(self._path)
+        """Deletes it, with its logs, outputs and checkpoints. It must have ended."""
+        self._connection.delete(self._path)

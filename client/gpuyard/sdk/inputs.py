@@ -15,8 +15,6 @@ from gpuyard_core.formatting import listed, natural_order
 from gpuyard_core.trees import as_text
 
 _REFERENCE = re.compile(r"file-[0-9a-z]{12}|tree-[0-9a-f]{64}(:.*)?|[0-9a-hjkmnp-tv-z]{12}/.*")
-# Below this the server is not asked whether a file should go to its bucket.
-LARGE = 8 * 2**20
 
 
 class Upload(NamedTuple):

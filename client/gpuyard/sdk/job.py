@@ -5,7 +5,6 @@ import json
 import os
 import tempfile
 import time
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -15,100 +14,109 @@ from typing import Any, Literal, cast
 from gpuyard.errors import GpuyardError, JobFailedError, UsageError
 from gpuyard.response_types import Failure, FileItem, Progress, State, Why
 from gpuyard.sdk import notebook
-from gpuyard.sdk.handle import LONGEST_POLL, RESTART_SECONDS, Handle
-from gpuyard.transport.retries import is_transient, with_retries
+from gpuyard.sdk.handle import LONGEST_POLL, Handle
+from gpuyard.transport.connection import idempotency_key
+from gpuyard.transport.retries import RESTART_SECONDS, is_transient, with_retries
 
 
 class Job(Handle):
+    """One job. `id` is its id, and `data` is its record as the API gave it when it was last read."""
+
     _collection = "jobs"
 
     def __repr__(self) -> str:
         return f"<Job {self.id} {self.data['kind']} {self.state}>"
 
     def _repr_html_(self) -> str:
-        return notebook.of_job(self)
+        return notebook.job_html(self.url, self.data, self.why)
 
     @property
     def state(self) -> State:
+        """Whether it is queued, is running, has succeeded, has failed or was cancelled."""
         return cast(State, self.data["state"])
 
     @property
     def progress(self) -> Progress | None:
+        """How far it has come, or None if it has reported nothing."""
         return cast(Progress | None, self.data["progress"])
 
     @property
     def ended(self) -> bool:
+        """Whether it has succeeded, has failed or was cancelled."""
         return self.data["ended_at"] is not None
 
     @property
     def result(self) -> dict[str, Any]:
+        """The figures that it has ended with, such as an accuracy, by name."""
         return self.data["result"] or {}
 
     @property
     def failure(self) -> Failure | None:
+        """Why it has failed, with a code, a message and a remedy. It is None for a job that has not."""
         return cast(Failure | None, self.data["failure"])
 
     @property
     def notes(self) -> list[str]:
+        """What it has to say besides its result, such as which columns it left out."""
         return list(self.data["notes"])
 
     @property
     def outputs(self) -> list[str]:
+        """The names of its output files."""
         if self.data["output_count"] > len(self.data["outputs"]):
             return [item["name"] for item in self.files("outputs") if not item["link"]]
         return [output["name"] for output in self.data["outputs"]]
 
     @property
     def checkpoints(self) -> list[str]:
-        """The files of its last checkpoint, as of now."""
+        """The names of the files in its last checkpoint, read from the server each time."""
         return [item["name"] for item in self.files("checkpoints")]
 
     def files(self, place: Literal["outputs", "checkpoints"] = "outputs") -> Iterator[FileItem]:
-        """Its files and links, with their sizes. While it runs, the outputs are those that have been saved so far."""
-        return self._client.items(f"{self._path}/{place}", {"limit": 100_000})
+        """Yields its files and links, with their sizes. While it runs, the outputs are those saved so far."""
+        return self._connection.items(f"{self._path}/{place}", {"limit": 100_000})
 
     def why(self) -> Why:
-        """Why it waits, and what each worker makes of it."""
-        return cast(Why, self._client.request("GET", f"{self._path}/why"))
+        """Returns why it waits, and whether each worker could run it."""
+        return cast(Why, self._connection.request("GET", f"{self._path}/why"))
 
     def metrics(self) -> dict[str, list[tuple[int, float]]]:
-        """Each series that it has reported so far, as pairs of step and value."""
-        found = self._client.request("GET", f"{self._path}/metrics")["items"]
+        """Returns each series that it has reported so far, as pairs of step and value."""
+        found = self._connection.request("GET", f"{self._path}/metrics")["items"]
         return {each["name"]: list(zip(each["steps"], each["values"], strict=True)) for each in found}
 
     def retry(self, resume: bool = False, **changes: Any) -> "Job":
-        """A new job with this one's spec. With `resume`, it starts from this one's last checkpoint.
+        """Submits a new job with this one's spec. With `resume`, it starts from this one's last checkpoint.
 
         `changes` are fields of the spec, such as `timeout`. Those in `resources` are added to the ones that it had.
         """
-        if changes:
-            if self._client.request("GET", "/v1/me")["owner"] != self.data["owner"]:
-                raise UsageError(f"Only {self.data['owner']} can run job {self.id} again with changes.")
-            spec = self.data["spec"] | changes | ({"resume": self.id} if resume else {})
-            spec["resources"] = self.data["spec"]["resources"] | changes.get("resources", {})
-            once = {"Idempotency-Key": uuid.uuid4().hex}
-            return Job(self._client, self._client.request("POST", "/v1/jobs", json=spec, headers=once))
-        once, query = {"Idempotency-Key": uuid.uuid4().hex}, {"resume": resume}
-        return Job(self._client, self._client.request("POST", f"{self._path}/retry", params=query, headers=once))
+        request = partial(self._connection.request, "POST", headers=idempotency_key())
+        if not changes:
+            return Job(self._connection, request(f"{self._path}/retry", params={"resume": resume}))
+        if self._connection.request("GET", "/v1/me")["owner"] != self.data["owner"]:
+            raise UsageError(f"Only {self.data['owner']} can run job {self.id} again with changes.")
+        spec = self.data["spec"] | changes | ({"resume": self.id} if resume else {})
+        spec["resources"] = self.data["spec"]["resources"] | changes.get("resources", {})
+        return Job(self._connection, request("/v1/jobs", json=spec))
 
     def logs(self) -> str:
-        """The log so far."""
+        """Returns its log so far."""
         return "".join(self._read_log(follow=False))
 
     def follow(self) -> Iterator[str]:
-        """The log as it is written, until the job has ended."""
+        """Yields its log as that is written, until the job has ended."""
         return self._read_log(follow=True)
 
     def download(self, folder: str | os.PathLike[str], *names: str) -> list[Path]:
-        """Saves the named files and folders of its outputs, or all. While it runs, they are those saved so far."""
+        """Saves the named outputs in `folder`, or all of them, and returns their paths. A name may be a folder's."""
         return self._download("outputs", Path(folder), names)
 
     def download_checkpoints(self, folder: str | os.PathLike[str], *names: str) -> list[Path]:
-        """As `download`, for its last checkpoint."""
+        """Saves the named files of its last checkpoint in `folder`, or all of them, and returns their paths."""
         return self._download("checkpoints", Path(folder), names)
 
     def load(self, name: str) -> Any:
-        """An output: .npy as an array, .json as its value, text as a str, and anything else as bytes."""
+        """Returns one output: .npy as an array, .json as its value, text as a str, and anything else as bytes."""
         with tempfile.TemporaryDirectory() as folder:
             saved = self.download(folder, name)
             if len(saved) != 1 or Path(folder, name).is_dir():
@@ -127,7 +135,7 @@ class Job(Handle):
 
         has_ended = self.ended or self.refresh().ended
         try:
-            return download(self._client, self.id, place, folder, names)
+            return download(self._connection, self.id, place, folder, names)
         except NothingSavedError:
             if not has_ended:
                 raise UsageError(f"Job {self.id} is still {self.state}, and has saved no {place} yet.") from None
@@ -139,7 +147,7 @@ class Job(Handle):
 
     def _read_log(self, follow: bool) -> Iterator[str]:
         offset, decoder = 0, codecs.getincrementaldecoder("utf-8")("replace")
-        stream, stuck_since = partial(self._client.http.stream, "GET", f"{self._path}/logs"), None
+        stream, stuck_since = partial(self._connection.http.stream, "GET", f"{self._path}/logs"), None
 
         def connect(stack: ExitStack) -> Any:
             return stack.enter_context(stream(params={"follow": follow, "offset": offset}))

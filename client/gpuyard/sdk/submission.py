@@ -3,57 +3,44 @@
 import json
 import os
 import re
-import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gpuyard.errors import GpuyardError, UsageError
-from gpuyard.sdk.inputs import LARGE, Upload, expand, is_folder, is_glob, is_reference, open_input
+from gpuyard.sdk.inputs import Upload, expand, is_folder, is_glob, is_reference, open_input
+from gpuyard.transport.connection import Connection, idempotency_key
+from gpuyard.transport.multipart_upload import LARGE
 from gpuyard_core.formatting import natural_order
-from gpuyard_core.trees import as_text
-
-if TYPE_CHECKING:
-    from gpuyard.sdk.client import Client
 
 # More files than this travel as a tree.
 _MOST_IN_FORM = 50
 
 
-def post(client: "Client", path: str, spec: Mapping[str, Any], dry_run: bool) -> Any:
+def post(connection: Connection, path: str, spec: Mapping[str, Any], dry_run: bool) -> dict[str, Any]:
     with ExitStack() as files, ExitStack() as unused:
-        form = _Form(client, spec, files, unused)
-        # With the key, a request whose reply was lost can be sent again without making a second job.
-        once = {"Idempotency-Key": uuid.uuid4().hex}
-        reply = client.request("POST", path, files=form.fields(), params={"dry_run": dry_run}, headers=once)
+        form = _Form(connection, spec, files, unused).fields()
+        reply = connection.request("POST", path, files=form, params={"dry_run": dry_run}, headers=idempotency_key())
         if not dry_run:
             unused.pop_all()
-        return reply
+        return dict(reply)
 
 
 class _Form:
-    def __init__(self, client: "Client", spec: Mapping[str, Any], files: ExitStack, unused: ExitStack) -> None:
+    def __init__(self, connection: Connection, spec: Mapping[str, Any], files: ExitStack, unused: ExitStack) -> None:
         """`files` closes what is opened, and `unused` deletes what was sent ahead."""
-        self._client, self._spec, self._files, self._unused = client, dict(spec), files, unused
+        self._connection, self._spec, self._files, self._unused = connection, dict(spec), files, unused
         include = self._spec.pop("include", None) or []
         self._include = [include] if isinstance(include, str) else list(include)
         self._follow_links = bool(self._spec.pop("follow_links", False))
         self._parts: list[tuple[str, Upload]] = []
 
     def fields(self) -> list[Any]:
-        spec, whole_id = self._spec, self._client.whole_id
-        if isinstance(after := spec.get("after"), str | list):
-            spec["after"] = [whole_id(str(each)) for each in ([after] if isinstance(after, str) else after)]
-        if resume := spec.get("resume"):
-            spec["resume"] = whole_id(str(getattr(resume, "id", resume)))
-        spec["inputs"] = {
-            name: named
-            for name, value in (spec.get("inputs") or {}).items()
-            if (named := self._add(name, value)) is not None
-        }
-        return [("spec", (None, _as_json(spec))), *self._parts]
+        given = self._spec.get("inputs") or {}
+        references = {name: self._add(name, value) for name, value in given.items()}
+        self._spec["inputs"] = {name: reference for name, reference in references.items() if reference is not None}
+        return [("spec", (None, _as_json(self._spec))), *self._parts]
 
     def _add(self, name: str, value: Any) -> Any:
         """Returns what the spec has for this input: nothing, for a single file in the form."""
@@ -87,7 +74,7 @@ class _Form:
         while keeps_folders and "=" in top.name and self._kind()["built_in"]:
             top = top.parent
         names = [path.relative_to(top).as_posix() for path in paths] if keeps_folders else self._flat_names(paths)
-        return upload_files(self._client, dict(zip(names, paths, strict=True)), top.name or name)
+        return upload_files(self._connection, dict(zip(names, paths, strict=True)), top.name or name)
 
     def _needs_folders(self, name: str, is_from_glob: bool) -> bool:
         """A folder's name may be the class of the images in it."""
@@ -103,43 +90,42 @@ class _Form:
         return [f"{at:04}-{name[-50:]}" for at, name in enumerate(names)]
 
     def _kind(self) -> Mapping[str, Any]:
-        return self._client.kinds.get(str(self._spec.get("kind")), {"inputs": {}, "built_in": True})
+        return self._connection.kinds.get(str(self._spec.get("kind")), {"inputs": {}, "built_in": True})
 
     def _send_ahead(self, name: str, value: Any) -> str:
+        if name == "code" and is_folder(value):
+            from gpuyard.trees.upload import upload_code
+
+            tree_id, git = upload_code(self._connection, Path(value).expanduser(), self._include, self._follow_links)
+            if git:
+                self._spec.setdefault("git", git)
+            return tree_id
+        sent = upload(self._connection, name, value, attached=True, follow_links=self._follow_links)
         if not is_folder(value):
-            file_id = upload(self._client, name, value, attached=True)
-            self._unused.callback(_discard, self._client, file_id)
-            return file_id
-        from gpuyard.trees.upload import upload_code, upload_folder
-
-        if name != "code":
-            return upload_folder(self._client, Path(value).expanduser(), self._follow_links)
-        tree_id, git = upload_code(self._client, Path(value).expanduser(), self._include, self._follow_links)
-        if git:
-            self._spec.setdefault("git", git)
-        return tree_id
+            self._unused.callback(_discard, self._connection, sent)
+        return sent
 
 
-def upload(client: "Client", name: str, value: Any, attached: bool) -> str:
-    once = {"Idempotency-Key": uuid.uuid4().hex}
+def upload(connection: Connection, name: str, value: Any, attached: bool, follow_links: bool = False) -> str:
+    """Returns the id of the file or the tree. An `attached` file is deleted with the jobs that have it."""
+    from gpuyard.trees.upload import upload_folder, upload_large_file
+
+    if is_folder(value):
+        return upload_folder(connection, Path(value).expanduser(), follow_links)
     if _size(value) >= LARGE:
-        from gpuyard.trees.upload import upload_large_file
-
-        path, record = Path(value).expanduser(), partial(client.request, "POST", "/v1/files", headers=once)
-        query = {"name": as_text(path.name), "attached": attached}
-        return str(upload_large_file(client, path, lambda sha256: record(params=query | {"content": sha256}))["id"])
+        return upload_large_file(connection, Path(value).expanduser(), attached)
     with ExitStack() as files:
         filename, file = value if isinstance(value, Upload) else open_input(name, value, files)
-        query = {"name": Path(filename).name, "attached": attached}
-        with client.meter(Path(filename).name, os.fstat(file.fileno()).st_size) as on_progress:
-            send = client.file_transfer.uploader("/v1/uploads", "/v1/files", query, file, once, on_progress)
-            return str(client.with_retries(send)["id"])
+        query, once = {"name": Path(filename).name, "attached": attached}, idempotency_key()
+        with connection.meter(Path(filename).name, os.fstat(file.fileno()).st_size) as on_progress:
+            send = connection.file_transfer.uploader("/v1/uploads", "/v1/files", query, file, once, on_progress)
+            return str(connection.with_retries(send)["id"])
 
 
-def _discard(client: "Client", file_id: str) -> None:
+def _discard(connection: Connection, file_id: str) -> None:
     """If a job was made after all, the server keeps the file while that needs it."""
     with suppress(GpuyardError):
-        client.http.call("DELETE", f"/v1/files/{file_id}")
+        connection.http.call("DELETE", f"/v1/files/{file_id}")
 
 
 def _size(value: Any) -> int:

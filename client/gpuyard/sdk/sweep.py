@@ -11,47 +11,52 @@ from gpuyard.response_types import Trial
 from gpuyard.sdk import notebook
 from gpuyard.sdk.handle import Handle
 from gpuyard.sdk.job import Job
-from gpuyard.words import assignments
+from gpuyard_core.formatting import format_precise
 
 
 class Sweep(Handle):
+    """Jobs that differ in their parameters. `id` is its id, and `data` is its record as the API last gave it."""
+
     _collection = "sweeps"
 
     def __repr__(self) -> str:
         return f"<Sweep {self.id} {self.data['kind']}: {self.tally}>"
 
     def _repr_html_(self) -> str:
-        return notebook.of_sweep(self)
+        return notebook.sweep_html(self.url, self.data, self.tally, self.table(), self.elbow_svg)
 
     @property
     def ended(self) -> bool:
+        """Whether all of its jobs have ended."""
         return bool(self.data["ended"])
 
     @property
     def tally(self) -> str:
+        """How many of its jobs are in each state, as in "3 succeeded, 1 running"."""
         return ", ".join(f"{count} {state}" for state, count in self.data["counts"].items())
 
     @property
     def trials(self) -> list[Trial]:
-        """The best first."""
+        """Its jobs' values, states and results, the best first."""
         return list(self.data["items"])
 
     @property
     def best(self) -> Job:
+        """The job that ranks first. It raises an error if none has a rank."""
         if (first := self.trials[0])["rank"]:
-            return self._client.job(first["job"])
+            return self._job(first)
         if self.ended and "succeeded" not in self.data["counts"]:
             raise JobFailedError(first["job"], first["failure"])
         raise UsageError(self.data["summary"])
 
     def rank_by(self, figure: str | None) -> Self:
-        """A number in the jobs' results, as in "accuracy", "min:loss" or "max:f1". None is as it was submitted."""
-        self.data = self._client.request("GET", self._path, params={"rank_by": figure})
+        """Ranks its jobs by a figure of their results: "accuracy", "min:loss" or "max:f1". None undoes that."""
+        self.data = self._connection.request("GET", self._path, params={"rank_by": figure})
         self._query["rank_by"] = figure
         return self
 
     def table(self) -> tuple[list[str], list[list[object]]]:
-        """Headings, and a row for each job."""
+        """Returns the ranking as a list of headings, and a row for each job."""
         trials, figures = self.trials, self.data["figures"]
         rows: list[list[object]] = [
             [t["rank"], *t["values"].values(), *map(t["result"].get, figures), t["job"], t["state"]] for t in trials
@@ -59,13 +64,13 @@ class Sweep(Handle):
         return ["rank", *trials[0]["values"], *figures, "job", "state"], rows
 
     def elbow_svg(self) -> str:
-        """The elbow plot of a k-means sweep over `clusters`."""
+        """Returns the elbow plot of a k-means sweep over `clusters`, as SVG."""
 
         def fetch() -> str:
-            with self._client.http.stream("GET", f"{self._path}/elbow.svg") as response:
+            with self._connection.http.stream("GET", f"{self._path}/elbow.svg") as response:
                 return response.read().decode()
 
-        return self._client.with_retries(fetch)
+        return self._connection.with_retries(fetch)
 
     def download(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Saves sweep.json, any elbow.svg, and each job's outputs in a folder that is named for its values."""
@@ -77,9 +82,21 @@ class Sweep(Handle):
         for name, text in texts.items():
             (root / name).write_text(text, "utf-8")
         paths = [root / name for name in texts]
-        names = [re.sub(r"[^\w=.,+-]+", "_", assignments(trial["values"]))[:60] for trial in self.trials]
+        names = [_folder_name(trial) for trial in self.trials]
         for trial, name in zip(self.trials, names, strict=True):
-            if (job := self._client.job(trial["job"])).data["output_count"]:
+            if (job := self._job(trial)).data["output_count"]:
                 is_unique = [other.casefold() for other in names].count(name.casefold()) == 1
                 paths += job.download(root / (name if is_unique else f"{name}_{job.id}"))
         return paths
+
+    def _job(self, trial: Trial) -> Job:
+        return Job(self._connection, self._connection.request("GET", f"/v1/jobs/{trial['job']}"))
+
+
+def is_sweep_id(text: str) -> bool:
+    return text.startswith("sweep-")
+
+
+def _folder_name(trial: Trial) -> str:
+    values = " ".join(f"{name}={format_precise(value)}" for name, value in trial["values"].items())
+    return re.sub(r"[^\w=.,+-]+", "_", values)[:60]

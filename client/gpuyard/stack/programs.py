@@ -1,7 +1,9 @@
 """The commands that run the parts of gpuyard, and what each needs installed."""
 
+import json
 import socket
 import sys
+from collections.abc import Mapping
 from importlib.util import find_spec
 
 from gpuyard.errors import UsageError
@@ -21,6 +23,11 @@ def require(*extras: str) -> None:
 def module(name: str, *arguments: str) -> list[str]:
     # -P: a file in the working folder must not stand in for a library.
     return [sys.executable, "-P", "-m", name, *arguments]
+
+
+def worker(options: Mapping[str, object], program: str = "gpuyard_worker") -> list[str]:
+    """`options` are for the worker's `WorkerOptions`."""
+    return module(program, json.dumps(options, default=str))
 
 
 def server(listener: socket.socket) -> list[str]:

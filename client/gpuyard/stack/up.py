@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import IO, Any
@@ -72,7 +72,7 @@ def say(message: str) -> None:
         print(message, file=sys.stderr, flush=True)
 
 
-def up(host: str, port: int, cert: str | None, key: str | None, worker_arguments: Sequence[str] | None) -> None:
+def up(host: str, port: int, cert: str | None, key: str | None, worker_options: Mapping[str, Any] | None) -> None:
     find_redis()
     for name in _OF_ANOTHER_STACK:
         os.environ.pop(name, None)
@@ -82,7 +82,7 @@ def up(host: str, port: int, cert: str | None, key: str | None, worker_arguments
         config.home().mkdir(mode=0o700, parents=True, exist_ok=True)
         # First, since all that follows writes what a running stack reads.
         _acquire(lock := stack.enter_context((config.home() / "up.lock").open("w")))
-        parts = _start(stack, lock, host, port, remote_access_at(_address_of(host), cert, key), worker_arguments)
+        parts = _start(stack, lock, host, port, remote_access_at(_address_of(host), cert, key), worker_options)
         while True:
             time.sleep(1)
             for part in parts:
@@ -103,7 +103,7 @@ def _start(
     host: str,
     port: int,
     remote: RemoteAccess | None,
-    worker_arguments: Sequence[str] | None,
+    worker_options: Mapping[str, Any] | None,
 ) -> list[Part]:
     home, parts = config.home(), []
 
@@ -130,14 +130,14 @@ def _start(
     server.await_ready(lambda: _is_ready(Login(url, "none", pin)))
     login = Login(url, (home / "admin-token").read_text().strip(), pin)
 
-    if worker_arguments is not None:
+    if worker_options is not None:
         with Client(*login) as admin:
             with suppress(RefusedError):
                 admin.revoke_token(_WORKER_TOKEN)
             token = admin.create_token(_WORKER_TOKEN, "worker")["token"]
             joining = {"GPUYARD_URL": url, "GPUYARD_TOKEN": token, "GPUYARD_FINGERPRINT": pin or ""}
             earlier = {known["boot"] for known in admin.workers()}
-            worker = start("worker", programs.module("gpuyard_worker", *worker_arguments), env=environment | joining)
+            worker = start("worker", programs.worker(worker_options), env=environment | joining)
             worker.await_ready(lambda: any(known["boot"] not in earlier for known in admin.workers()))
 
     with Client(*login) as admin:

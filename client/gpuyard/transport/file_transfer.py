@@ -14,9 +14,8 @@ from typing import IO, Any
 import httpx
 
 from gpuyard.errors import RefusedError, UnreachableError
-from gpuyard.sdk.inputs import LARGE
 from gpuyard.transport.http import Http
-from gpuyard.transport.multipart_upload import MultipartUpload, OnProgress, read_chunks
+from gpuyard.transport.multipart_upload import LARGE, MultipartUpload, OnProgress, read_chunks
 
 log = logging.getLogger("gpuyard.client")
 _SKIP_BUCKET_SECONDS = 300

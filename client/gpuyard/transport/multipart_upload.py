@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 # Is told how many more bytes have moved.
 OnProgress = Callable[[int], None]
+# Below this the server is not asked whether a file should go to its bucket.
+LARGE = 8 * 2**20
 _CHUNK, _PARTS_AT_ONCE = 2**20, 4
 # Parts of one file are read by several threads, and not every system has pread.
 _seeking = threading.Lock()
@@ -55,7 +57,7 @@ class MultipartUpload:
         with ThreadPoolExecutor(_PARTS_AT_ONCE) as pool:
             sent = pool.map(put, range(0, self.size, plan["part_size"]), plan["urls"])
             try:
-                self.sha256 = self.sha256 or self._checksum()
+                self.sha256 = self.sha256 or checksum(self._file, self.size).hex()
                 list(sent)
             finally:
                 failed.set()
@@ -75,17 +77,19 @@ class MultipartUpload:
 
         return count
 
-    def _checksum(self) -> str:
-        digest = hashlib.sha256()
-        for data in read_chunks(self._file, 0, self.size):
-            digest.update(data)
-        return digest.hexdigest()
-
     def _version(self) -> tuple[int, int]:
         if self._size is not None:
             return self._size, 0
         found = os.fstat(self._file.fileno())
         return found.st_size, found.st_mtime_ns
+
+
+def checksum(file: IO[bytes], size: int) -> bytes:
+    """The SHA-256 of its first `size` bytes."""
+    digest = hashlib.sha256()
+    for data in read_chunks(file, 0, size):
+        digest.update(data)
+    return digest.digest()
 
 
 def read_chunks(

@@ -10,6 +10,8 @@ from gpuyard.errors import GpuyardError, UnreachableError, UntrustedError
 
 log = logging.getLogger("gpuyard.client")
 T = TypeVar("T")
+# For how long waiting, following a log and downloading are tried again, so that they outlast a restart of the server.
+RESTART_SECONDS = 60.0
 _WARN_AFTER_SECONDS = 3
 
 

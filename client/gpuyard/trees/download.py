@@ -8,31 +8,27 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING
 
 from gpuyard.errors import UsageError
-from gpuyard.sdk.handle import RESTART_SECONDS
+from gpuyard.transport.connection import Connection
 from gpuyard.transport.multipart_upload import OnProgress
-from gpuyard.transport.retries import with_retries
+from gpuyard.transport.retries import RESTART_SECONDS, with_retries
 from gpuyard.trees.unpack import Unpacker, set_mode_and_time
 from gpuyard_core.formatting import listed
 from gpuyard_core.trees import Entry, ManifestError, check_entry, followed, read_manifest
-
-if TYPE_CHECKING:
-    from gpuyard.sdk.client import Client
 
 
 class NothingSavedError(Exception):
     pass
 
 
-def download(client: "Client", job_id: str, place: str, root: Path, names: Sequence[str]) -> list[Path]:
+def download(connection: Connection, job_id: str, place: str, root: Path, names: Sequence[str]) -> list[Path]:
     """`names` are of files or folders, and without any it saves all. Returns the files and the links."""
     url = f"/v1/jobs/{job_id}"
     with tempfile.TemporaryDirectory() as spool:
         manifest = Path(spool, "manifest")
         with_retries(
-            partial(client.file_transfer.download, f"{url}/manifest", manifest, None, query={"of": place}),
+            partial(connection.file_transfer.download, f"{url}/manifest", manifest, None, query={"of": place}),
             RESTART_SECONDS,
         )
 
@@ -50,10 +46,10 @@ def download(client: "Client", job_id: str, place: str, root: Path, names: Seque
             raise UsageError(f"The {place} of job {job_id} cannot be saved: {error}.") from None
         root.mkdir(parents=True, exist_ok=True)
         files = [entry for entry in chosen if entry.kind != "folder"]
-        with client.meter(
+        with connection.meter(
             files[0].shown if len(files) == 1 else place, sum(each.size for each in chosen)
         ) as on_progress:
-            (layout := _Download(root, client, url, Path(spool), on_progress)).unpack(chosen)
+            (layout := _Download(root, connection, url, Path(spool), on_progress)).unpack(chosen)
     if layout.unmade:
         warnings.warn(f"This disk takes no links, so these are missing: {listed(layout.unmade)}", stacklevel=4)
     return [root / entry.path for entry in files]
@@ -94,9 +90,9 @@ def _named(entries: Callable[[], Iterable[Entry]], names: Sequence[str], job: st
 class _Download(Unpacker):
     """A file gets its name only once it is whole."""
 
-    def __init__(self, root: Path, client: "Client", url: str, spool: Path, on_progress: OnProgress) -> None:
+    def __init__(self, root: Path, connection: Connection, url: str, spool: Path, on_progress: OnProgress) -> None:
         super().__init__(root)
-        self._client, self._url, self._spool, self._on_progress = client, url, spool, on_progress
+        self._connection, self._url, self._spool, self._on_progress = connection, url, spool, on_progress
         self._unfinished = f".{os.urandom(6).hex()}.part"
         self.unmade: list[str] = []
 
@@ -142,7 +138,7 @@ class _Download(Unpacker):
     def _fetch(self, file: Entry, target: Path, on_progress: OnProgress) -> None:
         url = f"{self._url}/content/{file.part}"
         with_retries(
-            partial(self._client.file_transfer.download, url, target, file.part, on_progress=on_progress),
+            partial(self._connection.file_transfer.download, url, target, file.part, on_progress=on_progress),
             RESTART_SECONDS,
         )
 

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Protocol
 
-from gpuyard.transport.multipart_upload import read_chunks
+from gpuyard.transport.multipart_upload import checksum
 from gpuyard.trees.scan import ChangedError, Disk, Item
 from gpuyard_core.trees import MOST_PACKED, Entry
 
@@ -116,12 +116,10 @@ class Part:
         return b"".join(hashlib.sha256(data).digest() for data in (self.data, *contents))
 
     def _hash_large(self) -> bytes:
-        digest = hashlib.sha256()
         with self.open() as file:
-            for data in read_chunks(file, 0, self.size):
-                digest.update(data)
+            digest = checksum(file, self.size)
             self._reader.check(self.files[0], file)
-        return digest.digest() * 2
+        return digest * 2
 
 
 def divide(items: Iterable[Item]) -> Iterator[list[Item]]:

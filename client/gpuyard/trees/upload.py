@@ -5,44 +5,39 @@ import os
 import shlex
 import stat
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from gpuyard.errors import UsageError
+from gpuyard.transport.connection import Connection, idempotency_key
 from gpuyard.trees.checksum_cache import cached_checksums
 from gpuyard.trees.incremental_upload import IncrementalUploader
 from gpuyard.trees.pack import Part, Reader, divide
+from gpuyard.trees.project_files import Project
 from gpuyard.trees.scan import OUTSIDE, SPECIAL, Disk, Item, scan
 from gpuyard_core.formatting import listed
-from gpuyard_core.trees import MOST_ENTRIES, fault_of_path, followed
-
-if TYPE_CHECKING:
-    from gpuyard.sdk.client import Client
-    from gpuyard.trees.project_files import Project
+from gpuyard_core.trees import MOST_ENTRIES, as_text, fault_of_path, followed
 
 # For more than this, the server is asked about its limit before anything is read.
 _CHECK_LIMIT_ABOVE = 2**28
 _FOLLOW = "To send what it leads to, add --follow-links (in Python, follow_links=True)."
 
 
-def upload_folder(client: "Client", folder: Path, follow_links: bool) -> str:
+def upload_folder(connection: Connection, folder: Path, follow_links: bool) -> str:
     """Returns the tree's id."""
 
     def refuse(path: str, fault: str) -> NoReturn:
         raise UsageError(f"{str(folder / path)!r} {fault}. {_FOLLOW if fault == OUTSIDE else ''}".rstrip())
 
     disk = Disk(folder.resolve())
-    return _upload(client, disk, scan(Disk(folder), refuse, follow_links=follow_links), folder.resolve().name)
+    return _upload(connection, disk, scan(Disk(folder), refuse, follow_links=follow_links), folder.resolve().name)
 
 
-def upload_code(client: "Client", folder: Path, include: Sequence[str], follow_links: bool) -> tuple[str, Any]:
+def upload_code(connection: Connection, folder: Path, include: Sequence[str], follow_links: bool) -> tuple[str, Any]:
     """Returns the tree's id, and the spec's `git`."""
-    # It loads pathspec.
-    from gpuyard.trees.project_files import Project
-
     project, faults = Project(folder, include), dict[str, str]()
     items = _listed(scan(Disk(folder), faults.__setitem__, project.wants, follow_links=follow_links), folder.name)
     items = list(_with_ignored_targets(items, Disk(folder), project))
@@ -57,10 +52,10 @@ def upload_code(client: "Client", folder: Path, include: Sequence[str], follow_l
         warnings.warn(f"Links that lead out of the folder are left out: {listed(links)}. {_FOLLOW}", stacklevel=5)
     if special := [path for path, fault in faults.items() if fault != OUTSIDE]:
         warnings.warn(f"Devices, pipes and sockets cannot travel, and are left out: {listed(special)}.", stacklevel=5)
-    return _upload(client, Disk(folder.resolve()), items, folder.resolve().name), project.commit()
+    return _upload(connection, Disk(folder.resolve()), items, folder.resolve().name), project.commit()
 
 
-def _with_ignored_targets(items: list[Item], disk: Disk, project: "Project") -> Iterator[Item]:
+def _with_ignored_targets(items: list[Item], disk: Disk, project: Project) -> Iterator[Item]:
     """A link to a file that is only ignored travels as that file."""
     links = {item.path: item.target for item in items if item.kind == "link"}
     sent = {item.path for item in items} if links else set()
@@ -73,7 +68,7 @@ def _with_ignored_targets(items: list[Item], disk: Disk, project: "Project") -> 
         yield item
 
 
-def upload_files(client: "Client", files: Mapping[str, Path], name: str) -> str:
+def upload_files(connection: Connection, files: Mapping[str, Path], name: str) -> str:
     """`files` are by their paths in the tree."""
     root = Path(os.path.commonpath([path.absolute().parent for path in files.values()]))
     disk, items = Disk(root), dict[str, Item]()
@@ -82,23 +77,24 @@ def upload_files(client: "Client", files: Mapping[str, Path], name: str) -> str:
         folder, above = path, file
         while (folder := folder.rpartition("/")[0]) and folder not in items:
             items[folder] = Item.of(folder, "", (above := above.parent).stat())
-    return _upload(client, disk, sorted(items.values(), key=lambda item: item.path.split("/")), name)
+    return _upload(connection, disk, sorted(items.values(), key=lambda item: item.path.split("/")), name)
 
 
-def upload_large_file(client: "Client", path: Path, record: Callable[[str], Any]) -> Any:
-    """`record` makes something of the content, given its checksum."""
-    disk, sender = Disk(path.resolve().parent), _sender(client)
+def upload_large_file(connection: Connection, path: Path, attached: bool) -> str:
+    """Returns the file's id."""
+    disk, sender, once = Disk(path.resolve().parent), _sender(connection), idempotency_key()
     item = _file_item(disk, "file", path.resolve().name)
     if item.size > _CHECK_LIMIT_ABOVE:
         sender.check_size(item.size)
-    with cached_checksums() as known, client.meter(path.name, item.size) as on_progress:
+    with cached_checksums() as known, connection.meter(path.name, item.size) as on_progress:
         (part := Part([item], Reader(disk), known)).compute_checksums()
 
         def send() -> Any:
             sender.send_parts([part], on_progress)
-            return record(part.sha256)
+            query = {"name": as_text(path.name), "attached": attached, "content": part.sha256}
+            return connection.request("POST", "/v1/files", params=query, headers=once)
 
-        return sender.resending_missing(send)
+        return str(sender.resending_missing(send)["id"])
 
 
 def _file_item(disk: Disk, path: str, source: str) -> Item:
@@ -119,11 +115,11 @@ def _listed(items: Iterable[Item], name: str) -> list[Item]:
     return found
 
 
-def _upload(client: "Client", disk: Disk, found: Iterable[Item], name: str) -> str:
-    items, sender, reader = _listed(found, name), _sender(client), Reader(disk)
+def _upload(connection: Connection, disk: Disk, found: Iterable[Item], name: str) -> str:
+    items, sender, reader = _listed(found, name), _sender(connection), Reader(disk)
     if (size := sum(item.size for item in items)) > _CHECK_LIMIT_ABOVE:
         sender.check_size(size)
-    with cached_checksums() as known, client.meter(name, size) as on_progress:
+    with cached_checksums() as known, connection.meter(name, size) as on_progress:
 
         def parts() -> Iterator[Part]:
             return map(partial(Part, reader=reader, known=known), divide(items))
@@ -135,5 +131,5 @@ def _upload(client: "Client", disk: Disk, found: Iterable[Item], name: str) -> s
     return f"{tree['id']}:{''.join(filter(str.isprintable, name))}"
 
 
-def _sender(client: "Client") -> IncrementalUploader:
-    return IncrementalUploader(client.http, client.file_transfer, "/v1", client.with_retries)
+def _sender(connection: Connection) -> IncrementalUploader:
+    return IncrementalUploader(connection.http, connection.file_transfer, "/v1", connection.with_retries)

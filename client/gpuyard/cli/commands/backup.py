@@ -7,25 +7,25 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.filesize import decimal
-from rich.progress import DownloadColumn, Progress
+from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn
 
 from gpuyard.backup.restore import restore
 from gpuyard.backup.save import back_up
-from gpuyard.cli.flags import with_home
-from gpuyard.cli.output.terminal import Json, err, print_json, say
+from gpuyard.cli.flags import Json, with_home
+from gpuyard.cli.output.terminal import print_json, progress_bar, say
 from gpuyard.errors import UsageError
 from gpuyard.sdk.client import Client
+from gpuyard_core.formatting import counted, format_bytes
 
 app = typer.Typer()
-_Folder = Annotated[Path, typer.Argument(metavar="DIR", callback=with_home)]
+_FOLDER = typer.Argument(metavar="DIR", callback=with_home, help="The backup's folder.")
 # Hours of work should outlast a restart of the server.
 _RETRY_SECONDS = 120
 
 
 @app.command()
-def backup(folder: _Folder, as_json: Json = False) -> None:
-    """Save a live server's jobs, tokens and files. A backup in DIR is brought up to date. For admins."""
+def backup(folder: Annotated[Path, _FOLDER], as_json: Json = False) -> None:
+    """Save a live server's jobs, tokens and files. A backup in DIR is brought up to date. Only an admin may."""
     os.umask(0o077)
     with _progress() as on_file:
         made = back_up(Client(patience=_RETRY_SECONDS), folder, on_file)
@@ -37,11 +37,11 @@ def backup(folder: _Folder, as_json: Json = False) -> None:
 
 @app.command("restore")
 def restore_command(
-    folder: Annotated[Path | None, typer.Argument(metavar="DIR", callback=with_home)] = None,
+    folder: Annotated[Path | None, _FOLDER] = None,
     abandon: Annotated[bool, typer.Option("--abandon", help="Give up a restore that was interrupted.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Load the backup in DIR into a server that has no jobs. If it is interrupted, run it again. For admins."""
+    """Load the backup in DIR into a server that has no jobs. If it is interrupted, run it again. Only an admin may."""
     if abandon == bool(folder):
         raise UsageError("Give either the backup's folder or --abandon.")
     if not folder:
@@ -56,18 +56,16 @@ def restore_command(
 
 
 def _contents(made: dict[str, Any]) -> str:
-    jobs, files = (f"{made[name]:,} {name[: -1 if made[name] == 1 else None]}" for name in ("jobs", "files"))
-    return f"{jobs} and {files} ({decimal(made['bytes'])})"
+    return f"{counted(made['jobs'], 'job')} and {counted(made['files'], 'file')} ({format_bytes(made['bytes'])})"
 
 
 def _lacks(made: dict[str, Any]) -> str:
-    others = f" and {len(made['lacks']) - 1:,} more, listed in backup.json" * (len(made["lacks"]) > 1)
+    others = f" and {len(made['lacks']) - 1:,} more, listed in backup.json" if len(made["lacks"]) > 1 else ""
     return f"what the server's storage had lost or damaged: {made['lacks'][0]}{others}."
 
 
 @contextmanager
 def _progress() -> Iterator[Callable[[int, int], None]]:
-    columns = (*Progress.get_default_columns(), DownloadColumn())
-    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bar:
+    with progress_bar(BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn()) as bar:
         task = bar.add_task("Files", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -8,69 +8,62 @@ from typing import Annotated, Any
 
 import typer
 
-from gpuyard.cli import flags
-from gpuyard.cli.commands.submit import Detach, Out
 from gpuyard.cli.completion import JobId, JobOrSweep
-from gpuyard.cli.flags import with_home
-from gpuyard.cli.follow import conclude, follow_log, follow_progress, follower_of, leaving_it_running
-from gpuyard.cli.output import sweeps, terminal
+from gpuyard.cli.flags import Detach, Json, Out, RankBy, fill, with_flags, with_home
+from gpuyard.cli.follow import await_job, await_sweep, follow_log, follow_progress, follower_of, leaving_it_running
+from gpuyard.cli.output import terminal
+from gpuyard.cli.output.jobs import print_job, table_of_jobs
 from gpuyard.cli.output.placement import print_why
-from gpuyard.cli.output.sweeps import RankBy, is_sweep
-from gpuyard.cli.output.terminal import Json, print_json, say, transfer_bar
+from gpuyard.cli.output.sweeps import print_sweep
+from gpuyard.cli.output.terminal import print_json, say, transfer_bar
 from gpuyard.errors import UsageError
 from gpuyard.response_types import State
-from gpuyard.sdk import job_summary
 from gpuyard.sdk.client import Client
 from gpuyard.sdk.job import Job
-from gpuyard.sdk.sweep import Sweep
+from gpuyard.sdk.spec_fields import SPEC_FIELDS
+from gpuyard.sdk.sweep import Sweep, is_sweep_id
+from gpuyard_core.formatting import format_bytes
 from gpuyard_core.trees import as_text
 
 app = typer.Typer()
-_CHANGEABLE = [flag for flag in flags.COMMON if flag.place not in ("sweep", "after", "resume", "follow_links")]
+_CHANGEABLE = [field for field in SPEC_FIELDS if field.place not in ("sweep", "after", "resume", "follow_links")]
 
 
 @app.command()
 def jobs(
-    words: Annotated[
-        list[str] | None, typer.Argument(help="Only those with these in their name, owner or tags.")
-    ] = None,
-    state: Annotated[State | None, typer.Option(help="Only those in this state.")] = None,
-    kind: Annotated[str | None, typer.Option(help="Only this kind.")] = None,
-    tag: Annotated[str | None, typer.Option(help="Only those with this tag.")] = None,
-    owner: Annotated[str | None, typer.Option(help="Only this owner's.")] = None,
-    limit: Annotated[int, typer.Option(min=1, max=1000, help="How many to show.")] = 30,
+    words: Annotated[list[str] | None, typer.Argument(help="Search for these in names, owners and tags.")] = None,
+    state: Annotated[State | None, typer.Option(help="List only the jobs in this state.")] = None,
+    kind: Annotated[str | None, typer.Option(help="List only the jobs of this kind.")] = None,
+    tag: Annotated[str | None, typer.Option(help="List only the jobs with this tag.")] = None,
+    owner: Annotated[str | None, typer.Option(help="List only this owner's jobs.")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=1000, help="List at most this many.")] = 30,
     as_json: Json = False,
 ) -> None:
     """List jobs, newest first, with why each waits."""
-    filters: dict[str, Any] = {
-        "state": state,
-        "kind": kind,
-        "tag": tag,
-        "owner": owner,
-        "search": " ".join(words or ()),
-    }
+    search = " ".join(words or ())
+    filters: dict[str, Any] = {"state": state, "kind": kind, "tag": tag, "owner": owner, "search": search}
     if as_json:
         print_json(Client().request("GET", "/v1/jobs", params=filters | {"limit": limit, "why": True}))
     elif found := list(islice(Client().jobs(**filters, limit=limit, why=True), limit)):
-        terminal.print_whole(terminal.table_of_jobs(found, wraps=True))
+        terminal.print_whole(table_of_jobs(found, wraps=True))
     else:
         say("No job matches." if any(filters.values()) else "No jobs yet. See: gpuyard submit --help")
 
 
 @app.command()
 def show(job_id: JobOrSweep, rank_by: RankBy = None, as_json: Json = False) -> None:
-    """Show a job's state, attempts, result and outputs."""
-    if is_sweep(job_id):
+    """Show a job's state, attempts, result and outputs, or a sweep's ranking."""
+    if is_sweep_id(job_id):
         sweep = Client().find_sweep(job_id).rank_by(rank_by)
-        print_json(sweep.data) if as_json else sweeps.print_sweep(sweep)
+        print_json(sweep.data) if as_json else print_sweep(sweep)
         return
     job = Client().job(job_id)
-    print_json(job.data) if as_json else terminal.print_job(job)
+    print_json(job.data) if as_json else print_job(job)
 
 
 @app.command()
 def why(job_id: JobId, as_json: Json = False) -> None:
-    """Say why a job waits, and what each worker makes of it."""
+    """Say why a job waits, and whether each worker could run it."""
     found = Client().job(job_id).why()
     print_json(found) if as_json else print_why(found)
 
@@ -87,11 +80,11 @@ def logs(
 
 @app.command()
 def wait(job_id: JobOrSweep, out: Out = None, rank_by: RankBy = None, as_json: Json = False) -> None:
-    """Wait until a job has ended."""
+    """Wait until a job or a sweep has ended, and show it."""
     client = Client(meter=transfer_bar)
-    if is_sweep(job_id):
-        sweeps.conclude(client, client.find_sweep(job_id), rank_by, out, as_json)
-    conclude(client.job(job_id), follow_progress, out, as_json)
+    if is_sweep_id(job_id):
+        await_sweep(client, client.find_sweep(job_id), rank_by, out, as_json)
+    await_job(client.job(job_id), follow_progress, out, as_json)
 
 
 @app.command()
@@ -99,21 +92,21 @@ def get(
     job_id: JobOrSweep,
     names: Annotated[list[str] | None, typer.Argument(help="The files or folders to save. By default, all.")] = None,
     out: Annotated[
-        Path | None, typer.Option(file_okay=False, callback=with_home, help="The folder. By default, the job's id.")
+        Path | None, typer.Option(file_okay=False, callback=with_home, help="Save them here, not in ./JOB.")
     ] = None,
-    checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Its last checkpoint, not its outputs.")] = False,
+    checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Save its last checkpoint instead.")] = False,
     only_list: Annotated[bool, typer.Option("--list", help="List the files, and save none.")] = False,
     as_json: Json = False,
 ) -> None:
     """Save a job's outputs or its last checkpoint, also while it runs."""
-    if (names or checkpoints or only_list) and is_sweep(job_id):
+    if (names or checkpoints or only_list) and is_sweep_id(job_id):
         raise UsageError("A sweep's outputs are saved whole. For anything else, name one of its jobs.")
     found = _find(job_id)
     if isinstance(found, Job) and not (found.ended or checkpoints):
         say(f"Job {found.id} is still {found.state}. This is what it has saved so far, which may lack large files.")
     if isinstance(found, Job) and only_list:
         items = list(found.files("checkpoints" if checkpoints else "outputs"))
-        rows = [(e["name"], f"-> {e['link']}" if e["link"] else job_summary.amount(e["size"])) for e in items]
+        rows = [(e["name"], f"-> {e['link']}" if e["link"] else format_bytes(e["size"])) for e in items]
         print_json({"items": items}) if as_json else terminal.print_columns(rows)
         return
     download = found.download_checkpoints if isinstance(found, Job) and checkpoints else found.download
@@ -123,7 +116,7 @@ def get(
 
 @app.command()
 def cancel(job_id: JobOrSweep, as_json: Json = False) -> None:
-    """Cancel a job, unless it has ended."""
+    """Cancel a job, or the jobs of a sweep, unless they have ended."""
     found = _find(job_id).cancel()
     if as_json:
         print_json(found.data)
@@ -133,6 +126,8 @@ def cancel(job_id: JobOrSweep, as_json: Json = False) -> None:
         print(f"Job {found.id} {'is cancelled' if found.state == 'cancelled' else f'had already {found.state}'}.")
 
 
+@app.command()
+@with_flags(_CHANGEABLE)
 def retry(
     job_id: JobId,
     resume: Annotated[bool, typer.Option("--resume", help="Start from its last checkpoint.")] = False,
@@ -142,16 +137,12 @@ def retry(
     **values: Any,
 ) -> None:
     """Submit an ended job again, as a new job, with any flags changed."""
-    client, changes = Client(meter=transfer_bar), dict[str, Any]()
-    flags.fill(changes, _CHANGEABLE, values)
-    job = client.job(job_id).retry(resume, **changes)
+    client = Client(meter=transfer_bar)
+    job = client.job(job_id).retry(resume, **fill({}, _CHANGEABLE, values))
     if detach:
         print_json(job.data) if as_json else print(job.id)
     else:
-        conclude(job, follower_of(job.data["kind"], client), out, as_json, greeting=f"Submitted job {job.id}")
-
-
-app.command()(flags.attach(retry, _CHANGEABLE))
+        await_job(job, follower_of(job.data["kind"], client), out, as_json, greeting=f"Submitted job {job.id}")
 
 
 @app.command()
@@ -165,17 +156,17 @@ def delete(job_id: JobOrSweep) -> None:
         print(f"{job_id} is deleted.")
         return
     (found := _find(job_id)).delete()
-    print(f"{'Job ' * isinstance(found, Job)}{found.id} is deleted.")
+    print(f"Job {found.id} is deleted." if isinstance(found, Job) else f"{found.id} is deleted.")
 
 
 @app.command()
 def files(as_json: Json = False) -> None:
     """List uploads, the largest first."""
     found = sorted(Client().files(), key=lambda file: -file["size"])
-    rows = [(file["id"], file["name"], file["owner"], job_summary.amount(file["size"])) for file in found]
+    rows = [(file["id"], file["name"], file["owner"], format_bytes(file["size"])) for file in found]
     print_json({"items": found}) if as_json else terminal.print_table(("FILE", "NAME", "OWNER", "SIZE"), rows)
 
 
 def _find(given: str) -> Job | Sweep:
     client = Client(meter=transfer_bar)
-    return client.find_sweep(given) if is_sweep(given) else client.job(given)
+    return client.find_sweep(given) if is_sweep_id(given) else client.job(given)

@@ -16,17 +16,15 @@ app = typer.Typer()
 
 @app.command()
 def login(
-    url: str,
-    fingerprint: Annotated[str | None, typer.Option(help="That of the server's own certificate.")] = None,
+    url: Annotated[str, typer.Argument(help="The server's address, such as https://gpus.example:8750.")],
+    fingerprint: Annotated[str | None, typer.Option(help="Accept only the certificate that has this SHA-256.")] = None,
 ) -> None:
     """Use this server from now on.
 
     The token is GPUYARD_TOKEN, or the first line of a pipe, or the last one used for this server, or is asked for.
     """
-    url, given = (
-        url.rstrip("/"),
-        os.environ.get("GPUYARD_TOKEN") or ("" if sys.stdin.isatty() else sys.stdin.readline()),
-    )
+    url = url.rstrip("/")
+    given = os.environ.get("GPUYARD_TOKEN") or ("" if sys.stdin.isatty() else sys.stdin.readline())
     if not url.startswith(("http://", "https://")):
         raise UsageError(f"The URL should start with http:// or https://, as in https://{url}")
     earlier = config.Login.kept_for(url)

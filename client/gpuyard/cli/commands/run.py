@@ -8,18 +8,19 @@ from typing import Annotated, Any
 import typer
 
 from gpuyard.cli import flags
-from gpuyard.cli.commands.submit import Detach, DryRun, Out, send
-from gpuyard.cli.follow import follow_log
-from gpuyard.cli.output.sweeps import RankBy
-from gpuyard.cli.output.terminal import Json, transfer_bar
+from gpuyard.cli.flags import pairs
+from gpuyard.cli.follow import SUBMIT_FLAGS, follow_log, submit_and_follow
+from gpuyard.cli.output.terminal import transfer_bar
 from gpuyard.errors import UsageError
 from gpuyard.sdk.client import Client
-from gpuyard.words import pairs
+from gpuyard.sdk.spec_fields import SPEC_FIELDS
 
 app = typer.Typer()
 _INCLUDE = re.compile(r"\s*(?:-r|--requirement)[\s=]*(\S+)\s*(?:#.*)?")
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+@flags.with_flags(SPEC_FIELDS, *SUBMIT_FLAGS)
 def run(
     command: Annotated[list[str], typer.Argument(help="The program and its arguments, after --.")],
     inputs: Annotated[
@@ -30,14 +31,14 @@ def run(
             help="A file, a folder, a glob, JOB/OUTPUT or JOB/FOLDER, found in $GPUYARD_INPUTS. A name may repeat.",
         ),
     ] = None,
-    env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An environment variable.")] = None,
+    env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Set an environment variable.")] = None,
     requirements: Annotated[
-        Path | None, typer.Option(dir_okay=False, callback=flags.with_home, help="A pip requirements file.")
+        Path | None, typer.Option(dir_okay=False, callback=flags.with_home, help="Install this pip requirements file.")
     ] = None,
     conda: Annotated[
-        str | None, typer.Option(help="A conda environment file, or an environment's path on the worker.")
+        str | None, typer.Option(help="Run in a conda environment: a file for one, or its path on the worker.")
     ] = None,
-    image: Annotated[str | None, typer.Option(help="A container image to run in.")] = None,
+    image: Annotated[str | None, typer.Option(help="Run in this container image.")] = None,
     code: Annotated[bool, typer.Option(help="Upload the current folder, as the command's working folder.")] = True,
     include: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Upload this too, though it is ignored or private.")
@@ -49,11 +50,6 @@ def run(
     no_work_outputs: Annotated[
         bool, typer.Option("--no-work-outputs", help="Keep nothing of its working folder.")
     ] = False,
-    out: Out = None,
-    detach: Detach = False,
-    dry_run: DryRun = False,
-    rank_by: RankBy = None,
-    as_json: Json = False,
     **values: Any,
 ) -> None:
     """Run your own command, in a copy of the current folder.
@@ -73,8 +69,7 @@ def run(
         params["work_outputs"] = [] if no_work_outputs else work_outputs
     given = ({"code": Path.cwd()} if code else {}) | _by_name(inputs or [])
     spec = {"kind": "script", "params": params, "inputs": given, "include": include}
-    flags.fill(spec, flags.COMMON, values)
-    send(Client(meter=transfer_bar), spec, follow_log, out, detach, dry_run, rank_by, as_json)
+    submit_and_follow(Client(meter=transfer_bar), spec, SPEC_FIELDS, follow_log, **values)
 
 
 def _by_name(inputs: list[str]) -> dict[str, Any]:
@@ -104,6 +99,3 @@ def _requirement_lines(path: Path, within: tuple[Path, ...]) -> list[str]:
         local = included and "://" not in included[1] and path.parent / included[1]
         lines += _requirement_lines(local, (*within, path.resolve())) if local else [line]
     return lines
-
-
-app.command(context_settings={"allow_interspersed_args": False})(flags.attach(run, flags.COMMON))

@@ -3,58 +3,59 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Literal, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
 
 import typer
 from rich.text import Text
 
-from gpuyard.cli.output.terminal import Json, out, plain, print_json, say
+from gpuyard.cli.flags import Json, fill, with_flags
+from gpuyard.cli.output.terminal import out, plain, print_json, print_lines, say
 from gpuyard.config import find_server, home
 from gpuyard.doctor import examine
 from gpuyard.errors import UsageError
+from gpuyard.sdk.spec_fields import Field
 from gpuyard.stack import programs, sockets
 from gpuyard.stack.health_checks import server_problem, worker_problem
 
 app = typer.Typer()
 kernels = typer.Typer(help="Work with the CUDA kernels.", no_args_is_help=True)
 
+# They fill in the worker's `WorkerOptions`, which checks their values.
+WORKER_FIELDS = [
+    Field("name", str, "The worker's name. By default, the host's."),
+    Field("cpus", int, "How many cores the worker offers. By default, all."),
+    Field("labels", dict[str, str], "A label that jobs can ask for.", flag="label", metavar="KEY=VALUE"),
+    Field("mounts", dict[str, str], "A folder to offer to jobs.", flag="mount", metavar="NAME=PATH"),
+    Field("launcher", str, "With docker, a script may name an image to run in.", metavar="process|docker"),
+    Field("simulate", Path, "Simulate the cards that this JSON file describes."),
+    Field("address", str, "The address at which the other workers of a job reach this one."),
+    Field("pool", str, "The declared pool that the worker belongs to."),
+    Field("image", str, "The image that the worker runs in, for jobs that name it."),
+]
+_UP_FIELDS = [field for field in WORKER_FIELDS if field.place not in ("address", "pool", "image")]
+_DOCTOR_FIELDS = [field for field in WORKER_FIELDS if field.place in ("launcher", "simulate")]
 Host = Annotated[str, typer.Option(help="The address that the API listens on.")]
-Port = Annotated[int, typer.Option(min=0, max=65535, help="Its port. 0 takes a free one.")]
-Name = Annotated[str | None, typer.Option(help="The worker's name. By default, the host's.")]
-Cpus = Annotated[int | None, typer.Option(min=1, help="How many cores the worker offers. By default, all.")]
-Labels = Annotated[
-    list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="A label that jobs can ask for.")
-]
-Mounts = Annotated[list[str] | None, typer.Option("--mount", metavar="NAME=PATH", help="A folder to offer to jobs.")]
-Simulate = Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="Take the cards from this file.")]
-Launcher = Annotated[
-    str | None, typer.Option(metavar="process|docker", help="With docker, a script may name an image to run in.")
-]
-Cert = Annotated[str | None, typer.Option(metavar="FILE", help="A certificate, in PEM. By default, a generated one.")]
-Key = Annotated[str | None, typer.Option(metavar="FILE", help="Its key.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="The port that the API listens on. 0 takes a free one.")]
+Cert = Annotated[str | None, typer.Option(metavar="FILE", help="Use this PEM certificate, and generate none.")]
+Key = Annotated[str | None, typer.Option(metavar="FILE", help="The file with the certificate's key.")]
 
 
 @app.command()
+@with_flags(_UP_FIELDS)
 def up(
     host: Annotated[str, typer.Option(help="With this machine's address, others may join, over TLS.")] = "127.0.0.1",
     port: Port = 8750,
     cert: Cert = None,
     key: Key = None,
     no_worker: Annotated[bool, typer.Option("--no-worker", help="Start only Redis and the server.")] = False,
-    name: Name = None,
-    cpus: Cpus = None,
-    label: Labels = None,
-    mount: Mounts = None,
-    launcher: Launcher = None,
-    simulate: Simulate = None,
+    **values: Any,
 ) -> None:
     """Run Redis, the server and a worker on this host. Their state is in GPUYARD_HOME."""
     programs.require("server", *(() if no_worker else ("worker",)))
     # It imports modules that only Unix has.
     from gpuyard.stack.up import up
 
-    flags = _flags(name=name, cpus=cpus, label=label, mount=mount, launcher=launcher, simulate=simulate)
-    up(host, port, cert, key, None if no_worker else flags)
+    up(host, port, cert, key, None if no_worker else fill({}, _UP_FIELDS, values))
 
 
 @app.command()
@@ -87,31 +88,21 @@ def server(host: Host = "127.0.0.1", port: Port = 8750) -> None:
     """Run the API and the dispatcher. Its Redis is at GPUYARD_REDIS_URL."""
     programs.require("server")
     listener = sockets.listen(host, port)
-    _become(programs.server(listener))
+    _exec(programs.server(listener))
 
 
 @app.command()
-def worker(
-    name: Name = None,
-    cpus: Cpus = None,
-    label: Labels = None,
-    mount: Mounts = None,
-    launcher: Launcher = None,
-    address: Annotated[str | None, typer.Option(help="At which the other workers of a job reach it.")] = None,
-    pool: Annotated[str | None, typer.Option(help="The declared pool that it belongs to.")] = None,
-    image: Annotated[str | None, typer.Option(help="The image that it runs in, for jobs that name it.")] = None,
-    simulate: Simulate = None,
-) -> None:
+@with_flags(WORKER_FIELDS)
+def worker(**values: Any) -> None:
     """Run a worker, for the server at GPUYARD_URL."""
     programs.require("worker")
     find_server()
-    flags = _flags(name=name, cpus=cpus, label=label, mount=mount, launcher=launcher, simulate=simulate)
-    _become(programs.module("gpuyard_worker", *flags, *_flags(address=address, pool=pool, image=image)))
+    _exec(programs.worker(fill({}, WORKER_FIELDS, values)))
 
 
 @app.command()
 def probe(
-    part: Literal["server", "worker"],
+    part: Annotated[Literal["server", "worker"], typer.Argument(help="The part to check.")],
     alive: Annotated[bool, typer.Option("--alive", help="Pass also while a worker only waits for something.")] = False,
 ) -> None:
     """Check health. Exits with 1 unless the server is ready, or a worker in GPUYARD_HOME is online."""
@@ -121,16 +112,17 @@ def probe(
 
 
 @app.command()
-def doctor(launcher: Launcher = None, simulate: Simulate = None, as_json: Json = False) -> None:
+@with_flags(_DOCTOR_FIELDS)
+def doctor(as_json: Json = False, **values: Any) -> None:
     """Check the server, Redis, the disk, the driver and each card. Exits with 1 if it finds a fault."""
-    findings = list(examine(_flags(launcher=launcher, simulate=simulate)))
+    findings = list(examine(fill({}, _DOCTOR_FIELDS, values)))
     if as_json:
         print_json({"items": [finding._asdict() for finding in findings]})
     for subject, status, message, remedy in [] if as_json else findings:
         colour = {"ok": "green", "note": "yellow", "fault": "red"}[status]
         out.print(Text.assemble((f"{status:7}", colour), f"{subject:11}", plain(message)), soft_wrap=True)
         if remedy:
-            out.print(plain(" " * 18 + remedy), soft_wrap=True)
+            print_lines(" " * 18 + remedy)
     raise typer.Exit(int(any(finding.status == "fault" for finding in findings)))
 
 
@@ -141,13 +133,8 @@ def build(
 ) -> None:
     """Compile the CUDA kernels ahead of time. Needs no GPU."""
     programs.require("worker")
-    _become(programs.module("gpuyard_kernels.cuda.build", *_flags(arch=arch, out=out)))
+    _exec(programs.module("gpuyard_kernels.cuda.build", f"--arch={arch}", f"--out={out}"))
 
 
-def _flags(**options: object) -> list[str]:
-    values = {name: given if isinstance(given, list) else [given] for name, given in options.items()}
-    return [f"--{name}={value}" for name in values for value in values[name] if value is not None]
-
-
-def _become(command: list[str]) -> NoReturn:
+def _exec(command: list[str]) -> NoReturn:
     os.execve(sys.executable, command, {**os.environ, "GPUYARD_HOME": str(home())})

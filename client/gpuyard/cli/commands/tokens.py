@@ -6,18 +6,20 @@ from urllib.parse import urlsplit
 
 import typer
 
+from gpuyard.cli.flags import Json
 from gpuyard.cli.output import terminal
-from gpuyard.cli.output.terminal import Json, print_json, say
+from gpuyard.cli.output.terminal import print_json, say
 from gpuyard.config import HOW_TO_OPEN, is_loopback
 from gpuyard.sdk.client import Client
 
-app = typer.Typer(help="Make, list and revoke tokens. For admins.", no_args_is_help=True)
+app = typer.Typer(help="Make, list and revoke tokens. Only an admin may.", no_args_is_help=True)
+_Name = Annotated[str, typer.Argument(help="The token's name.")]
 
 
 @app.command()
 def create(
-    name: str,
-    role: Annotated[str, typer.Option(help="user, trusted, admin, worker or monitor.")] = "user",
+    name: _Name,
+    role: Annotated[str, typer.Option(help="Its role: user, trusted, admin, worker or monitor.")] = "user",
     owner: Annotated[str | None, typer.Option(help="Whose jobs it makes and sees. By default, its name.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -46,7 +48,7 @@ def list_tokens(as_json: Json = False) -> None:
 
 
 @app.command()
-def revoke(name: str) -> None:
+def revoke(name: _Name) -> None:
     """Revoke a token. Its owner's jobs stay."""
     Client().revoke_token(name)
     print(f"Token {name} is revoked.")

@@ -12,10 +12,12 @@ from rich.live import Live
 from rich.text import Text
 
 from gpuyard.cli.output import terminal
+from gpuyard.cli.output.jobs import table_of_jobs
 from gpuyard.errors import UnreachableError
 from gpuyard.response_types import State
 from gpuyard.sdk.client import Client
-from gpuyard.sdk.job_summary import span
+from gpuyard.sdk.job_summary import elapsed
+from gpuyard_core.formatting import format_bytes_used
 
 app = typer.Typer()
 _MOST_JOBS = 100
@@ -23,7 +25,7 @@ _UNDER_WAY: tuple[State, ...] = ("running", "queued")
 
 
 @app.command()
-def top(every: Annotated[float, typer.Option(min=0.2, metavar="SECONDS", help="How often to look.")] = 2) -> None:
+def top(every: Annotated[float, typer.Option(min=0.2, metavar="SECONDS", help="Refresh this often.")] = 2) -> None:
     """Watch the cards and the jobs that run or wait. In a pipe, print them once."""
     client = Client(patience=0 if terminal.out.is_terminal else 30)
     if not terminal.out.is_terminal:
@@ -45,26 +47,24 @@ def _screen(client: Client, height: int | None) -> RenderableType:
     cards = [row for worker in fleet["items"] for row in _rows(worker)]
     jobs = [job for state in _UNDER_WAY for job in islice(client.jobs(state, limit=_MOST_JOBS, why=True), _MOST_JOBS)]
     online = sum(worker["state"] == "online" for worker in fleet["items"])
-    holders = [holder for worker in fleet["items"] for holder in worker["jobs"]]
-    busy, present = (
-        {u for each in holders for u in each["gpus"]},
-        {c["uuid"] for w in fleet["items"] for c in w["gpus"]},
-    )
+    busy = {uuid for worker in fleet["items"] for holder in worker["jobs"] for uuid in holder["gpus"]}
+    present = {card["uuid"] for worker in fleet["items"] for card in worker["gpus"]}
     heading = (
         f"Workers online: {online} of {len(fleet['items'])}. Cards busy: {len(busy)} of {len(present)}."
-        f" Queued: {fleet['queued']:,}." + " Ctrl-C quits." * bool(height)
+        f" Queued: {fleet['queued']:,}." + (" Ctrl-C quits." if height else "")
     )
     # Each table has at least half of the screen, if it needs that.
     room = max(2, height - 7) if height else len(cards) + len(jobs)
     for_cards = min(len(cards), max(room // 2, room - len(jobs)))
     parts: list[RenderableType] = [Text(heading, "bold"), ""]
     if cards:
-        headings = ("WORKER", "CARD", "MEMORY", "BUSY", "JOB")
-        parts.append(terminal.fitted(terminal.table_of(headings, cards[:for_cards])))
-        parts += [_more(len(cards) - for_cards)]
+        table = terminal.table_of(("WORKER", "CARD", "MEMORY", "BUSY", "JOB"), cards[:for_cards])
+        parts += [terminal.fitted(table), _more(len(cards) - for_cards)]
     if jobs:
-        parts += [terminal.table_of_jobs(jobs[: room - for_cards]), _more(len(jobs) - (room - for_cards))]
-    return Group(*parts, *["None of your jobs runs or waits."] * (not jobs))
+        parts += [table_of_jobs(jobs[: room - for_cards]), _more(len(jobs) - (room - for_cards))]
+    else:
+        parts.append("None of your jobs runs or waits.")
+    return Group(*parts)
 
 
 def _more(hidden: int) -> Text:
@@ -75,17 +75,16 @@ def _rows(worker: dict[str, Any]) -> Iterator[tuple[object, ...]]:
     def held(uuid: str | None) -> str:
         own = [each for each in worker["jobs"] if (uuid in each["gpus"] if uuid else not each["gpus"])]
         return "; ".join(
-            " ".join(filter(None, [each["job"], f"({each['owner']}, {span(each['since'])})", each["title"]]))
+            " ".join(filter(None, [each["job"], f"({each['owner']}, {elapsed(each['since'])})", each["title"]]))
             for each in own
         )
 
-    name = worker["name"] + " (simulated)" * worker["simulated"]
+    name = terminal.worker_name(worker)
     away = terminal.state(worker["state"]) if worker["state"] != "online" else None
     for card in worker["gpus"]:
-        memory = f"{card['used'] / 2**30:.1f}/{card['memory'] / 2**30:.0f} GiB"
         busy = "" if card["utilization"] is None else f"{card['utilization']}%"
         idle = away or (Text(card["state"], "red") if card["state"] != "ok" else Text("free", "dim"))
-        yield name, card["name"], memory, busy, held(card["uuid"]) or idle
+        yield name, card["name"], format_bytes_used(card["used"], card["memory"]), busy, held(card["uuid"]) or idle
     if held(None) or not worker["gpus"]:
         cores = f"{sum(each['cpus'] for each in worker['jobs'])}/{worker['cpus']} cores"
         yield name, cores, "", "", held(None) or away or Text("free", "dim")

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from gpuyard.cli.completion import WorkerName
+from gpuyard.cli.flags import Json
 from gpuyard.cli.output import terminal
-from gpuyard.cli.output.terminal import Json
 from gpuyard.sdk.client import Client
-from gpuyard.sdk.job_summary import amount
+from gpuyard_core.formatting import assignments, format_bytes
 
 app = typer.Typer()
 
@@ -24,22 +24,10 @@ def workers(as_json: Json = False) -> None:
         return
     pools = client.pools()
     if found:
-        rows = [
-            (
-                worker["name"] + " (simulated)" * worker["simulated"],
-                terminal.state(worker["state"]),
-                worker["cpus"],
-                amount(worker["memory"]),
-                _cards(worker),
-                " ".join(f"{key}={value}" for key, value in worker["labels"].items()),
-            )
-            for worker in found
-        ]
-        terminal.print_table(("WORKER", "STATE", "CORES", "MEMORY", "GPUS", "LABELS"), rows)
-        for problem in (problem for worker in found for problem in _problems(worker)):
-            terminal.out.print(terminal.plain(problem), style="yellow", soft_wrap=True)
+        terminal.print_table(("WORKER", "STATE", "CORES", "MEMORY", "GPUS", "LABELS"), map(_row, found))
+        terminal.print_lines(*(problem for worker in found for problem in _problems(worker)), style="yellow")
     else:
-        terminal.say("No worker has joined." + " Start one with: gpuyard worker" * (not pools))
+        terminal.say("No worker has joined." if pools else "No worker has joined. Start one with: gpuyard worker")
     if pools:
         print()
         fields = ("name", "gpus", "workers", "busy", "demand", "max_workers", "image")
@@ -49,7 +37,8 @@ def workers(as_json: Json = False) -> None:
 
 @app.command()
 def usage(
-    days: Annotated[int, typer.Option(min=1, help="Today and the days before it, in UTC.")] = 30, as_json: Json = False
+    days: Annotated[int, typer.Option(min=1, help="How many days to count, today included, in UTC.")] = 30,
+    as_json: Json = False,
 ) -> None:
     """Show GPU hours: your own, or for an admin each owner's."""
     found = Client().request("GET", "/v1/usage", params={"days": days})
@@ -63,16 +52,21 @@ def usage(
 
 @app.command()
 def drain(worker: WorkerName, as_json: Json = False) -> None:
-    """Give a worker no new jobs, and let those it has finish."""
+    """Give a worker no new jobs, and let those that it has finish. Only an admin may."""
     found = Client().drain(worker)
     terminal.print_json(found) if as_json else print(f"{worker} takes no new jobs until: gpuyard undrain {worker}")
 
 
 @app.command()
 def undrain(worker: WorkerName, as_json: Json = False) -> None:
-    """Give a drained worker jobs again."""
+    """Give a drained worker jobs again. Only an admin may."""
     found = Client().drain(worker, drained=False)
     terminal.print_json(found) if as_json else print(f"{worker} is {found['state']}.")
+
+
+def _row(worker: dict[str, Any]) -> tuple[object, ...]:
+    name, state = terminal.worker_name(worker), terminal.state(worker["state"])
+    return name, state, worker["cpus"], format_bytes(worker["memory"]), _cards(worker), assignments(worker["labels"])
 
 
 def _cards(worker: dict[str, Any]) -> str:
@@ -80,7 +74,8 @@ def _cards(worker: dict[str, Any]) -> str:
         (card["name"], card["capability"], card["memory"], card["state"], *card["kinds"]) for card in worker["gpus"]
     )
     lines = [
-        f"{count} x " * (count > 1) + f"{name} ({capability}, {amount(memory)}): {', '.join(kinds) or state}"
+        (f"{count} x " if count > 1 else "")
+        + f"{name} ({capability}, {format_bytes(memory)}): {', '.join(kinds) or state}"
         for (name, capability, memory, state, *kinds), count in alike.items()
     ]
     return "\n".join(lines) or "none"

@@ -1,12 +1,11 @@
-"""Prints where a job can run, and why not."""
+"""Prints where a job can run and why not, and the rest of a dry run."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gpuyard.cli.output.terminal import out, plain, print_table
+from gpuyard.cli.output.terminal import print_lines, print_table
 from gpuyard.response_types import Verdict, Why
-from gpuyard.sdk.job_summary import amount
-from gpuyard_core.formatting import counted
+from gpuyard_core.formatting import counted, format_bytes
 
 _MOST_COLUMNS = 60
 
@@ -14,51 +13,42 @@ _MOST_COLUMNS = 60
 def verdict_lines(workers: Sequence[Verdict], with_verdict: bool = True) -> Iterator[str]:
     width = max((len(each["worker"]) for each in workers), default=0)
     for each in sorted(workers, key=lambda each: ("fits", "busy", "never").index(each["verdict"])):
-        yield f"  {each['worker']:{width}}  " + f"{each['verdict']:7}" * with_verdict + each["message"]
+        verdict = f"{each['verdict']:7}" if with_verdict else ""
+        yield f"  {each['worker']:{width}}  {verdict}{each['message']}"
 
 
 def print_why(why: Why) -> None:
-    for line in (why["summary"], *verdict_lines(why["workers"])):
-        out.print(plain(line), soft_wrap=True)
+    print_lines(why["summary"], *verdict_lines(why["workers"]))
 
 
 def print_dry_run(found: dict[str, Any]) -> None:
     for name, described in found["inputs"].items():
         _print_input(name, described)
     needs = found["needs"]
-    parts = ["no GPU" if needs["device"] == "cpu" else f"{needs['gpus']} GPU" + "s" * (needs["gpus"] > 1)]
+    gpus = "no GPU" if needs["device"] == "cpu" else counted(needs["gpus"], "GPU")
     if needs["gpu_memory"]:
-        parts[0] += f" with {amount(needs['gpu_memory'])}"
-    parts[0] += " if there is one" * (needs["device"] == "auto")
-    parts += [f"{amount(needs[name])} of {name}" for name in ("memory", "disk") if needs[name]]
+        gpus += f" with {format_bytes(needs['gpu_memory'])}"
+    if needs["device"] == "auto":
+        gpus += " if there is one"
+    parts = [gpus, *(f"{format_bytes(needs[name])} of {name}" for name in ("memory", "disk") if needs[name])]
+    if needs["nodes"] > 1:
+        parts.append(f"on each of {needs['nodes']} workers")
     which = f"The sweep has {found['jobs']} jobs. The largest" if found["jobs"] > 1 else "It"
-    print(f"{which} needs {', '.join(parts)}" + f", on each of {needs['nodes']} workers" * (needs["nodes"] > 1) + ".")
+    print(f"{which} needs {', '.join(parts)}.")
     print_why(found["why"])
 
 
 def _print_input(name: str, described: dict[str, Any]) -> None:
-    about = "~" * described["estimated"]
-    rows = (
-        "about " * (not described["rows_exact"])
-        + f"{counted(described['rows'], 'row')} of {counted(described['width'], 'number')}"
-    )
-    print(
-        f"{name}: {described['format']}, {rows}."
-        + " Types and ~counts are estimates, from its first rows." * described["estimated"]
-    )
-    columns = described["columns"]
-    print_table(
-        ("COLUMN", "TYPE", "MISSING", ""),
-        [
-            (
-                c["name"],
-                f"list of {c['width']}" if c["type"] == "vector" else c["type"],
-                f"{about}{c['missing']:,}",
-                "" if c["used"] else "left out",
-            )
-            for c in columns[:_MOST_COLUMNS]
-        ],
-    )
-    for note in ["... and more columns; --json has them."] * (len(columns) > _MOST_COLUMNS) + described["notes"]:
-        out.print(plain(note), soft_wrap=True)
-    print()
+    columns, is_estimated = described["columns"], described["estimated"]
+    shape = f"{counted(described['rows'], 'row')} of {counted(described['width'], 'number')}"
+    caveat = " Types and ~counts are estimates, from its first rows." if is_estimated else ""
+    print(f"{name}: {described['format']}, {'' if described['rows_exact'] else 'about '}{shape}.{caveat}")
+    rows = []
+    for column in columns[:_MOST_COLUMNS]:
+        its_type = f"list of {column['width']}" if column["type"] == "vector" else column["type"]
+        missing = f"{'~' if is_estimated else ''}{column['missing']:,}"
+        rows.append((column["name"], its_type, missing, "" if column["used"] else "left out"))
+    print_table(("COLUMN", "TYPE", "MISSING", ""), rows)
+    if len(columns) > _MOST_COLUMNS:
+        print_lines("... and more columns; --json has them.")
+    print_lines(*described["notes"], "")
