@@ -84,7 +84,7 @@ constraints:
 	  && $$scratch/bin/pip list --format freeze --exclude gpuyard --exclude pip --exclude setuptools > constraints.txt \
 	  && rm -r $$scratch
 
-# TARGETS narrows these, as in TARGETS="server worker-sm86". docs/images.md has the other variables.
+# TARGETS narrows these, as in TARGETS="server worker-sm86". docs/operations/build-images.md has the other variables.
 images: | .venv/bin/pip
 	@$(BIN)/python -m scripts.images push $(TARGETS)
 

@@ -1,3 +1,3 @@
-# Lets `docker compose up` work from here. See docs/compose.md.
+# Lets `docker compose up` work from here. See docs/operations/run-with-compose.md.
 name: gpuyard
 include: [compose/compose.yaml]

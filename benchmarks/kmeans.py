@@ -1,4 +1,4 @@
-"""k-means on the CPU beside scikit-learn, its Intel extension and FAISS. docs/benchmarks.md gives the method."""
+"""k-means on the CPU beside scikit-learn, its Intel extension and FAISS. See docs/internals/benchmarks.md."""
 
 import argparse
 import statistics

@@ -1,4 +1,4 @@
-# Built from the repository's root, through docker-bake.hcl or compose.yaml. See docs/images.md.
+# Built from the repository's root, through docker-bake.hcl or compose.yaml. See docs/operations/build-images.md.
 ARG PYTHON_IMAGE=docker.io/library/python:3.12.15-slim-trixie
 ARG MICROMAMBA_IMAGE=docker.io/mambaorg/micromamba:2.9.0
 ARG REDIS_IMAGE=docker.io/library/redis:7.4.11-alpine

@@ -1,4 +1,4 @@
-# A pool on one machine: `docker compose up`. Its settings are in docs/compose.md.
+# A pool on one machine: `docker compose up`. Its settings are in docs/operations/run-with-compose.md.
 # Compose builds each image that `make local-images` has not, and never pulls one.
 name: gpuyard
 

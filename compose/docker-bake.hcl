@@ -1,4 +1,5 @@
-# From the repository's root: docker buildx bake -f compose/docker-bake.hcl [TARGET...]. See docs/images.md.
+# From the repository's root: docker buildx bake -f compose/docker-bake.hcl [TARGET...]
+# See docs/operations/build-images.md.
 
 # With no host in its name, an image would be pushed to Docker Hub, or pulled from there.
 variable "REGISTRY" { default = "localhost" }

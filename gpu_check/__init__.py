@@ -1,4 +1,4 @@
-"""Checks gpuyard on a machine's own cards. docs/gpu-check.md describes it.
+"""Checks gpuyard on a machine's own cards. docs/operations/check-a-gpu.md describes it.
 
 What runs before the packages are set up imports only the standard library.
 """

@@ -1,4 +1,5 @@
-# docs/gpu-check.md describes these. ARGS goes to the check, as in: make gpu-check ARGS="jobs --only kmeans"
+# docs/operations/check-a-gpu.md describes these.
+# ARGS goes to the check, as in: make gpu-check ARGS="jobs --only kmeans"
 .PHONY: gpu-check gpu-bundle gpu-rehearsal
 
 # It sets up for itself, and only once it has found a card.

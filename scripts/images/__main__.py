@@ -1,4 +1,7 @@
-"""Builds compose/docker-bake.hcl's targets under a tag that follows the commit. docs/images.md has the variables."""
+"""Builds compose/docker-bake.hcl's targets under a tag that follows the commit.
+
+docs/operations/build-images.md has the variables.
+"""
 
 import argparse
 import json

@@ -1,1 +1,4 @@
-"""A seeded run of faults against a whole stack, and a checker of the history that it leaves. See docs/survival.md."""
+"""A seeded run of faults against a whole stack, and a checker of the history that it leaves.
+
+See docs/internals/fault-tolerance.md.
+"""

@@ -47,7 +47,9 @@ def test_stack_is_the_same_from_the_root_and_from_its_folder():
 
 def test_documented_override_adds_to_the_stack(tmp_path):
     override = tmp_path / "compose.override.yaml"
-    override.write_text(re.search(r"```yaml\n(.+?)```", (ROOT / "docs/compose.md").read_text(), re.DOTALL)[1])
+    override.write_text(
+        re.search(r"```yaml\n(.+?)```", (ROOT / "docs/operations/run-with-compose.md").read_text(), re.DOTALL)[1]
+    )
     worker = rendered("-f", override, *ALL)["services"]["worker-cuda12"]
     assert {"CUDA_VISIBLE_DEVICES", "GPUYARD_LOGIN"} <= set(worker["environment"])
     assert {mount["target"] for mount in worker["volumes"]} == {

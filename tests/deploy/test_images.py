@@ -66,7 +66,7 @@ def test_bake_file_and_docs_agree_with_placement(toolkit):
     assert (capability_of(built[0]), capability_of(built[-1])) == (toolkit.oldest, toolkit.newest)
     assert all(runs_on(built, card) for card in CAPABILITIES if toolkit.targets(card))
     row = f"| `{toolkit.name}` | {toolkit.oldest} to {toolkit.newest} | {toolkit.driver} | {', '.join(built)} |"
-    assert row in (ROOT / "docs/images.md").read_text()
+    assert row in (ROOT / "docs/operations/build-images.md").read_text()
 
 
 def test_each_architecture_has_a_target_with_a_toolkit_that_serves_it():

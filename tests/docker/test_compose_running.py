@@ -89,7 +89,11 @@ def test_job_goes_through_a_worker_container_and_is_there_after_down_and_up(stac
     published = [each for found in ports for bound in found.values() for each in bound or ()]
     assert published == [{"HostIp": "127.0.0.1", "HostPort": str(stack.port)}]
 
-    (command,) = set(re.findall(r"docker compose exec (server cat [^\s)]+)", (ROOT / "docs/compose.md").read_text()))
+    (command,) = set(
+        re.findall(
+            r"docker compose exec (server cat [^\s)]+)", (ROOT / "docs/operations/run-with-compose.md").read_text()
+        )
+    )
     token, password = stack.exec(*command.split()), stack.exec("redis", "cat", "/var/lib/gpuyard/redis/password")
     search = ["grep", "-rlF", "-e", token, "-e", password, "/var/lib/gpuyard", "/run/gpuyard"]
     assert stack.compose("exec", "-T", "worker-cpu", *search, check=False).returncode == 1
