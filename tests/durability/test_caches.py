@@ -3,7 +3,6 @@
 import os
 import shutil
 
-from gpuyard_kinds.script.schema import ScriptParams
 from gpuyard_worker.runtimes.environments import Environments
 from tests.support import Yard, eventually
 
@@ -14,18 +13,17 @@ def test_least_recently_used_environment_is_evicted_unless_a_job_has_it(tmp_path
     environments, built = Environments(folder, 3500), []
 
     def provide(package, goes_on=False):
-        def install(argv, home):
+        def build(home):
             (home / "package").write_bytes(bytes(1000))
-            built.extend([package] * ("pip" in argv))
+            built.append(package)
 
-        (spare := tmp_path / f"attempt-{package}" / "tmp").mkdir(parents=True)
-        params = ScriptParams(command=["true"], requirements=[package])
+        (attempt := tmp_path / f"attempt-{package}").mkdir()
         # The clock of files is coarser than this test is quick.
         for mark in folder.glob("*.ready"):
             os.utime(mark, (0, mark.stat().st_mtime - 1))
-        home = environments.provide(params, "ada", None, spare, install, lambda: None)
+        home = environments.provide([package], attempt, build, lambda: None)
         if not goes_on:
-            shutil.rmtree(spare.parent)
+            shutil.rmtree(attempt)
         return home
 
     running, first = provide("running", goes_on=True), provide("first")

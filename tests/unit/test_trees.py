@@ -13,7 +13,7 @@ from gpuyard.trees.project_files import Project
 from gpuyard.trees.scan import OUTSIDE, ChangedError, Disk, Item, scan
 from gpuyard.trees.unpack import Unpacker, set_mode_and_time
 from gpuyard_core.trees import checked, write_manifest
-from gpuyard_worker.files.job_files import JobFiles
+from gpuyard_worker.files.job_files import JobFolder
 from tests.support.folders import describe, fill
 
 NAMES = st.sampled_from(["a", "a.b", "a b", "a-", "A", "é", "\n", '"', "\\", "..a", os.fsdecode(b"\xff"), "模"])
@@ -95,7 +95,7 @@ def test_file_that_changes_after_it_was_listed_is_not_sent(tmp_path, size):
 
 def test_worker_reads_nothing_through_a_link_that_takes_a_folders_place(tmp_path):
     fill(tmp_path, {"attempt/outputs/d/key": "own", "private/key": "the worker's"})
-    disk = JobFiles(tmp_path / "attempt")
+    disk = JobFolder(tmp_path / "attempt")
     (_, file) = disk.scan("outputs", None)
     disk.close()
     (tmp_path / "attempt/outputs/d").rename(tmp_path / "attempt/moved")

@@ -2,10 +2,9 @@
 
 import errno
 import logging
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV
 
 from gpuyard import RefusedError, UnreachableError
 from gpuyard_core.errors import BadInputError, NotFoundError
@@ -14,21 +13,15 @@ from gpuyard_core.job import Job, Report
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.logs import JobLog
 from gpuyard_core.placement.retries import RetryDecision, after_overrun, after_variant_crash, decide_retry
-from gpuyard_core.placement.rules import context_on
 from gpuyard_core.store.jobs import JobRecord
-from gpuyard_kinds.task import BuiltIn
-from gpuyard_worker.attempt.script import Script
+from gpuyard_worker.attempt.built_in import BuiltInStep
+from gpuyard_worker.attempt.script import ScriptStep
+from gpuyard_worker.attempt.step import AttemptContext
 from gpuyard_worker.attempt.worker_services import WorkerServices
-from gpuyard_worker.checkpoints.saver import Checkpoints
 from gpuyard_worker.connection.lease import FENCED, EndedError, Ending, HeldLease
 from gpuyard_worker.connection.log_shipper import LogShipper
-from gpuyard_worker.connection.transfers import Transfers
-from gpuyard_worker.files.inputs import InputFetcher
-from gpuyard_worker.files.job_files import JobFiles
-from gpuyard_worker.files.outputs import Outputs
 from gpuyard_worker.gang.member import Member
 from gpuyard_worker.inventory.gpu_usage import GpuUsage
-from gpuyard_worker.inventory.host import host_memory
 from gpuyard_worker.supervision.supervisor import Supervisor
 
 log = logging.getLogger("gpuyard.worker")
@@ -36,14 +29,11 @@ log = logging.getLogger("gpuyard.worker")
 _MOST_EXCUSED_FAULTS = 5
 # A dead card can show as any of these.
 _CARD_IN_DOUBT = ("gpu_fault", "crashed", "exit_code", "network", "internal")
-# Any other was sent to the job, and is no kernel's doing.
-_OWN_SIGNALS = (SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV)
 
 
 class Attempt:
     def __init__(self, services: WorkerServices, lease: HeldLease) -> None:
         self._services, self._lease = services, lease
-        self._transfers = Transfers(services.http, services.file_transfer, lease)
         self._report, self._log = Report(), JobLog(log, lease.id.job, lease.id.attempt)
         # What a built-in job was taken to hold on a card beside its arrays, and by how much it went past its share.
         self._context = self._overrun = 0
@@ -74,16 +64,17 @@ class Attempt:
         services, lease = self._services, self._lease
         held = ExitStack()
         try:
-            self._folder = held.enter_context(services.folder.attempts.make(lease.id, self._first_job(record.job)))
+            folder = held.enter_context(services.folder.attempts.make(lease.id, self._first_job(record.job)))
             prefix = f"[rank {lease.id.rank}] " if record.job.needs.nodes > 1 else ""
-            spool, notes = self._folder / "log", self._report.notes
+            spool, notes = folder / "log", self._report.notes
             with LogShipper(services.http, lease, spool, services.settings.max_log, prefix, notes) as shipper:
                 if lease.id.attempt > 1:
                     heading = f"--- attempt {lease.id.attempt}, on {services.options.name} ---\n"
                     shipper.write((heading if prefix else f"\n{heading}").encode())
-                supervisor = Supervisor(services, lease, shipper, self._folder)
+                supervisor = Supervisor(services.launcher, services.settings, lease, shipper, folder)
                 with Member(services, lease, record.job, supervisor.pids_meant_to_run) as member:
-                    if found := self._watched(record, supervisor, member):
+                    attempt = AttemptContext(services, lease, record, folder, supervisor, member, self._report)
+                    if found := self._run_step(attempt):
                         found = member.defer(found)
             return self._blame(found)
         except EndedError:
@@ -105,76 +96,18 @@ class Attempt:
                 job = self._lease.with_retries(partial(self._services.store.jobs.get, job.spec.resume)).job
         return job.spec.resume or job.id
 
-    def _watched(self, record: JobRecord, supervisor: Supervisor, member: Member) -> Failure | None:
-        usage = GpuUsage(
-            self._lease.booking,
-            supervisor.pids,
-            self._lease.end,
-            self._lease.record,
-            member.rank * len(self._lease.booking.gpus),
-            can_shrink=KINDS[record.job.kind].built_in,
-        )
+    def _run_step(self, attempt: AttemptContext) -> Failure | None:
+        services, lease = self._services, self._lease
+        step = BuiltInStep(attempt) if KINDS[attempt.record.job.kind].built_in else ScriptStep(attempt)
+        first_card = lease.id.rank * len(lease.booking.gpus)
+        usage = GpuUsage(lease.booking, attempt.supervisor.pids, lease.end, lease.record, first_card, step.can_shrink)
         try:
-            with self._services.monitor.hosting(usage), self._services.guard.watching(usage.pids, usage.end):
-                fetcher = InputFetcher(self._services.cache, self._transfers, record, self._folder, self._lease.check)
-                if KINDS[record.job.kind].built_in:
-                    with closing(JobFiles(self._folder)) as disk:
-                        return self._run_built_in(record, supervisor, member, fetcher, disk)
-                script = Script(self._services, self._lease, record, supervisor, self._transfers, self._folder)
-                return script.run(fetcher, member, self._report)
+            with services.monitor.tracking(usage), services.guard.watching(usage.pids, usage.end):
+                return step.run()
         finally:
-            self._report.use, self._overrun = usage.use(), usage.overrun
+            self._context, self._crashed_with, self._overrun = step.cuda_context, step.crashed_with, usage.overrun
+            self._report.use = usage.use()
             self._report.notes += usage.notes()
-
-    def _run_built_in(
-        self, record: JobRecord, supervisor: Supervisor, member: Member, fetcher: InputFetcher, disk: JobFiles
-    ) -> Failure | None:
-        job, booking, inputs = record.job, self._lease.booking, fetcher.for_built_in(self._report.notes)
-        outputs = Outputs(disk, self._transfers, self._services.max_outputs())
-        checkpoints = Checkpoints(record, self._lease, self._services.store.leases, supervisor, outputs)
-        limit = job.spec.resources.memory
-        cards = [card for card in self._services.monitor.cards if card.uuid in booking.gpus]
-        self._context = max((context_on(job.needs, card) for card in cards), default=0)
-        work = BuiltIn(
-            job=job.id,
-            name=job.name,
-            kind=job.kind,
-            params=job.spec.params,
-            inputs=inputs,
-            outputs=self._folder / "outputs",
-            checkpoints=self._folder / "checkpoints",
-            card_memory=booking.gpu_share and max(1, booking.gpu_share - self._context),
-            variants_off=self._variants_off(job),
-            # An estimate may be too low, if it was made from a guess at the number of rows.
-            memory=limit or (booking.memory if booking.memory < job.needs.memory else host_memory()),
-        )
-        for folder in (work.outputs, work.checkpoints):
-            folder.mkdir()
-        checkpoints.restore(fetcher)
-        gpus = [] if self._services.monitor.hardware.simulated else booking.gpus
-        processes, listener = max(1, len(booking.gpus)) if KINDS[job.kind].needs_torch else 1, None
-        if member.nodes * processes > 1:
-            work.seat, listener = member.meet(processes, self._report.notes)
-        with checkpoints.saving():
-            exit_ = supervisor.run(work, gpus, job.spec.timeout, limit, None if member.rank else listener)
-            said = None if exit_.status else supervisor.report
-            member.report_failure(found := said.failure if said else supervisor.diagnose(exit_))
-        if found and found.code == "crashed" and exit_.signal in (None, *_OWN_SIGNALS):
-            self._crashed_with = supervisor.variants
-        checkpoints.save_last(exit_)
-        if not said:
-            self._lease.check()
-            return found
-        self._report.notes += said.notes
-        if not found:
-            found = outputs.upload(self._lease.id.rank, self._report.notes)
-            self._report.result = said.result
-        return found
-
-    def _variants_off(self, job: Job) -> list[dict[str, str]]:
-        why = "An earlier attempt crashed while it used {}, so the portable kernel is used."
-        of_job = {name: why.format(name) for name in job.needs.crashed_variants}
-        return [of_job | self._services.monitor.variants_off(uuid) for uuid in self._lease.booking.gpus]
 
     def _blame(self, found: Failure | None) -> Ending | None:
         """A job's own words may classify the job, but only the worker's own check may quarantine a card."""

@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import IO, Any
 
 from pydantic_core import from_json
@@ -12,6 +11,8 @@ from pydantic_core import from_json
 from gpuyard_core.job import Point, Progress
 from gpuyard_core.units import KIB, MIB
 from gpuyard_worker.connection.lease import HeldLease
+from gpuyard_worker.files.job_files import JobFolder
+from gpuyard_worker.runtimes.interface import METRICS
 
 _MOST_LINE, _MOST_SERIES, _MOST_NAME = 16 * KIB, 50, 100
 # Of a script that writes more than this between two polls, only the latest lines are read.
@@ -83,7 +84,7 @@ class Reports:
 
 
 @contextmanager
-def following(path: Path, uid: int | None, lease: HeldLease, notes: list[str]) -> Iterator[Callable[[], None]]:
+def following(folder: JobFolder, lease: HeldLease, notes: list[str]) -> Iterator[Callable[[], None]]:
     """Yields what reads the new lines. It holds the file open, so that no link which the script lays is followed."""
     reports = Reports()
 
@@ -92,9 +93,8 @@ def following(path: Path, uid: int | None, lease: HeldLease, notes: list[str]) -
             lease.record(reports.read(line))
         lease.progress = reports.progress or lease.progress
 
-    with path.open("x+b") as file:
-        if uid is not None:
-            os.fchown(file.fileno(), uid, uid)
+    with (folder.root / METRICS).open("x+b") as file:
+        folder.hand_over(folder.root / METRICS)
         try:
             yield catch_up
         finally:

@@ -14,9 +14,7 @@ from gpuyard_worker.gang.fabric import Fabric
 from gpuyard_worker.inventory.monitor import GpuMonitor
 from gpuyard_worker.options import WorkerOptions
 from gpuyard_worker.processes.launcher import Launcher
-from gpuyard_worker.runtimes.docker.engine import Engine
-from gpuyard_worker.runtimes.environments import Environments
-from gpuyard_worker.runtimes.isolated_process import Isolation
+from gpuyard_worker.runtimes.selection import Runtimes
 from gpuyard_worker.supervision.memory_guard import MemoryGuard
 
 
@@ -31,9 +29,7 @@ class WorkerServices:
     cache: InputCache
     launcher: Launcher
     monitor: GpuMonitor
-    isolation: Isolation
-    environments: Environments
-    engine: Engine | None
+    runtimes: Runtimes
     guard: MemoryGuard
     fabric: Fabric
     advert: Callable[[], Worker]

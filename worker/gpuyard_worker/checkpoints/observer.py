@@ -10,7 +10,7 @@ from gpuyard.trees.scan import Item
 from gpuyard_worker.checkpoints.detector import CheckpointDetector, FolderScan, Verdict
 from gpuyard_worker.checkpoints.open_files import OpenFileHistory
 from gpuyard_worker.connection.lease import HeldLease
-from gpuyard_worker.files.job_files import JobFiles
+from gpuyard_worker.files.job_files import JobFolder
 from gpuyard_worker.processes.messages import Exit
 from gpuyard_worker.processes.pausing import Writing, files_being_written
 from gpuyard_worker.supervision.supervisor import Supervisor
@@ -24,7 +24,7 @@ _FOLDER = "checkpoints/"
 
 
 class Observer:
-    def __init__(self, disk: JobFiles, lease: HeldLease, supervisor: Supervisor) -> None:
+    def __init__(self, disk: JobFolder, lease: HeldLease, supervisor: Supervisor) -> None:
         self._disk, self._lease, self._supervisor = disk, lease, supervisor
         self._watch, self._judging = CheckpointDetector(), threading.Lock()
         self.verdict = Verdict()

@@ -8,7 +8,7 @@ from gpuyard_core.store.jobs import JobRecord
 from gpuyard_core.store.leases import saved_name
 from gpuyard_core.trees import Entry
 from gpuyard_worker.files.inputs import InputFetcher
-from gpuyard_worker.files.job_files import JobFiles
+from gpuyard_worker.files.job_files import JobFolder
 from gpuyard_worker.files.working_directory import Changes, WorkingDirectory
 
 # The file of a saved tree that holds its working folder's Changes, if there are any.
@@ -16,13 +16,13 @@ CHANGES = "work.json"
 
 
 def restore(
-    record: JobRecord, rank: int, fetcher: InputFetcher, disk: JobFiles, work: WorkingDirectory | None
+    record: JobRecord, rank: int, fetcher: InputFetcher, disk: JobFolder, work: WorkingDirectory | None
 ) -> list[str]:
     """Returns notes on what is not as the earlier attempt left it."""
     if not record.job.checkpoint_count:
         return []
     if rank:
-        fetcher.restore(record.trees["saved"].manifest, lambda entry: entry.path.startswith("checkpoints/"), disk.uid)
+        fetcher.restore(record.trees["saved"].manifest, lambda entry: entry.path.startswith("checkpoints/"))
     if not (own := record.trees.get(saved_name(rank))):
         return []
     changes = Changes.model_validate(json.loads(fetcher.read(own.manifest, CHANGES) or "{}"))
@@ -39,7 +39,7 @@ def restore(
     for path in reversed(changes.removed):
         if path not in edited:
             _remove(disk, path)
-    fetcher.restore(own.manifest, wanted, disk.uid)
+    fetcher.restore(own.manifest, wanted)
     notes = []
     if edited:
         names = listed(map(ascii, sorted(edited)), 5)
@@ -54,7 +54,7 @@ def restore(
     return notes
 
 
-def _remove(disk: JobFiles, path: str) -> None:
+def _remove(disk: JobFolder, path: str) -> None:
     """Nothing has run yet, so nobody changes the folder meanwhile. A folder in which the code has more stays."""
     with suppress(OSError):
         # It raises if the way there leads through a link.

@@ -14,7 +14,6 @@ from gpuyard import GpuyardError, RefusedError
 from gpuyard.trees.pack import Part, Reader, divide
 from gpuyard.trees.scan import ChangedError, Item
 from gpuyard_core.formatting import listed
-from gpuyard_core.kinds import KINDS
 from gpuyard_core.logs import JobLog
 from gpuyard_core.store.jobs import JobRecord
 from gpuyard_core.store.leases import Leases
@@ -68,7 +67,7 @@ class Checkpoints:
         self, record: JobRecord, lease: HeldLease, leases: Leases, supervisor: Supervisor, outputs: Outputs
     ) -> None:
         self._record, self._lease, self._supervisor, self._outputs = record, lease, supervisor, outputs
-        self._disk, self._rank, self._is_script = outputs.disk, lease.id.rank, not KINDS[record.job.kind].built_in
+        self._disk, self._rank, self._is_script = outputs.disk, lease.id.rank, outputs.work is not None
         self._ranks = RankBarrier(leases, lease, record.job.needs.nodes if self._is_script else 1)
         self._observer = Observer(self._disk, lease, supervisor)
         # What was last saved, and the files that were open then.

@@ -11,7 +11,7 @@ from typing import IO
 from gpuyard.trees.pack import Part, Reader
 from gpuyard.trees.scan import ChangedError, Item
 from gpuyard_core.formatting import format_bytes
-from gpuyard_worker.files.job_files import JobFiles
+from gpuyard_worker.files.job_files import JobFolder
 from gpuyard_worker.processes.pausing import Writing
 
 # Any more are opened when their turn comes.
@@ -26,7 +26,7 @@ class NotTakenError(Exception):
 class Snapshot(Reader):
     """Small files are copied. A large one is only held open, unless it is written in place."""
 
-    def __init__(self, disk: JobFiles, rewritten: Collection[str], check: Callable[[], None]) -> None:
+    def __init__(self, disk: JobFolder, rewritten: Collection[str], check: Callable[[], None]) -> None:
         """`rewritten` are the files that have changed under an earlier snapshot. `check` raises to give up."""
         super().__init__(disk)
         self._check = check

@@ -1,6 +1,5 @@
 """Puts an attempt's inputs, and what it resumes from, in its folder."""
 
-import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from gpuyard_core.trees import Entry, ManifestError, checked, within
 from gpuyard_worker.connection.transfers import Transfers
 from gpuyard_worker.files import job_files
 from gpuyard_worker.files.input_cache import FileAttributes, InputCache
+from gpuyard_worker.files.job_files import JobFolder
 
 _SAVED_FOLDERS = ("checkpoints/", "outputs/", "work/")
 
@@ -27,10 +27,10 @@ class InputFetcher:
     """Fetches through the worker's cache, in which no owner has another's content."""
 
     def __init__(
-        self, cache: InputCache, transfers: Transfers, record: JobRecord, folder: Path, check: Callable[[], None]
+        self, cache: InputCache, transfers: Transfers, record: JobRecord, folder: JobFolder, check: Callable[[], None]
     ) -> None:
-        self._cache, self._transfers, self._record, self._folder = cache, transfers, record, folder
-        self.check = check
+        self._cache, self._transfers, self._record = cache, transfers, record
+        self.folder, self.check = folder, check
 
     def for_built_in(self, notes: list[str]) -> dict[str, list[Source]]:
         """Of a folder, only the data files are fetched."""
@@ -48,12 +48,12 @@ class InputFetcher:
             # In the order of their parts, each of which is then read once.
             numbered = sorted((each._replace(path=str(at)) for at, each in enumerate(chosen)), key=lambda e: e.part)
             path.mkdir()
-            _FromServer(self, path, file.scope, None, is_read_only=True).unpack(numbered)
+            _FromServer(self, path, file.scope, is_read_only=True).unpack(numbered)
         return sources
 
-    def for_script(self, uid: int | None) -> dict[str, str]:
+    def for_script(self) -> dict[str, str]:
         """The code becomes the working folder. Returns the checksums of its files, by their paths."""
-        work, code = self._folder / "work", dict[str, str]()
+        work, code = self.folder.root / "work", dict[str, str]()
         for name, file, path in self._places():
             if file.folder is None:
                 self._link_file(file, path)
@@ -64,7 +64,7 @@ class InputFetcher:
                 if name == "code":
                     entries = iter(listed := list(entries))
                     code = {entry.path: entry.sha256 for entry in listed if entry.kind == "file"}
-                _FromServer(self, root, file.scope, uid, is_read_only=name != "code").unpack(entries)
+                _FromServer(self, root, file.scope, is_read_only=name != "code").unpack(entries)
         return code
 
     def read(self, manifest: Stored, path: str) -> bytes | None:
@@ -76,11 +76,11 @@ class InputFetcher:
         with self.borrowed(manifest.scope, file.part, file.part_size) as part:
             return part.read_bytes()[file.offset : file.offset + file.size]
 
-    def restore(self, manifest: Stored, wanted: Callable[[Entry], bool], uid: int | None) -> None:
+    def restore(self, manifest: Stored, wanted: Callable[[Entry], bool]) -> None:
         """Lays a saved tree out over the attempt's folders."""
         with self.entries(manifest) as entries:
             inside = (entry for entry in entries if entry.path.startswith(_SAVED_FOLDERS) and wanted(entry))
-            _FromServer(self, self._folder, manifest.scope, uid, is_read_only=False, is_cached=False).unpack(inside)
+            _FromServer(self, self.folder.root, manifest.scope, is_read_only=False, is_cached=False).unpack(inside)
 
     @contextmanager
     def entries(self, manifest: Stored) -> Iterator[Iterator[Entry]]:
@@ -93,7 +93,7 @@ class InputFetcher:
     @contextmanager
     def borrowed(self, scope: str, sha256: str, size: int) -> Iterator[Path]:
         """A path at which some content can be read."""
-        self.link_content(scope, sha256, FileAttributes(size), path := self._folder / new_id())
+        self.link_content(scope, sha256, FileAttributes(size), path := self.folder.root / new_id())
         try:
             yield path
         finally:
@@ -117,7 +117,7 @@ class InputFetcher:
 
     def _places(self) -> Iterator[tuple[str, Stored, Path]]:
         """An input is a file or a folder under its own name. A list is a folder of them."""
-        (root := self._folder / "inputs").mkdir()
+        (root := self.folder.root / "inputs").mkdir()
         for name, files in self._record.inputs.items():
             paths = [root / name]
             if isinstance(self._record.job.spec.inputs[name], list) and name != "code":
@@ -135,12 +135,11 @@ def _distinct_names(files: Iterable[Stored]) -> list[str]:
 
 class _FromServer(Unpacker):
     def __init__(
-        self, fetcher: InputFetcher, root: Path, scope: str, uid: int | None, is_read_only: bool, is_cached: bool = True
+        self, fetcher: InputFetcher, root: Path, scope: str, is_read_only: bool, is_cached: bool = True
     ) -> None:
         """With `is_read_only`, large files are the cache's own. Without `is_cached`, it keeps no copy of them."""
         super().__init__(root)
-        self._is_cached = is_cached
-        self._fetcher, self._scope, self._uid, self._is_read_only = fetcher, scope, uid, is_read_only
+        self._fetcher, self._scope, self._is_read_only, self._is_cached = fetcher, scope, is_read_only, is_cached
 
     def read_part(self, file: Entry) -> bytes:
         self._fetcher.check()
@@ -156,25 +155,21 @@ class _FromServer(Unpacker):
             return
         self._fetcher.copy_content(self._scope, file.sha256, file.size, target, self._is_cached)
         set_mode_and_time(target, file, file.mode)
-        self._hand_over(target)
+        self._fetcher.folder.hand_over(target)
 
     def write_small(self, file: Entry, path: str, data: memoryview) -> None:
         super().write_small(file, path, data)
-        self._hand_over(path)
+        self._fetcher.folder.hand_over(path)
 
     def make_link(self, link: Entry, path: Path) -> None:
         super().make_link(link, path)
-        self._hand_over(path)
+        self._fetcher.folder.hand_over(path)
 
     def finish_folder(self, folder: Entry, path: Path) -> None:
         super().finish_folder(folder, path)
-        self._hand_over(path)
+        self._fetcher.folder.hand_over(path)
 
     def clear(self, path: Path) -> None:
         if path.is_dir() and not path.is_symlink():
             job_files.remove(path)
         super().clear(path)
-
-    def _hand_over(self, path: Path | str) -> None:
-        if self._uid is not None:
-            os.chown(path, self._uid, self._uid, follow_symlinks=False)

@@ -6,7 +6,7 @@ import shutil
 import stat
 import subprocess
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -19,7 +19,7 @@ _LINKS, _LINK_PREFIX = Path("/tmp"), "gpuyard-job-"
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-class JobFiles(Disk):
+class JobFolder(Disk):
     """An attempt's folder, in which the job may put a link in the place of any folder at any moment."""
 
     def __init__(self, root: Path, uid: int | None = None, seen_as: Path | None = None) -> None:
@@ -34,6 +34,24 @@ class JobFiles(Disk):
         if self._last:
             os.close(self._last[1])
             self._last = None
+
+    def hand_over(self, *paths: Path | str) -> None:
+        """Gives what the worker has made to the job's user."""
+        if self.uid is not None:
+            for path in paths:
+                os.chown(path, self.uid, self.uid, follow_symlinks=False)
+
+    def hand_over_trees(self, folders: Iterable[Path]) -> None:
+        """Only for folders that nobody but the worker has written."""
+        if self.uid is not None:
+            for folder in folders:
+                self.hand_over(folder, *folder.rglob("*"))
+
+    def admit_job(self) -> None:
+        """The job may enter this folder but not change it, so it cannot swap those inside for links."""
+        if self.uid is not None:
+            os.chown(self.root, -1, self.uid)
+            self.root.chmod(0o750)
 
     def scan(
         self, top: str, on_fault: Callable[[str, str], None], wanted: Callable[[str, bool], bool] = lambda *_: True
@@ -100,12 +118,6 @@ class JobFiles(Disk):
                     os.close(above)
             self._last = folder, descriptor
         return self._last[1]
-
-
-def hand_over(folder: Path, uid: int) -> None:
-    """Gives a folder that only the worker has written to a job's user."""
-    for path in (folder, *folder.rglob("*")):
-        os.chown(path, uid, uid, follow_symlinks=False)
 
 
 @contextmanager

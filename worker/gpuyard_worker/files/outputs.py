@@ -11,7 +11,7 @@ from gpuyard_core.failures import Failure, failure
 from gpuyard_core.formatting import format_bytes, listed
 from gpuyard_core.trees import MOST_ENTRIES, fault_of_path
 from gpuyard_worker.connection.transfers import Transfers
-from gpuyard_worker.files.job_files import FOREIGN, JobFiles
+from gpuyard_worker.files.job_files import FOREIGN, JobFolder
 from gpuyard_worker.files.working_directory import Changes, WorkingDirectory
 
 # What is left out for these reasons has no bytes that the job wrote.
@@ -40,7 +40,7 @@ class Quota:
 
 
 class Outputs:
-    def __init__(self, disk: JobFiles, transfers: Transfers, limit: int, work: WorkingDirectory | None = None) -> None:
+    def __init__(self, disk: JobFolder, transfers: Transfers, limit: int, work: WorkingDirectory | None = None) -> None:
         self.disk, self.transfers, self.limit, self.work = disk, transfers, limit, work
         self.limits = f"{format_bytes(limit)} (the server's GPUYARD_MAX_OUTPUTS) or {MOST_ENTRIES:,} files"
         self.checksums = RecentChecksums()

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from gpuyard.trees.project_files import is_environment
 from gpuyard.trees.scan import Item
-from gpuyard_worker.files.job_files import JobFiles
+from gpuyard_worker.files.job_files import JobFolder
 
 _CACHES = {"__pycache__", ".cache", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache", ".ruff_cache", "node_modules"}
 _MOST_NAMED = 20
@@ -35,7 +35,7 @@ class Changes(BaseModel):
 
 
 class WorkingDirectory:
-    def __init__(self, disk: JobFiles, patterns: Sequence[str]) -> None:
+    def __init__(self, disk: JobFolder, patterns: Sequence[str]) -> None:
         """`patterns` say what is kept. The last that matches decides."""
         self._disk, self.keeps_any = disk, bool(patterns)
         patterns = [re.sub(r"^(!?)\./", r"\1/", each) for each in patterns]

@@ -60,13 +60,15 @@ class Member:
                     self._notes.append(f"{early} The others may have been waiting for it.")
                 self._leave(*self._joined)
 
-    def meet(self, processes: int, notes: list[str], contained: bool = False) -> tuple[RankAssignment, socket.socket]:
+    def meet(
+        self, processes: int, notes: list[str], infiniband_problem: str | None = None
+    ) -> tuple[RankAssignment, socket.socket]:
         """Returns once every member is ready and can reach the others. They meet at the leader's socket."""
         fabric = self._services.fabric if self.nodes > 1 else replace(self._services.fabric, address="127.0.0.1")
         listener, self._notes = self._held.enter_context(bind(fabric.address, 0)), notes
         leader, variables = (fabric.address, listener.getsockname()[1]), fabric.variables()
         if self.nodes > 1:
-            self._join(leader[1], contained)
+            self._join(leader[1], infiniband_problem)
             leader = (self._cards[0].address, self._cards[0].meeting_port)
             if problem := self._infiniband_problem():
                 variables["NCCL_IB_DISABLE"] = "1"
@@ -118,7 +120,7 @@ class Member:
         places = [(card.worker, card.address) for card in self._cards]
         return self._held.enter_context(closing(Watch(self._lease, links, places, self._pids, self._silence)))
 
-    def _join(self, meeting_port: int, contained: bool) -> None:
+    def _join(self, meeting_port: int, infiniband_problem: str | None) -> None:
         fabric, links = self._services.fabric, Links(self._services.fabric.address)
         self._held.callback(links.close)
         own = _Card(
@@ -128,7 +130,7 @@ class Member:
             meeting_port=meeting_port,
             greeting=new_id(),
             has_infiniband=bool(fabric.ports()),
-            infiniband_problem="runs the script in a container" if contained else fabric.infiniband_problem(),
+            infiniband_problem=infiniband_problem or fabric.infiniband_problem(),
         )
         cards = [_Card.model_validate_json(text) for text in self._barrier("ready", own.model_dump_json())]
         others = {rank: card for rank, card in enumerate(cards) if rank != self.rank}

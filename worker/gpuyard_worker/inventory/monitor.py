@@ -68,7 +68,7 @@ class GpuMonitor:
             told = self.cards
 
     @contextmanager
-    def hosting(self, usage: GpuUsage) -> Iterator[None]:
+    def tracking(self, usage: GpuUsage) -> Iterator[None]:
         """A card that has failed since the job was assigned ends it before it starts."""
         if not usage.booking.gpus:
             yield

@@ -10,10 +10,9 @@ from functools import partial
 
 from gpuyard_kernels.cpu.jit import has_filled_cache
 from gpuyard_kinds.runners import warm
-from gpuyard_worker.job_process.main import run_child
+from gpuyard_worker.job_process.main import clean_up_after, run_task
 from gpuyard_worker.processes import fork_server, limits, process_tree
-from gpuyard_worker.processes.messages import Container, Task
-from gpuyard_worker.runtimes.docker import relay
+from gpuyard_worker.processes.messages import Task
 
 
 @contextmanager
@@ -21,8 +20,7 @@ def _start(task: Task, pipes: list[int]) -> Iterator[int]:
     # Blocked, it waits for the child to be ready for it. The fork server's handler would swallow it.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     yield process_tree.fork(partial(_become_job, task, *pipes), pipes)
-    if isinstance(task.work, Container):
-        relay.remove(task.work)
+    clean_up_after(task)
 
 
 def _become_job(task: Task, output: int, events: int, listener: int | None = None) -> None:
@@ -36,7 +34,7 @@ def _become_job(task: Task, output: int, events: int, listener: int | None = Non
     os.close(output)
     sys.stdout = sys.stderr = os.fdopen(1, "w", buffering=1, encoding="utf-8", errors="replace")
     limits.set_oom_score(1000)
-    run_child(task, events, listener)
+    run_task(task, events, listener)
 
 
 def main() -> None:

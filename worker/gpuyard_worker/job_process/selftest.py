@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-from collections.abc import Callable
 
 from gpuyard_core.job import Report
 from gpuyard_core.units import GIB, MIB
@@ -10,7 +9,8 @@ from gpuyard_kernels.errors import CudaError
 from gpuyard_kernels.selftest import check_card
 from gpuyard_worker.inventory.nvml import Nvml
 from gpuyard_worker.inventory.readings import CardReading
-from gpuyard_worker.processes.messages import Event, SelfTest, TorchTest
+from gpuyard_worker.job_process.kernel_variants import watch_variants
+from gpuyard_worker.processes.messages import Emit, Event, SelfTest, TorchTest
 
 _BYTES, _PATTERN = 1 << 20, 0xA5
 _ATTRIBUTE_INTEGRATED = 18
@@ -18,8 +18,9 @@ _ATTRIBUTE_INTEGRATED = 18
 _LIKELY_CONTEXTS = range(32 * MIB, 2 * GIB)
 
 
-def run_self_test(test: SelfTest, emit: Callable[[Event], None]) -> Report:
+def run_self_test(test: SelfTest, emit: Emit) -> Report:
     """Reports once the card has answered. Returns the context's size, and notes on the kernels that gave way."""
+    watch_variants([test.variants_off], emit, testing=True)
     meter, driver = _ContextMeter(test.uuid), _Driver()
     driver.fill_and_read_back()
     found = {"sees_processes": meter.own_use() is not None, "own_memory": driver.own_memory()}
@@ -28,7 +29,7 @@ def run_self_test(test: SelfTest, emit: Callable[[Event], None]) -> Report:
     return Report(result={"context": meter.context(arrays=0)}, notes=notes)
 
 
-def run_torch_test(test: TorchTest, emit: Callable[[Event], None]) -> Report:
+def run_torch_test(test: TorchTest, emit: Emit) -> Report:
     """Reports what PyTorch was built for, and then has it train. Returns the context's size."""
     # It loads PyTorch.
     from gpuyard_kernels.nets import selftest

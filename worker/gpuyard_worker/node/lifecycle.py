@@ -17,8 +17,7 @@ from gpuyard_core.job import LeaseId, new_id
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.placement.cuda import NO_TORCH
 from gpuyard_core.placement.fleet import Worker
-from gpuyard_core.placement.needs import Feature
-from gpuyard_core.placement.pools import NO_ISOLATION, no_card
+from gpuyard_core.placement.pools import no_card
 from gpuyard_core.settings import WorkerSettings
 from gpuyard_core.units import GIB, MIB
 from gpuyard_worker.attempt.run import Attempt
@@ -32,9 +31,7 @@ from gpuyard_worker.inventory.host import SharedHost, host_cpus, host_memory, ow
 from gpuyard_worker.inventory.monitor import GpuMonitor, choose_hardware
 from gpuyard_worker.options import WorkerOptions, build, has_torch
 from gpuyard_worker.processes.launcher import Launcher
-from gpuyard_worker.runtimes.docker.engine import Engine
-from gpuyard_worker.runtimes.environments import Environments, find_conda
-from gpuyard_worker.runtimes.isolated_process import Isolation
+from gpuyard_worker.runtimes.selection import Runtimes
 from gpuyard_worker.supervision.memory_guard import MemoryGuard
 
 log = logging.getLogger("gpuyard.worker")
@@ -51,14 +48,12 @@ class Node:
         self._cpus, self._memory = host_cpus(), host_memory()
         self._folder = WorkerFolder(settings.home, options.name)
         self._shared_host = SharedHost(settings.shared_host, options.name) if settings.shared_host else None
-        has_engine = options.launcher == "docker"
-        engine = Engine(self._folder.identity, self._folder.root, settings.cache_size) if has_engine else None
-        if engine:
-            # Before this boot says that the last one's jobs are gone.
-            engine.sweep(list)
-        client = gpuyard.Client()
         allow_locking()
         launcher = Launcher(self._folder.lock.fileno())
+        runtimes = Runtimes(options, settings, self._folder, launcher)
+        # Before this boot says that the last one's jobs are gone.
+        runtimes.clean_up(list)
+        client = gpuyard.Client()
         self._membership = Membership(client, settings, _POOL_PATIENCE if options.pool else _PATIENCE, boot=self.boot)
         self.redis, self._store = self._membership.redis, self._membership.open_store()
         self.beat_seconds = min(2.0, self._membership.lease_seconds / 5)
@@ -79,9 +74,7 @@ class Node:
             cache=InputCache(self._folder.cache, settings.cache_size),
             launcher=launcher,
             monitor=monitor,
-            isolation=Isolation(launcher, self._folder, settings.max_processes),
-            environments=Environments(self._folder.environments, settings.cache_size),
-            engine=engine,
+            runtimes=runtimes,
             fabric=Fabric.find(options.address, self.redis.url, settings.sysfs),
             guard=MemoryGuard(own_cgroup()),
             advert=self._advert,
@@ -100,8 +93,7 @@ class Node:
         threading.Thread(target=monitor.watch, args=[min(1, self.beat_seconds), self.beat], daemon=True).start()
         if settings.keep_free_percent:
             threading.Thread(target=self._spare_disk, args=[settings.keep_free_percent], daemon=True).start()
-        if engine:
-            threading.Thread(target=engine.watch, args=[self._held.copy], daemon=True).start()
+        threading.Thread(target=runtimes.keep_cleaning_up, args=[self._held.copy], daemon=True).start()
 
     def beat(self) -> None:
         self._services.launcher.dismiss_idle()
@@ -185,7 +177,7 @@ class Node:
                 if not was_short:
                     log.warning("Less than %d%% of the disk is free, so the caches give way.", percent)
                 self._services.cache.free_disk(wanted)
-                self._services.environments.evict(wanted)
+                self._services.runtimes.free_disk(wanted)
             was_short = is_short
             time.sleep(self.beat_seconds)
 
@@ -198,7 +190,7 @@ class Node:
         """With a full disk a worker goes offline. It would otherwise fail jobs faster than others run them."""
         if shutil.disk_usage(self._folder.root).free < LEAST_DISK:
             self._services.cache.free_disk(2 * LEAST_DISK)
-            self._services.environments.evict()
+            self._services.runtimes.free_disk(2 * LEAST_DISK)
         was_full, self._is_full = self._is_full, shutil.disk_usage(self._folder.root).free < LEAST_DISK
         if self._is_full and not was_full:
             log.warning("The disk of %s is full. Taking no jobs until it has room.", self._folder.root)
@@ -209,18 +201,8 @@ class Node:
         return not self._is_full
 
     def _advert(self) -> Worker:
-        monitor, engine = self._services.monitor, self._services.engine
-        no_conda = "has no micromamba, mamba or conda on its PATH to build the environment with."
-        isolation = NO_ISOLATION if self._options.pool and os.geteuid() else self._services.isolation.problem
-        if isolation and engine:
-            isolation += " A script that names an `image` needs neither."
-        lacks: dict[Feature, str | None] = {
-            "isolation": isolation,
-            "engine": engine.problem if engine else None,
-            "engine_gpus": engine.gpu_problem if engine and not monitor.hardware.simulated else None,
-            "torch": None if has_torch() else NO_TORCH,
-            "conda": None if find_conda() else no_conda,
-        }
+        monitor, runtimes = self._services.monitor, self._services.runtimes
+        lacks = runtimes.lacks() | {"torch": None if has_torch() else NO_TORCH}
         disk = shutil.disk_usage(self._folder.root).free + self._services.cache.size()
         step = GIB if disk > 8 * GIB else 16 * MIB
         share = self._shared_host.share(len(monitor.cards)) if self._shared_host else 1
@@ -232,7 +214,7 @@ class Node:
             address=self._services.fabric.address,
             network=self._services.fabric.network,
             build=build(),
-            containers=engine is not None,
+            containers=runtimes.has_containers,
             unavailable=None if share else _LEAVES_HOST,
             cpus=self._options.cpus or max(1, int(self._cpus * share)),
             memory=int(self._memory * (share or 1)),

@@ -103,13 +103,17 @@ class Process:
     def close(self) -> None:
         with self._sending:
             self._is_closed = True
-        self._retire(self._control) if self._has_reported else self._control.close()
+        if self._has_reported:
+            self._retire(self._control)
+        else:
+            self._control.close()
         os.close(self._output)
         os.close(self._events)
 
 
 class _ForkServer:
-    def __init__(self, name: str, lock: int) -> None:
+    def __init__(self, name: str, lock: int, reuses_reapers: bool) -> None:
+        self._reuses_reapers = reuses_reapers
         self._name, self._lock, self._using = name, lock, threading.Lock()
         self._idle_reapers: list[socket.socket] = []
         self._start()
@@ -117,7 +121,8 @@ class _ForkServer:
     def await_warm(self, on_delay: Callable[[], None] = lambda: None) -> None:
         if not select.select([self._control], [], [], 4)[0]:
             on_delay()
-        if not self._control.recv(16):
+        # Its word is left unread, so that this may be asked again.
+        if not self._control.recv(16, socket.MSG_PEEK):
             raise GpuyardError("The process that runs jobs did not start. Its message is above.")
 
     def fork(self, path: Path, descriptors: list[int], when_ready: Callable[[], None]) -> None:
@@ -140,7 +145,10 @@ class _ForkServer:
                     self._process.wait()
 
     def retire(self, reaper: socket.socket) -> None:
-        self._idle_reapers.append(reaper)
+        if self._reuses_reapers:
+            self._idle_reapers.append(reaper)
+        else:
+            reaper.close()
 
     def dismiss_idle(self) -> None:
         with suppress(IndexError):
@@ -178,8 +186,9 @@ class _ForkServer:
 class Launcher:
     def __init__(self, lock: int) -> None:
         """`lock` is a descriptor that the fork servers and the reapers hold for as long as they live."""
-        self._for_kinds = _ForkServer("gpuyard_worker.job_process.preloading_server", lock)
-        self._for_commands = _ForkServer("gpuyard_worker.processes.command_server", lock)
+        # A command leaves nothing of its reaper's memory behind at exec. gpuyard's own code would still have it.
+        self._for_kinds = _ForkServer("gpuyard_worker.job_process.preloading_server", lock, reuses_reapers=False)
+        self._for_commands = _ForkServer("gpuyard_worker.processes.command_server", lock, reuses_reapers=True)
 
     def await_warm(self) -> None:
         self._for_commands.await_warm()
@@ -195,9 +204,8 @@ class Launcher:
             file.write(task.model_dump_json())
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         (output, output_end), (events, events_end) = os.pipe(), os.pipe()
-        # A command leaves nothing of its reaper's memory behind at exec. gpuyard's own code would still have it.
         server = self._for_commands if isinstance(task.work, Command) else self._for_kinds
-        process = Process(ours, output, events, server.retire if server is self._for_commands else socket.socket.close)
+        process = Process(ours, output, events, server.retire)
         try:
             given = [theirs.fileno(), output_end, events_end, *([listener.fileno()] if listener else [])]
             server.fork(path, given, lambda: process.set_deadline(deadline()))

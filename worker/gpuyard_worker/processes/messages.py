@@ -1,6 +1,7 @@
 """What the worker, the reaper and the job tell each other, always as JSON."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 from signal import Signals
 from typing import Literal
@@ -84,7 +85,11 @@ class Task(BaseModel):
     work: Work
     gpus: list[str]
     cpus: int
+    # The job's user, if it has its own.
+    uid: int | None = None
     memory_limit: int | None = None
+    # If so, its reaper does not measure its memory.
+    limits_own_memory: bool = False
     most_processes: int = 4096
 
 
@@ -96,9 +101,12 @@ class Event(BaseModel):
     report: Report | None = None
     # It is about to use a variant of a kernel: the card's place among its own, and the variant's name.
     variant: tuple[int, str] | None = None
-    # A container's processes are the engine's children, and only the engine knows why they ended.
-    container_pid: int | None = None
-    container_out_of_memory: bool = False
+    # From a relay, for processes that are not under the reaper: the first of them, and whether memory ended them.
+    root_pid: int | None = None
+    out_of_memory: bool = False
+
+
+Emit = Callable[[Event], None]
 
 
 class Deadline(BaseModel):

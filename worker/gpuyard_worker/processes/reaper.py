@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gpuyard_worker.processes import limits, process_tree
 from gpuyard_worker.processes.alarm import WakeUpTimer
-from gpuyard_worker.processes.messages import LONGEST_MESSAGE, Command, Container, Deadline, Exit, Task, now
+from gpuyard_worker.processes.messages import LONGEST_MESSAGE, Deadline, Exit, Task, now
 
 # Starts a job in a process group of its own, and gives its id for as long as it is kept. It takes the descriptors of
 # the pipes for output and for events, and of any socket at which ranks meet.
@@ -56,9 +56,7 @@ def _watch(
     statuses: dict[int, int] = {}
     deadline = stop_by = math.inf
     any_left, over_limit, too_many, check_at = True, False, False, now() + _CHECK_SECONDS
-    # The engine holds a container to its limit.
-    limit = None if isinstance(task.work, Container) else task.memory_limit
-    uid = task.work.sandbox.uid if isinstance(task.work, Command) and task.work.sandbox else None
+    limit = None if task.limits_own_memory else task.memory_limit
     while (left := min(deadline, stop_by) - now()) > 0:
         alarm.wake_after(min(left, _CHECK_SECONDS) + 0.01)
         ready = select.select([control, child_ended], [], [], min(left, _CHECK_SECONDS))[0]
@@ -78,7 +76,7 @@ def _watch(
                 process_tree.signal_all(process_tree.descendants(), signal.SIGTERM)
         if now() >= check_at:
             check_at = now() + _CHECK_SECONDS
-            over_limit = bool(limit and limits.uses_more_than(limit, uid))
+            over_limit = bool(limit and limits.uses_more_than(limit, task.uid))
             if over_limit or (too_many := process_limit.is_over()):
                 break
     alarm.wake_after(_CHECK_SECONDS)

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import resource
+import secrets
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,13 @@ _CLONE_NEWNS = 0x20000
 _MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
 _PR_SET_NO_NEW_PRIVS = 38
 _libc = ctypes.CDLL(None, use_errno=True)
+# No distribution or directory service hands these out.
+_UNUSED_IDS = range(0x7000_0000, 0x7FFE_0000)
+
+
+def unused_id() -> int:
+    """Drawn at random, so that no job inherits what an earlier one left in /tmp, and workers need not agree."""
+    return secrets.choice(_UNUSED_IDS)
 
 
 def enter(sandbox: Sandbox) -> None:

@@ -1,5 +1,6 @@
-"""Starts a script in its image, with nothing of the host's but its own folders and cards."""
+"""Runs a script in its image, with nothing of the host's but its own folders and cards."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -7,71 +8,98 @@ from pathlib import Path
 from typing import Any
 
 from gpuyard_core.failures import failure
-from gpuyard_core.job import Report
+from gpuyard_core.job import Job, Report
+from gpuyard_core.placement.needs import Feature
+from gpuyard_core.settings import WorkerSettings
+from gpuyard_worker.files.job_files import JobFolder
+from gpuyard_worker.files.worker_folder import WorkerFolder
 from gpuyard_worker.inventory.host import host_memory
 from gpuyard_worker.processes.messages import Bind, Container, Pull
-from gpuyard_worker.runtimes.docker import relay
+from gpuyard_worker.processes.sandbox import unused_id
 from gpuyard_worker.runtimes.docker.driver_requirements import unmet_requirement
-from gpuyard_worker.runtimes.docker.engine import Engine
-from gpuyard_worker.runtimes.interface import OWN_FOLDERS, Stage
+from gpuyard_worker.runtimes.docker.engine import Engine, remove_container
+from gpuyard_worker.runtimes.docker.image_cache import ImageCache
+from gpuyard_worker.runtimes.interface import OWN_FOLDERS, HeldLeases, Runtime, Script
+from gpuyard_worker.supervision.supervisor import Program
 
 # The attempt's folder, as the job sees it.
-INSIDE = Path("/gpuyard")
+_INSIDE = Path("/gpuyard")
 _PULL_SECONDS = 3600
 
 
-@contextmanager
-def in_container(stage: Stage, engine: Engine, notes: list[str]) -> Iterator[Container]:
-    with engine.images.using(stage.params.image or "") as note_pulled:
-        image = _pull(stage, engine, notes)
-        note_pulled()
-        work = _container(stage, engine, image)
-        try:
-            yield work
-        finally:
-            # Its reaper has done so, unless that was killed.
-            relay.remove(work)
+class ContainerRuntime(Runtime):
+    infiniband_problem = "runs the script in a container"
+
+    def __init__(self, folder: WorkerFolder, settings: WorkerSettings, simulated: bool) -> None:
+        """No engine is asked for a card that is `simulated`."""
+        self._engine = Engine(folder.identity)
+        self._images = ImageCache(self._engine.variables, folder.root / "images.json", settings.cache_size)
+        self._shared_images, self._simulated = settings.shared_images, simulated
+
+    def lacks(self) -> dict[Feature, str | None]:
+        return {"engine": self._engine.problem, "engine_gpus": None if self._simulated else self._engine.gpu_problem}
+
+    def clean_up(self, held: HeldLeases) -> None:
+        self._engine.remove_leftovers(held)
+
+    def open_folder(self, job: Job, path: Path) -> JobFolder:
+        # A worker that cannot change its user isolates by the container alone.
+        has_own_user = "isolation" in job.needs.features and os.geteuid() == 0
+        return JobFolder(path, unused_id() if has_own_user else None, _INSIDE)
+
+    @contextmanager
+    def prepare(self, script: Script) -> Iterator[Program[Container]]:
+        reference = script.params.image or ""
+        with self._images.using(reference) as note_pulled:
+            image = self._pull(script, reference)
+            note_pulled()
+            _check_driver(script, image["variables"] | script.params.env)
+            container = self._container(script, image["id"])
+            try:
+                yield Program(container, [] if self._simulated else script.lease.booking.gpus, limits_own_memory=True)
+            finally:
+                # Its reaper has done so, unless that was killed.
+                remove_container(container)
+
+    def _pull(self, script: Script, reference: str) -> dict[str, Any]:
+        is_shared = any(fnmatchcase(reference, pattern) for pattern in self._shared_images)
+        public = "isolation" in script.job.needs.features and not is_shared
+        pull = Pull(engine=self._engine.variables, reference=reference, public=public)
+        outcome = script.supervisor.run(Program(pull), _PULL_SECONDS)
+        script.lease.check()
+        script.lease.progress, pulled = None, outcome.report or Report()
+        if not pulled.result:
+            script.fail(pulled.failure or outcome.diagnose())
+        script.notes.extend(pulled.notes)
+        return pulled.result
+
+    def _container(self, script: Script, image: str) -> Container:
+        engine, folder = self._engine, script.folder.root
+        binds = [Bind(source=folder / name, target=_INSIDE / name, read_only=False) for name in OWN_FOLDERS]
+        # Inputs are hard links into the cache, which other jobs read.
+        binds.append(Bind(source=folder / "inputs", target=_INSIDE / "inputs", read_only=True))
+        for name, path in script.mounts.items():
+            (folder / "inputs" / name).mkdir()
+            binds.append(Bind(source=path, target=_INSIDE / "inputs" / name, read_only=True))
+        return Container(
+            engine=engine.variables,
+            name=f"gpuyard-{script.lease.id}",
+            labels=engine.labels(script.lease.id),
+            image=image,
+            argv=script.params.command,
+            env=script.variables() | script.own_home() | script.params.env,
+            folder=_INSIDE / "work",
+            binds=binds,
+            user=engine.user(script.folder.uid),
+            host_users=engine.remaps_users,
+            host_network=script.job.needs.nodes > 1,
+            # PyTorch's data loaders die in the engine's default of 64 MiB.
+            shared_memory=script.job.spec.resources.memory or host_memory() // 2,
+        )
 
 
-def _container(stage: Stage, engine: Engine, image: dict[str, Any]) -> Container:
-    _check_driver(stage, image["variables"] | stage.params.env)
-    binds = [Bind(source=stage.folder / name, target=INSIDE / name, read_only=False) for name in OWN_FOLDERS]
-    # Inputs are hard links into the cache, which other jobs read.
-    binds.append(Bind(source=stage.folder / "inputs", target=INSIDE / "inputs", read_only=True))
-    for name, path in stage.mounts.items():
-        (stage.folder / "inputs" / name).mkdir()
-        binds.append(Bind(source=path, target=INSIDE / "inputs" / name, read_only=True))
-    return Container(
-        engine=engine.variables,
-        name=f"gpuyard-{stage.lease.id}",
-        labels=engine.labels(stage.lease.id),
-        image=image["id"],
-        argv=stage.params.command,
-        env=stage.variables(INSIDE, own_home=True) | stage.params.env,
-        folder=INSIDE / "work",
-        binds=binds,
-        user=engine.user(stage.uid),
-        host_users=engine.remaps_users,
-        host_network=stage.job.needs.nodes > 1,
-        # PyTorch's data loaders die in the engine's default of 64 MiB.
-        shared_memory=stage.job.spec.resources.memory or host_memory() // 2,
-    )
-
-
-def _pull(stage: Stage, engine: Engine, notes: list[str]) -> dict[str, Any]:
-    supervisor, reference, shared = stage.supervisor, stage.params.image or "", stage.services.settings.shared_images
-    public = "isolation" in stage.job.needs.features and not any(fnmatchcase(reference, each) for each in shared)
-    exit_ = supervisor.run(Pull(engine=engine.variables, reference=reference, public=public), [], _PULL_SECONDS, None)
-    stage.lease.check()
-    stage.lease.progress, pulled = None, supervisor.report or Report()
-    if not pulled.result:
-        stage.fail(pulled.failure or supervisor.diagnose(exit_))
-    notes += pulled.notes
-    return pulled.result
-
-
-def _check_driver(stage: Stage, variables: dict[str, str]) -> None:
-    reading = stage.services.monitor.reading
-    if stage.lease.booking.gpus and (unmet := unmet_requirement(variables, reading.driver or "0", reading.cuda or "0")):
-        there = f"worker {stage.services.options.name} has driver {reading.driver}, for CUDA {reading.cuda}"
-        stage.fail(failure("driver_too_old", f"The image {stage.params.image} requires {unmet}, and {there}."))
+def _check_driver(script: Script, variables: dict[str, str]) -> None:
+    driver, cuda = script.hardware.driver, script.hardware.cuda
+    if script.lease.booking.gpus and (unmet := unmet_requirement(variables, driver or "0", cuda or "0")):
+        there = f"worker {script.worker} has driver {driver}, for CUDA {cuda}"
+        script.fail(failure("driver_too_old", f"The image {script.params.image} requires {unmet}, and {there}."))

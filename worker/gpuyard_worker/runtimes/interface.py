@@ -1,44 +1,51 @@
-"""What the two ways of starting a script share."""
+"""What a runtime does for its worker and for each script, and what it is told of the script."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 from gpuyard_core.failures import Failure
-from gpuyard_core.job import Job
+from gpuyard_core.job import Job, LeaseId
+from gpuyard_core.placement.needs import Feature
 from gpuyard_kinds.script.schema import ScriptParams
-from gpuyard_worker.attempt.worker_services import WorkerServices
 from gpuyard_worker.connection.lease import EndedError, Ending, HeldLease
-from gpuyard_worker.supervision.supervisor import Supervisor
+from gpuyard_worker.files.job_files import JobFolder
+from gpuyard_worker.inventory.readings import Reading
+from gpuyard_worker.processes.messages import Command, Container
+from gpuyard_worker.supervision.supervisor import Program, Supervisor
 
 # The folders that a script may write, within its attempt's.
 OWN_FOLDERS = ("work", "outputs", "checkpoints", "home", "tmp")
 METRICS = "home/.gpuyard-metrics.jsonl"
+# Gives the leases that the worker holds at that moment.
+HeldLeases = Callable[[], Collection[LeaseId]]
 
 
 @dataclass(frozen=True)
-class Stage:
-    services: WorkerServices
-    lease: HeldLease
+class Script:
+    """One rank of one attempt at a script."""
+
     job: Job
     params: ScriptParams
+    lease: HeldLease
+    # Also runs what prepares the script, such as an installer or a pull.
     supervisor: Supervisor
-    folder: Path
-    # The job's user, if it has one of its own.
-    uid: int | None
+    folder: JobFolder
+    mounts: dict[str, Path]
+    worker: str
+    hardware: Reading
+    notes: list[str]
 
-    @property
-    def mounts(self) -> dict[str, Path]:
-        return {name: self.services.options.mounts[name] for name in self.job.needs.mounts}
-
-    def variables(self, folder: Path, own_home: bool) -> dict[str, str]:
-        """`folder` is the attempt's, as the job sees it."""
-        git = self.job.spec.git
+    def variables(self) -> dict[str, str]:
+        """Those that it has in every runtime."""
+        folder, git = self.folder.seen_as, self.job.spec.git
         return {
             **({"GPUYARD_GIT_COMMIT": git.commit, "GPUYARD_GIT_DIRTY": str(int(git.dirty))} if git else {}),
             # The worker's home may lie in a repository, which git would take for the job's.
             "GIT_CEILING_DIRECTORIES": str(folder),
-            **({"HOME": str(folder / "home"), "USER": "job", "LOGNAME": "job"} if own_home else {}),
             "GPUYARD_JOB": self.job.id,
             "GPUYARD_ATTEMPT": str(self.lease.id.attempt),
             **{f"GPUYARD_{name.upper()}": str(folder / name) for name in ("inputs", "outputs", "checkpoints")},
@@ -49,6 +56,35 @@ class Stage:
             "PYTHONFAULTHANDLER": "1",
         }
 
+    def own_home(self) -> dict[str, str]:
+        """The variables of a script that does not share the worker's home."""
+        return {"HOME": str(self.folder.seen_as / "home"), "USER": "job", "LOGNAME": "job"}
+
     def fail(self, found: Failure) -> NoReturn:
         self.lease.end(Ending(found))
         raise EndedError
+
+
+class Runtime(ABC):
+    """One way to run scripts. A worker has one of each that it offers, which all its attempts share."""
+
+    # Why its scripts cannot use InfiniBand, if they cannot. It completes a sentence about the worker.
+    infiniband_problem: str | None = None
+
+    @abstractmethod
+    def lacks(self) -> dict[Feature, str | None]:
+        """For each feature that it stands for, why the worker cannot offer that, or None if it can."""
+
+    @abstractmethod
+    def open_folder(self, job: Job, path: Path) -> JobFolder:
+        """Settles which user the script runs as, and at which path it sees its attempt's folder."""
+
+    @abstractmethod
+    def prepare(self, script: Script) -> AbstractContextManager[Program[Command | Container]]:
+        """Gets what the script needs, gives the program that starts it, and afterwards removes what that has left."""
+
+    def clean_up(self, held: HeldLeases) -> None:  # noqa: B027
+        """Removes what attempts that are over have left behind: when the worker starts, and every few seconds."""
+
+    def free_disk(self, wanted: int) -> None:  # noqa: B027
+        """Evicts what it has cached, until the worker's disk has this many bytes free."""

@@ -1,7 +1,6 @@
-"""Whether this worker can run a script as a user of its own, and how."""
+"""Runs a script as a process of a user of its own, who cannot reach the worker's files or another job's."""
 
 import os
-import secrets
 import stat
 import sys
 import tempfile
@@ -9,21 +8,59 @@ from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
+from gpuyard_core.job import Job
+from gpuyard_core.placement.needs import Feature
+from gpuyard_worker.files.job_files import JobFolder
 from gpuyard_worker.files.worker_folder import WorkerFolder
 from gpuyard_worker.processes.launcher import Launcher
 from gpuyard_worker.processes.messages import Command, Sandbox, Task, now
+from gpuyard_worker.processes.sandbox import unused_id
+from gpuyard_worker.runtimes.environments import Environments
+from gpuyard_worker.runtimes.interface import Script
+from gpuyard_worker.runtimes.process import ProcessRuntime
 
-# No distribution or directory service hands these out.
-_UNUSED_IDS = range(0x7000_0000, 0x7FFE_0000)
 
+class IsolatedProcessRuntime(ProcessRuntime):
+    _is_trusted = False
 
-def fresh_id() -> int:
-    """Drawn at random, so that no job inherits what an earlier one left in /tmp, and workers need not agree."""
-    return secrets.choice(_UNUSED_IDS)
+    def __init__(self, environments: Environments, isolation: "Isolation") -> None:
+        super().__init__(environments)
+        self._isolation = isolation
+
+    def lacks(self) -> dict[Feature, str | None]:
+        return {"isolation": self._isolation.problem}
+
+    def open_folder(self, job: Job, path: Path) -> JobFolder:
+        return JobFolder(path, unused_id())
+
+    def _variables(self, script: Script) -> dict[str, str]:
+        # Its user cannot write the worker's caches.
+        variables = {name: value for name, value in super()._variables(script).items() if "CACHE" not in name}
+        return variables | script.own_home()
+
+    def _sandbox(self, script: Script, environment: Path | None) -> Sandbox:
+        assert script.folder.uid is not None
+        reachable, groups = [script.folder.root, *script.mounts.values()], []
+        if environment:
+            reachable.append(environment)
+            groups.append(environment.stat().st_gid)
+        return self._isolation.sandbox(script.folder.uid, reachable, groups)
+
+    def _build(self, script: Script, variables: dict[str, str], home: Path) -> None:
+        """Then takes it from its builder. Only jobs that are given its group can read it, and none can write."""
+        super()._build(script, variables, home)
+        group = unused_id()
+        paths = [Path(root, name) for root, folders, files in os.walk(home) for name in (*folders, *files)]
+        for path in (home, *paths):
+            found = path.lstat()
+            if found.st_uid == script.folder.uid:
+                os.chown(path, 0, group, follow_symlinks=False)
+                if not stat.S_ISLNK(found.st_mode):
+                    path.chmod(0o750 if found.st_mode & stat.S_IXUSR else 0o640)
 
 
 class Isolation:
-    """Found out by trying it."""
+    """Whether this worker can run a process as another user, and how. Found out by trying it."""
 
     def __init__(self, launcher: Launcher, folder: WorkerFolder, processes: int = 4096) -> None:
         self._mounting, self._processes = True, processes
@@ -43,7 +80,7 @@ class Isolation:
 
     def _try(self, launcher: Launcher, folder: WorkerFolder) -> str | None:
         with tempfile.TemporaryDirectory(dir=folder.scratch) as name:
-            place, uid, output = Path(name), fresh_id(), bytearray()
+            place, uid, output = Path(name), unused_id(), bytearray()
             try:
                 os.chown(place, uid, uid)
             except OSError as error:

@@ -1,53 +1,75 @@
-"""Starts a script as a process on the worker, with the packages that it asks for."""
+"""Runs a script as a process of the worker's own user, with the packages that it asks for."""
 
 import os
+import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from gpuyard_core.failures import failure
-from gpuyard_worker.files import job_files
+from gpuyard_core.job import Job
+from gpuyard_core.placement.needs import Feature
+from gpuyard_worker.files.job_files import JobFolder, short_link
 from gpuyard_worker.processes import inherited_variables
-from gpuyard_worker.processes.messages import Command
-from gpuyard_worker.runtimes.interface import Stage
+from gpuyard_worker.processes.messages import Command, Sandbox
+from gpuyard_worker.runtimes.environments import Environments
+from gpuyard_worker.runtimes.interface import Runtime, Script
+from gpuyard_worker.supervision.supervisor import Program
 
 _BUILD_SECONDS = 3600
 # conda's packages may need their activation scripts. `conda run` would stand between the job and its signals.
 _ACTIVATE = 'for file in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do [ -r "$file" ] && . "$file"; done; exec "$@"'
+_NO_CONDA = "has no micromamba, mamba or conda on its PATH to build the environment with."
 
 
-@contextmanager
-def as_process(stage: Stage) -> Iterator[Command]:
-    for name, path in stage.mounts.items():
-        (stage.folder / "inputs" / name).symlink_to(path)
-    with job_files.short_link(stage.folder / "tmp") as tmp:
-        yield _Commands(stage, tmp).of_script()
+class ProcessRuntime(Runtime):
+    # Installing runs the packages' own code, so what an isolated job has built serves no trusted one.
+    _is_trusted = True
 
+    def __init__(self, environments: Environments) -> None:
+        self._environments = environments
 
-class _Commands:
-    def __init__(self, stage: Stage, tmp: Path) -> None:
-        self._stage, self._tmp = stage, tmp
+    def lacks(self) -> dict[Feature, str | None]:
+        return {"conda": None if _find_conda() else _NO_CONDA}
 
-    def of_script(self) -> Command:
-        stage, params = self._stage, self._stage.params
-        variables, argv = self._variables(), list(params.command)
+    def free_disk(self, wanted: int) -> None:
+        self._environments.evict(wanted)
+
+    def open_folder(self, job: Job, path: Path) -> JobFolder:
+        return JobFolder(path)
+
+    @contextmanager
+    def prepare(self, script: Script) -> Iterator[Program[Command]]:
+        for name, path in script.mounts.items():
+            (script.folder.root / "inputs" / name).symlink_to(path)
+        with short_link(script.folder.root / "tmp") as tmp:
+            command = self._command(script, self._variables(script) | {"TMPDIR": str(tmp)})
+            yield Program(command, script.lease.booking.gpus, script.folder.uid)
+
+    def _variables(self, script: Script) -> dict[str, str]:
+        return inherited_variables.inherited() | script.variables()
+
+    def _sandbox(self, script: Script, environment: Path | None) -> Sandbox | None:
+        return None
+
+    def _command(self, script: Script, variables: dict[str, str]) -> Command:
+        params, work = script.params, script.folder.root / "work"
+        argv, prefix, built = list(params.command), Path(sys.executable).parent.parent, None
         if params.image:
             # The worker runs in that image, whose own PATH and Python are the ones that are meant.
             variables = {"PATH": os.defpath} | inherited_variables.of_image() | variables
-            return self._as_job(argv, variables | params.env, "work", [])
-        prefix, built = Path(sys.executable).parent.parent, []
+            return Command(argv=argv, env=variables | params.env, folder=work, sandbox=self._sandbox(script, None))
         if params.conda_prefix:
             prefix = Path(params.conda_prefix)
             if not (prefix / "conda-meta").is_dir():
-                message = f"Worker {stage.services.options.name} has no conda environment at {prefix}."
-                stage.fail(failure("environment", message))
+                script.fail(failure("environment", f"Worker {script.worker} has no conda environment at {prefix}."))
         elif params.conda or params.requirements is not None:
-            provide = stage.services.environments.provide
-            built = [
-                provide(params, stage.job.owner, stage.uid, stage.folder / "tmp", self._install, stage.lease.check)
-            ]
-            prefix = built[0] / "env"
+            key = [script.job.owner, self._is_trusted, sys.base_prefix, sys.version, params.requirements, params.conda]
+            build = partial(self._build, script, variables)
+            built = self._environments.provide(key, script.folder.root, build, script.lease.check)
+            prefix = built / "env"
         if built or params.conda:
             variables.pop("PYTHONPATH", None)
             variables["CONDA_PREFIX" if params.conda else "VIRTUAL_ENV"] = str(prefix)
@@ -56,39 +78,37 @@ class _Commands:
         elif argv[0] == "python" and not (prefix / "bin" / "python").exists():
             argv[0] = sys.executable
         variables["PATH"] = os.pathsep.join([str(prefix / "bin"), variables.get("PATH", os.defpath)])
-        return self._as_job(argv, variables | params.env, "work", built, [home.stat().st_gid for home in built])
+        return Command(argv=argv, env=variables | params.env, folder=work, sandbox=self._sandbox(script, built))
 
-    def _variables(self) -> dict[str, str]:
-        isolated = self._stage.uid is not None
-        inherited = {
-            name: v for name, v in inherited_variables.inherited().items() if not (isolated and "CACHE" in name)
-        }
-        return inherited | self._stage.variables(self._stage.folder, isolated) | {"TMPDIR": str(self._tmp)}
-
-    def _as_job(
-        self,
-        argv: Sequence[str],
-        variables: dict[str, str],
-        where: str,
-        needed: Sequence[Path],
-        groups: Sequence[int] = (),
-    ) -> Command:
-        stage = self._stage
-        reachable = [stage.folder, *stage.mounts.values(), *needed]
-        sandbox = None if stage.uid is None else stage.services.isolation.sandbox(stage.uid, reachable, groups)
-        return Command(argv=list(argv), env=variables, folder=stage.folder / where, sandbox=sandbox)
-
-    def _install(self, argv: Sequence[str], home: Path) -> None:
-        stage, supervisor = self._stage, self._stage.supervisor
-        supervisor.shipper.write(f"Building the environment: {Path(argv[0]).name} {' '.join(argv[1:3])}\n".encode())
-        variables = self._variables() | inherited_variables.for_installers(isolated=stage.uid is not None)
+    def _build(self, script: Script, variables: dict[str, str], home: Path) -> None:
+        """Installs the script's packages in `home`/env, as the script's own user."""
+        # Away from the code, on which an environment that is to be reused must not depend.
+        params, tmp, prefix = script.params, script.folder.root / "tmp", str(home / "env")
+        listing = tmp / ("environment.yml" if params.conda else "requirements.txt")
+        listing.write_text(params.conda or "\n".join(params.requirements or ()), encoding="utf-8")
+        script.folder.hand_over(home, listing)
+        variables = variables | inherited_variables.for_installers(isolated=not self._is_trusted)
         variables.pop("PYTHONPATH", None)
-        # It runs away from the code, on which an environment that is to be reused must not depend.
-        exit_ = supervisor.run(self._as_job(argv, variables, "tmp", [home]), [], _BUILD_SECONDS, None)
-        stage.lease.check()
-        if exit_.status:
-            found, message = (
-                supervisor.diagnose(exit_),
-                f"Its packages could not be installed: {supervisor.last_words()}",
-            )
-            stage.fail(found if found.code == "disk_full" else failure("environment", message, supervisor.output()))
+
+        def install(*argv: str) -> None:
+            _install(script, Command(argv=list(argv), env=variables, folder=tmp, sandbox=self._sandbox(script, home)))
+
+        if params.conda:
+            install(_find_conda() or "conda", "env", "create", "--yes", "--prefix", prefix, "--file", str(listing))
+        else:
+            install(sys.executable, "-m", "venv", prefix)
+            install(f"{prefix}/bin/python", "-m", "pip", "install", "--no-input", "-r", str(listing))
+
+
+def _install(script: Script, installer: Command) -> None:
+    shown = " ".join([Path(installer.argv[0]).name, *installer.argv[1:3]])
+    script.supervisor.shipper.write(f"Building the environment: {shown}\n".encode())
+    outcome = script.supervisor.run(Program(installer), _BUILD_SECONDS)
+    script.lease.check()
+    if outcome.exit.status:
+        found, message = outcome.diagnose(), f"Its packages could not be installed: {outcome.last_lines()}"
+        script.fail(found if found.code == "disk_full" else failure("environment", message, outcome.excerpt()))
+
+
+def _find_conda() -> str | None:
+    return next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)

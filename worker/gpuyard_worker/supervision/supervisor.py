@@ -1,67 +1,79 @@
-"""Runs an attempt's processes one after another, each bound to its lease, and says what went wrong."""
+"""Runs an attempt's processes one after another, each bound to its lease and its limits."""
 
-import re
-import shutil
-import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import psutil
 
-from gpuyard_core.failures import Failure, failure, recognise
+from gpuyard_core.failures import failure
 from gpuyard_core.formatting import format_bytes, format_seconds
 from gpuyard_core.job import Report
-from gpuyard_core.torchrun import aborted_on_its_way_out, find_culprit
-from gpuyard_kinds.shared.footprint import PROCESS
-from gpuyard_kinds.task import BuiltIn
-from gpuyard_worker.attempt.worker_services import WorkerServices
+from gpuyard_core.settings import WorkerSettings
 from gpuyard_worker.connection.lease import CUT_OFF, Ending, HeldLease
 from gpuyard_worker.connection.log_shipper import LogShipper
-from gpuyard_worker.files.worker_folder import LEAST_DISK
 from gpuyard_worker.processes import pausing
-from gpuyard_worker.processes.launcher import Process
-from gpuyard_worker.processes.messages import Event, Exit, Task, Work
+from gpuyard_worker.processes.launcher import Launcher, Process
+from gpuyard_worker.processes.messages import Event, Task, Work
+from gpuyard_worker.supervision.diagnosis import Outcome
 
-_QUOTED_LINES, _KEPT_LINES = 3, 40
-_FRAME = re.compile(
-    r'Fatal Python error.*?most recent call first\):\n\s*File "(?:[^"]*/)?([^"]+)", (line \d+ in \S+)', re.DOTALL
-)
+W = TypeVar("W", bound=Work, covariant=True)
+
+
+@dataclass
+class Program(Generic[W]):
+    """What the supervisor is to run."""
+
+    work: W
+    gpus: list[str] = field(default_factory=list)
+    # Its user, if it has its own.
+    uid: int | None = None
+    # Whether something other than its reaper, such as a container's engine, holds it to its limit.
+    limits_own_memory: bool = False
+    # A sentence for its user, if it passes that limit.
+    memory_advice: str = ""
+    # The socket at which its ranks meet.
+    listener: socket.socket | None = None
+    # Called a few times a second while it runs.
+    on_tick: Callable[[], None] = lambda: None
 
 
 class Supervisor:
-    def __init__(self, services: WorkerServices, lease: HeldLease, shipper: LogShipper, folder: Path) -> None:
-        self._launcher, self._lease, self._folder = services.launcher, lease, folder
-        self._grace, self._most_processes = services.settings.grace_seconds, services.settings.max_processes
+    def __init__(
+        self, launcher: Launcher, settings: WorkerSettings, lease: HeldLease, shipper: LogShipper, folder: Path
+    ) -> None:
+        self._launcher, self._lease, self._folder = launcher, lease, folder
+        self._grace, self._most_processes = settings.grace_seconds, settings.max_processes
         self.shipper = shipper
         self._process: Process | None = None
-        self._container_pid: int | None = None
-        self._container_out_of_memory = self._is_paused = False
-        # What the last process said at its end. A script's own says nothing.
-        self.report: Report | None = None
+        self._root_pid: int | None = None
+        self._report: Report | None = None
+        self._out_of_memory = self._is_paused = False
         # The variants of kernels that it has used, each with its card's place among the attempt's.
         self.variants: set[tuple[int, str]] = set()
 
-    def run(
-        self,
-        work: Work,
-        gpus: list[str],
-        timeout: float | None,
-        memory_limit: int | None,
-        listener: socket.socket | None = None,
-        on_tick: Callable[[], None] = lambda: None,
-    ) -> Exit:
+    def run(self, program: Program[Work], timeout: float | None, memory_limit: int | None = None) -> Outcome:
         """If the process was ended from outside, the lease's `ending` says why."""
         lease, most = self._lease, self._most_processes
-        task = Task(work=work, gpus=gpus, cpus=lease.booking.threads, memory_limit=memory_limit, most_processes=most)
+        task = Task(
+            work=program.work,
+            gpus=program.gpus,
+            cpus=lease.booking.threads,
+            uid=program.uid,
+            memory_limit=memory_limit,
+            limits_own_memory=program.limits_own_memory,
+            most_processes=most,
+        )
         lease.check()
-        self.shipper.tail, self.report = b"", None
+        self.shipper.tail, self._report = b"", None
         too_long = failure("timeout", f"It was still running after its timeout of {format_seconds(timeout or 0)}.")
         timer = threading.Timer(timeout or 0, lease.end, [Ending(too_long)])
         with closing(
-            self._launcher.launch(task, self._folder / "task.json", lambda: lease.deadline, listener)
+            self._launcher.launch(task, self._folder / "task.json", lambda: lease.deadline, program.listener)
         ) as process:
             self._process = process
             lease.on_change = lambda: process.set_deadline(
@@ -71,35 +83,34 @@ class Supervisor:
             if timeout:
                 timer.start()
             try:
-                exit_ = process.wait(self.shipper.write, self._hear, on_tick)
+                exit_ = process.wait(self.shipper.write, self._on_event, program.on_tick)
             finally:
                 timer.cancel()
-                self._process = self._container_pid = None
-        if self._container_out_of_memory:
+                self._process = self._root_pid = None
+        if self._out_of_memory:
             exit_.over_limit, exit_.out_of_memory = bool(memory_limit), True
         if exit_.overdue:
             lease.end(CUT_OFF)
         if exit_.over_limit:
             message = f"It used more than the {format_bytes(memory_limit or 0)} of memory that it asked for."
-            if isinstance(work, BuiltIn):
-                message += f" A built-in job needs up to {format_bytes(PROCESS)} before any data, however it streams."
-            lease.end(Ending(failure("out_of_memory", message), final=True))
+            lease.end(Ending(failure("out_of_memory", f"{message} {program.memory_advice}".rstrip()), final=True))
         if exit_.too_many:
             message = f"It had more than {most:,} processes at once, which is the worker's GPUYARD_MAX_PROCESSES."
             lease.end(Ending(failure("too_large", message), final=True))
-        return exit_
+        tail = self.shipper.tail.decode(errors="replace")
+        return Outcome(exit_, self._report, tail, on_gpu=bool(lease.booking.gpus), folder=self._folder)
 
     def pids(self) -> set[int]:
         with suppress(psutil.Error):
-            if first := self._container_pid:
-                return {first, *(child.pid for child in psutil.Process(first).children(recursive=True))}
+            if root := self._root_pid:
+                return {root, *(child.pid for child in psutil.Process(root).children(recursive=True))}
             if (process := self._process) and process.reaper:
                 return {child.pid for child in psutil.Process(process.reaper).children(recursive=True)}
         return set()
 
     @contextmanager
     def paused(self) -> Iterator[bool]:
-        """Holds the job still. Gives whether all of its processes have stopped."""
+        """Stops the job's processes for a while. Gives whether all of them have stopped."""
         self._is_paused = True
         try:
             with pausing.paused(self.pids) as is_still:
@@ -114,53 +125,16 @@ class Supervisor:
         """A process that is dying has closed its files before it is gone."""
         return any(map(_has_files_open, self.pids()))
 
-    def last_words(self, lines: int = _QUOTED_LINES) -> str:
-        return " | ".join(line.strip() for line in self._last_lines()[-lines:])[-600:] or "nothing"
-
-    def output(self) -> str:
-        return "\n".join(self._last_lines()[-_KEPT_LINES:])[-4000:]
-
-    def diagnose(self, exit_: Exit) -> Failure:
-        """For a process that ended badly by itself."""
-        text, output = self.shipper.tail.decode(errors="replace"), self.output()
-        if exit_.out_of_memory:
-            return failure("out_of_memory", "The worker ran out of memory, and Linux killed the job.", output)
-        culprit = find_culprit(text)
-        if found := recognise(culprit.output if culprit else text, on_gpu=bool(self._lease.booking.gpus)):
-            return failure(found[0], found[1] + (f" ({culprit.describe()})" if culprit else ""), output)
-        # Not every program says why it could not write.
-        if shutil.disk_usage(self._folder).free < LEAST_DISK:
-            return failure("disk_full", f"It {exit_.describe()} while its disk was full.", output)
-        if culprit and culprit.signalled:
-            return failure("crashed", f"{culprit.describe()}.", output)
-        if culprit:
-            last = culprit.output.strip().rpartition("\n")[2][-600:] or "nothing"
-            return failure("exit_code", f"{culprit.describe()}. It last wrote: {last}", output)
-        if exit_.signal and exit_.signal != signal.SIGPIPE and not aborted_on_its_way_out(text):
-            frame = _FRAME.search(text)
-            return failure(
-                "crashed", f"It {exit_.describe()}" + (f", at {frame[1]} {frame[2]}." if frame else "."), output
-            )
-        return failure("exit_code", f"It {exit_.describe()}. It last wrote: {self.last_words()}", output)
-
-    def _last_lines(self) -> list[str]:
-        # A progress bar rewrites its line, and only the last version was ever to be read.
-        lines = [
-            line.rstrip("\r").rpartition("\r")[2] for line in self.shipper.tail.decode(errors="replace").split("\n")
-        ]
-        return [re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", line) for line in lines if line.strip()]
-
-    def _hear(self, event: Event) -> None:
+    def _on_event(self, event: Event) -> None:
         self._lease.progress = event.progress or self._lease.progress
         self._lease.record(event.points)
         # Of several processes, the first to fail has the cause.
-        if not (self.report and self.report.failure):
-            self.report = event.report or self.report
+        if not (self._report and self._report.failure):
+            self._report = event.report or self._report
         if event.variant:
             self.variants.add(event.variant)
-        self._container_out_of_memory |= event.container_out_of_memory
-        if event.container_pid:
-            self._container_pid = event.container_pid
+        self._out_of_memory |= event.out_of_memory
+        self._root_pid = event.root_pid or self._root_pid
 
 
 def _has_files_open(pid: int) -> bool:

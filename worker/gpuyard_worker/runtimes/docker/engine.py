@@ -4,33 +4,32 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import closing, suppress
-from pathlib import Path
+from typing import Any
 
-from docker.errors import APIError
+import docker
+from docker.errors import APIError, DockerException, NotFound
 
 from gpuyard_core.errors import GpuyardError
+from gpuyard_core.failures import Failure, failure
 from gpuyard_core.job import LeaseId
-from gpuyard_worker.runtimes.docker.image_cache import ImageCache
-from gpuyard_worker.runtimes.docker.relay import ENGINE_ERRORS, connect
+from gpuyard_worker.processes.messages import Container
 
 log = logging.getLogger("gpuyard.worker")
 _WORKER, _LEASE = "gpuyard.worker", "gpuyard.lease"
-_SECONDS = 5
+_SECONDS, _REMOVAL_SECONDS = 5, 20
+# requests' errors are OSErrors.
+ENGINE_ERRORS = (DockerException, OSError)
 # With either on its PATH, an engine has the device driver `nvidia`.
 _TOOLKIT_HOOKS = ("nvidia-container-runtime-hook", "nvidia-cdi-hook")
 
 
 class Engine:
-    def __init__(self, identity: str, folder: Path | None = None, cache_size: int = 0) -> None:
-        """`identity` is that of the worker's folder, so other workers' containers are left alone.
-
-        With no `folder`, the images that it pulls are remembered by this process only.
-        """
+    def __init__(self, identity: str) -> None:
+        """`identity` is that of the worker's folder, so other workers' containers are left alone."""
         self._identity = identity
         self.variables = {name: value for name, value in os.environ.items() if name.startswith("DOCKER_")}
-        self.images = ImageCache(self.variables, folder and folder / "images.json", cache_size)
         self.problem: str | None = None
         try:
             with closing(connect(self.variables, _SECONDS)) as api:
@@ -52,7 +51,7 @@ class Engine:
             return f"{uid}:{uid}"
         return "0:0" if self._rootless else f"{os.geteuid()}:{os.getegid()}"
 
-    def sweep(self, held: Callable[[], Collection[LeaseId]]) -> None:
+    def remove_leftovers(self, held: Callable[[], Collection[LeaseId]]) -> None:
         """Removes this worker's containers whose attempts are over."""
         try:
             with closing(connect(self.variables, _SECONDS)) as api:
@@ -67,10 +66,30 @@ class Engine:
                 log.warning("The Docker engine does not answer: %s", _cause(error))
             self.problem = "its Docker engine does not answer."
 
-    def watch(self, held: Callable[[], Collection[LeaseId]]) -> None:
-        while True:
-            time.sleep(_SECONDS)
-            self.sweep(held)
+
+def connect(engine: Mapping[str, str], timeout: float = 60) -> Any:
+    return docker.APIClient(version="auto", timeout=timeout, **docker.utils.kwargs_from_env(dict(engine)))
+
+
+def inspect_image(api: Any, reference: str) -> dict[str, Any] | None:
+    with suppress(NotFound):
+        return dict(api.inspect_image(reference))
+    return None
+
+
+def remove_container(work: Container) -> None:
+    """Kills it if need be. If the engine stays away, the worker removes it when that is back."""
+    deadline = time.monotonic() + _REMOVAL_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(*ENGINE_ERRORS), closing(connect(work.engine, _REMOVAL_SECONDS)) as api:
+            with suppress(NotFound):
+                api.remove_container(work.name, v=True, force=True)
+            return
+        time.sleep(0.2)
+
+
+def engine_lost(error: Exception) -> Failure:
+    return failure("worker_lost", f"Its worker's Docker engine stopped answering: {str(error)[:300]}")
 
 
 def _cause(error: BaseException) -> str:

@@ -8,11 +8,11 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from docker.errors import APIError, NotFound
+from docker.errors import APIError
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from gpuyard.config import write_private
-from gpuyard_worker.runtimes.docker.relay import ENGINE_ERRORS, connect
+from gpuyard_worker.runtimes.docker.engine import ENGINE_ERRORS, connect, inspect_image
 
 log = logging.getLogger("gpuyard.worker")
 
@@ -27,12 +27,12 @@ _IMAGES = TypeAdapter(list[_Image])
 
 
 class ImageCache:
-    def __init__(self, engine: Mapping[str, str], record: Path | None, limit: int) -> None:
+    def __init__(self, engine: Mapping[str, str], record: Path, limit: int) -> None:
         self._engine, self._record, self._limit = engine, record, limit
         self._in_use, self._lock = Counter[str](), threading.Lock()
         self._images: list[_Image] = []
         with suppress(FileNotFoundError, ValidationError):
-            self._images = _IMAGES.validate_json(record.read_bytes()) if record else []
+            self._images = _IMAGES.validate_json(record.read_bytes())
 
     @contextmanager
     def using(self, reference: str) -> Iterator[Callable[[], None]]:
@@ -43,7 +43,7 @@ class ImageCache:
             is_ours = any(image.reference == reference for image in self._images)
         try:
             with suppress(*ENGINE_ERRORS), closing(connect(self._engine)) as api:
-                is_ours = is_ours or not _inspect(api, reference)
+                is_ours = is_ours or not inspect_image(api, reference)
             yield lambda: self._note(reference) if is_ours else None
         finally:
             with self._lock:
@@ -51,15 +51,14 @@ class ImageCache:
 
     def _note(self, reference: str) -> None:
         with self._lock, suppress(*ENGINE_ERRORS), closing(connect(self._engine)) as api:
-            if found := _inspect(api, reference):
+            if found := inspect_image(api, reference):
                 fresh = _Image(reference=reference, id=found["Id"], size=found.get("Size", 0))
                 others = [each for each in self._images if (each.reference, each.id) != (reference, fresh.id)]
                 self._images = [*others, fresh]
             try:
                 self._prune(api)
             finally:
-                if self._record:
-                    write_private(self._record, _IMAGES.dump_json(self._images).decode())
+                write_private(self._record, _IMAGES.dump_json(self._images).decode())
 
     def _prune(self, api: Any) -> None:
         """The least recently used first, which is their order."""
@@ -76,14 +75,8 @@ class ImageCache:
 
 def _remove(api: Any, image: _Image) -> None:
     """By its name, so that it stays if it has another. By its id only if its name has moved on and left it none."""
-    if (_inspect(api, image.reference) or {}).get("Id") == image.id:
+    if (inspect_image(api, image.reference) or {}).get("Id") == image.id:
         api.remove_image(image.reference)
         log.info("Removed the image %s, to stay within GPUYARD_CACHE_SIZE.", image.reference)
-    elif (found := _inspect(api, image.id)) and not found.get("RepoTags"):
+    elif (found := inspect_image(api, image.id)) and not found.get("RepoTags"):
         api.remove_image(image.id)
-
-
-def _inspect(api: Any, reference: str) -> dict[str, Any] | None:
-    with suppress(NotFound):
-        return dict(api.inspect_image(reference))
-    return None

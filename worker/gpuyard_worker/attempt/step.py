@@ -1,0 +1,75 @@
+"""The part of an attempt that depends on its job: laying out its folder, running it, and storing its result."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuyard_core.failures import Failure
+from gpuyard_core.job import Report
+from gpuyard_core.store.jobs import JobRecord
+from gpuyard_worker.attempt.worker_services import WorkerServices
+from gpuyard_worker.checkpoints.saver import Checkpoints
+from gpuyard_worker.connection.lease import HeldLease
+from gpuyard_worker.connection.transfers import Transfers
+from gpuyard_worker.files.inputs import InputFetcher
+from gpuyard_worker.files.job_files import JobFolder
+from gpuyard_worker.files.outputs import Outputs
+from gpuyard_worker.files.working_directory import WorkingDirectory
+from gpuyard_worker.gang.member import Member
+from gpuyard_worker.processes.messages import Work
+from gpuyard_worker.supervision.diagnosis import Outcome
+from gpuyard_worker.supervision.supervisor import Program, Supervisor
+
+
+@dataclass(frozen=True)
+class AttemptContext:
+    """What an attempt has set up before its step."""
+
+    services: WorkerServices
+    lease: HeldLease
+    record: JobRecord
+    folder: Path
+    supervisor: Supervisor
+    member: Member
+    # The step adds its notes and its result.
+    report: Report
+
+
+class Step(ABC):
+    # Whether another attempt can make do with less of a card's memory.
+    can_shrink = False
+    # The bytes that it was taken to hold on a card beside its arrays.
+    cuda_context = 0
+    # If its kernels may have crashed it, the variants that it had used, as the supervisor has them.
+    crashed_with: set[tuple[int, str]] | None = None
+
+    def __init__(self, attempt: AttemptContext, folder: JobFolder, work: WorkingDirectory | None = None) -> None:
+        services, lease, record = attempt.services, attempt.lease, attempt.record
+        self._services, self._lease, self._job, self._folder = services, lease, record.job, folder
+        self._supervisor, self._member, self._report = attempt.supervisor, attempt.member, attempt.report
+        transfers = Transfers(services.http, services.file_transfer, lease)
+        self._fetcher = InputFetcher(services.cache, transfers, record, folder, lease.check)
+        self._outputs = Outputs(folder, transfers, services.max_outputs(), work)
+        self._checkpoints = Checkpoints(record, lease, services.store.leases, self._supervisor, self._outputs)
+
+    def run(self) -> Failure | None:
+        """None if the job has succeeded. Raises EndedError if it was stopped."""
+        spec = self._job.spec
+        with closing(self._folder):
+            with self._prepare() as program, self._checkpoints.saving():
+                outcome = self._supervisor.run(program, spec.timeout, spec.resources.memory)
+                found = self._failure(outcome)
+                self._member.report_failure(found)
+            return self._store(outcome, found)
+
+    @abstractmethod
+    def _prepare(self) -> AbstractContextManager[Program[Work]]:
+        """Fetches the inputs and the checkpoint, meets the other ranks, and gives what is to run."""
+
+    @abstractmethod
+    def _failure(self, outcome: Outcome) -> Failure | None: ...
+
+    @abstractmethod
+    def _store(self, outcome: Outcome, found: Failure | None) -> Failure | None:
+        """Stores the last checkpoint, the outputs and the result. Returns `found`, or a failure of its own."""

@@ -1,0 +1,28 @@
+"""Turns an exception in gpuyard's own code into the failure that its process reports."""
+
+import errno
+import time
+import traceback
+
+from gpuyard_core.errors import BadInputError
+from gpuyard_core.failures import Failure, failure, recognise
+from gpuyard_kernels.cuda.card import CardMemoryError
+from gpuyard_kernels.errors import DivergedError
+
+
+def failure_from(error: Exception, on_gpu: bool, testing: bool) -> Failure:
+    if isinstance(error, BadInputError | DivergedError):
+        print(error)
+        return failure("bad_input" if isinstance(error, BadInputError) else "diverged", str(error))
+    trace = traceback.format_exc()
+    found = None if testing else recognise(trace, on_gpu)
+    if found and found[0] == "network":
+        # Most often another process has failed. This one is then killed, and adds nothing to the cause.
+        time.sleep(1)
+    print(trace)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return failure("disk_full", "The worker ran out of disk space.")
+    said = " ".join(str(error).split())[:300]
+    if isinstance(error, CardMemoryError):
+        return failure("gpu_out_of_memory", f"Even the smallest pieces of the job did not fit on the card: {said}")
+    return failure(*found) if found else failure("internal", said if testing else f"{type(error).__name__}: {said}")

@@ -1,0 +1,58 @@
+"""The runtimes that a worker has, and which of them a script gets."""
+
+import os
+import time
+
+from gpuyard_core.job import Job
+from gpuyard_core.placement.needs import Feature
+from gpuyard_core.placement.pools import NO_ISOLATION
+from gpuyard_core.settings import WorkerSettings
+from gpuyard_kinds.script.schema import ScriptParams
+from gpuyard_worker.files.worker_folder import WorkerFolder
+from gpuyard_worker.options import WorkerOptions
+from gpuyard_worker.processes.launcher import Launcher
+from gpuyard_worker.runtimes.container import ContainerRuntime
+from gpuyard_worker.runtimes.environments import Environments
+from gpuyard_worker.runtimes.interface import HeldLeases, Runtime
+from gpuyard_worker.runtimes.isolated_process import IsolatedProcessRuntime, Isolation
+from gpuyard_worker.runtimes.process import ProcessRuntime
+
+_CLEAN_UP_SECONDS = 5
+
+
+class Runtimes:
+    def __init__(
+        self, options: WorkerOptions, settings: WorkerSettings, folder: WorkerFolder, launcher: Launcher
+    ) -> None:
+        self.has_containers = options.launcher == "docker"
+        self._container = ContainerRuntime(folder, settings, bool(options.simulate)) if self.has_containers else None
+        environments = Environments(folder.environments, settings.cache_size)
+        isolation = Isolation(launcher, folder, settings.max_processes)
+        if options.pool and os.geteuid():
+            isolation.problem = NO_ISOLATION
+        if isolation.problem and self.has_containers:
+            isolation.problem += " A script that names an `image` needs neither."
+        self._process, self._isolated = ProcessRuntime(environments), IsolatedProcessRuntime(environments, isolation)
+        self._all = [each for each in (self._process, self._isolated, self._container) if each]
+
+    def choose(self, job: Job, params: ScriptParams) -> Runtime:
+        """A worker with no engine is given a script that names an image only if it runs in that image itself."""
+        if params.image and self._container:
+            return self._container
+        return self._isolated if "isolation" in job.needs.features else self._process
+
+    def lacks(self) -> dict[Feature, str | None]:
+        return {feature: why for runtime in self._all for feature, why in runtime.lacks().items()}
+
+    def clean_up(self, held: HeldLeases) -> None:
+        for runtime in self._all:
+            runtime.clean_up(held)
+
+    def keep_cleaning_up(self, held: HeldLeases) -> None:
+        while True:
+            time.sleep(_CLEAN_UP_SECONDS)
+            self.clean_up(held)
+
+    def free_disk(self, wanted: int) -> None:
+        for runtime in self._all:
+            runtime.free_disk(wanted)

@@ -1,0 +1,66 @@
+"""Says why a process failed, from how it ended and what it last wrote."""
+
+import re
+import shutil
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuyard_core.failures import Failure, failure, recognise
+from gpuyard_core.job import Report
+from gpuyard_core.torchrun import aborted_on_its_way_out, find_culprit
+from gpuyard_worker.files.worker_folder import LEAST_DISK
+from gpuyard_worker.processes.messages import Exit
+
+_QUOTED_LINES, _KEPT_LINES = 3, 40
+_FRAME = re.compile(
+    r'Fatal Python error.*?most recent call first\):\n\s*File "(?:[^"]*/)?([^"]+)", (line \d+ in \S+)', re.DOTALL
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What is known of a process that has ended."""
+
+    exit: Exit
+    # What it said at its end. A script's own process says nothing.
+    report: Report | None
+    # The end of its output.
+    tail: str
+    on_gpu: bool
+    folder: Path
+
+    def diagnose(self) -> Failure:
+        """For a process that ended badly by itself."""
+        exit_, output = self.exit, self.excerpt()
+        if exit_.out_of_memory:
+            return failure("out_of_memory", "The worker ran out of memory, and Linux killed the job.", output)
+        culprit = find_culprit(self.tail)
+        if found := recognise(culprit.output if culprit else self.tail, self.on_gpu):
+            return failure(found[0], found[1] + (f" ({culprit.describe()})" if culprit else ""), output)
+        # Not every program says why it could not write.
+        if shutil.disk_usage(self.folder).free < LEAST_DISK:
+            return failure("disk_full", f"It {exit_.describe()} while its disk was full.", output)
+        if culprit and culprit.signalled:
+            return failure("crashed", f"{culprit.describe()}.", output)
+        if culprit:
+            last = culprit.output.strip().rpartition("\n")[2][-600:] or "nothing"
+            return failure("exit_code", f"{culprit.describe()}. It last wrote: {last}", output)
+        if exit_.signal and exit_.signal != signal.SIGPIPE and not aborted_on_its_way_out(self.tail):
+            frame = _FRAME.search(self.tail)
+            place = f", at {frame[1]} {frame[2]}" if frame else ""
+            return failure("crashed", f"It {exit_.describe()}{place}.", output)
+        return failure("exit_code", f"It {exit_.describe()}. It last wrote: {self.last_lines()}", output)
+
+    def last_lines(self) -> str:
+        """On one line, to be quoted in a message."""
+        return " | ".join(line.strip() for line in self._lines()[-_QUOTED_LINES:])[-600:] or "nothing"
+
+    def excerpt(self) -> str:
+        """What a failure keeps of the output."""
+        return "\n".join(self._lines()[-_KEPT_LINES:])[-4000:]
+
+    def _lines(self) -> list[str]:
+        # A progress bar rewrites its line, and only the last version was ever to be read.
+        lines = [line.rstrip("\r").rpartition("\r")[2] for line in self.tail.split("\n")]
+        return [re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", line) for line in lines if line.strip()]
