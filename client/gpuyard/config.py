@@ -30,16 +30,16 @@ class Login(NamedTuple):
     def save(self, path: Path) -> None:
         write_private(path, json.dumps({name: value for name, value in self._asdict().items() if value}) + "\n")
 
-    def keep(self) -> None:
-        """A token is shown once, and client.json is replaced by the next `login` or `up`."""
-        self.save(_kept_path(self.url))
+    def save_by_url(self) -> None:
+        """Among all servers' logins. A token is shown once, and client.json is replaced by the next `login` or `up`."""
+        self.save(_path_for_url(self.url))
 
     @classmethod
-    def kept_for(cls, url: str) -> "Login | None":
-        return cls(**json.loads(path.read_bytes())) if (path := _kept_path(url)).exists() else None
+    def saved_for(cls, url: str) -> "Login | None":
+        return cls(**json.loads(path.read_bytes())) if (path := _path_for_url(url)).exists() else None
 
 
-def _kept_path(url: str) -> Path:
+def _path_for_url(url: str) -> Path:
     return home() / "logins" / f"{quote(url, safe='')}.json"
 
 

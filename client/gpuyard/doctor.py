@@ -25,17 +25,18 @@ _NO_SERVER = Finding(
 
 
 def examine(worker_options: Mapping[str, object]) -> Iterator[Finding]:
-    yield from (of_server := _server())
+    of_server = _server()
+    yield from of_server
     yield from _store(has_server=of_server[0] is not _NO_SERVER and of_server[0].status != "fault")
     try:
         programs.require("worker")
     except UsageError as error:
         yield Finding("worker", "note", "This host's cards were not checked.", str(error))
         return
-    yield from _ask("worker", programs.worker(worker_options, "gpuyard_worker.doctor"))
+    yield from _run_checks("worker", programs.worker(worker_options, "gpuyard_worker.doctor"))
 
 
-def _ask(part: str, command: list[str]) -> list[Finding]:
+def _run_checks(part: str, command: list[str]) -> list[Finding]:
     done = subprocess.run(command, stdout=subprocess.PIPE)
     if done.returncode:
         return [Finding(part, "fault", f"The {part}'s code did not run.", "Its message is above.")]
@@ -49,7 +50,7 @@ def _store(has_server: bool) -> list[Finding]:
     except UsageError:
         return []
     if os.environ.get("GPUYARD_REDIS_URL") or os.access(home() / "server.env", os.R_OK):
-        return _ask("server", programs.module("gpuyard_api.doctor"))
+        return _run_checks("server", programs.module("gpuyard_api.doctor"))
     if has_server:
         return []
     # It needs the server's libraries.

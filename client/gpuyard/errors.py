@@ -1,5 +1,7 @@
 """What the SDK raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from gpuyard.response_types import Failure
@@ -58,3 +60,12 @@ class JobFailedError(GpuyardError):
         self.code = failure["code"] if failure else "cancelled"
         self.remedy = failure["remedy"] if failure else f"`gpuyard retry {job_id}` submits it again."
         super().__init__(f"Job {job_id} " + (f"failed: {failure['message']}" if failure else "was cancelled."))
+
+
+@contextmanager
+def reading(path: object) -> Iterator[None]:
+    """A user's file that cannot be read is a UsageError."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -35,12 +36,14 @@ class InterruptionError(Exception):
     pass
 
 
-def interrupt(*_):
-    raise InterruptionError
+def interrupted(client):
+    """The same client, which fails once it has moved a file."""
 
+    def interrupt(size):
+        if size:
+            raise InterruptionError
 
-def quiet(*_):
-    pass
+    return Client(*client.http.login, meter=lambda *_: nullcontext(interrupt))
 
 
 def path_of(yard, file_id):
@@ -87,14 +90,14 @@ def test_only_its_maker_can_read_a_backup_and_it_has_no_secret(saved):
 
 
 def test_second_backup_fetches_only_what_is_new_or_has_rotted_and_drops_what_is_deleted(yard, copy, tmp_path):
-    back_up(yard.client, copy, quiet)
+    back_up(yard.client, copy)
     (tmp_path / "new").write_text("new")
     new = copy / "storage" / path_of(yard, file := yard.client.upload(tmp_path / "new"))
-    assert back_up(yard.client, copy, quiet)["fetched"] == 1
+    assert back_up(yard.client, copy)["fetched"] == 1
     new.write_text("rot")
-    assert (back_up(yard.client, copy, quiet)["fetched"], new.read_text()) == (1, "new")
+    assert (back_up(yard.client, copy)["fetched"], new.read_text()) == (1, "new")
     yard.client.delete(f"/v1/files/{file}")
-    assert (back_up(yard.client, copy, quiet)["fetched"], new.exists()) == (0, False)
+    assert (back_up(yard.client, copy)["fetched"], new.exists()) == (0, False)
     assert len(list(copy.glob("*.jsonl"))) == 2
 
 
@@ -102,10 +105,10 @@ def test_interrupted_backup_is_not_whole_and_leaves_the_earlier_one_as_it_was(ya
     before = {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
     for folder in (copy, tmp_path / "new"):
         with pytest.raises(InterruptionError):
-            back_up(yard.client, folder, interrupt)
+            back_up(interrupted(yard.client), folder)
     assert {path: path.read_bytes() for path in before} == before
     with pytest.raises(UsageError, match="no whole backup"):
-        restore(yard.client, tmp_path / "new", quiet)
+        restore(yard.client, tmp_path / "new")
 
 
 def test_file_that_is_deleted_during_a_backup_is_in_it_and_is_freed_afterwards(yard, tmp_path, monkeypatch):
@@ -117,7 +120,7 @@ def test_file_that_is_deleted_during_a_backup_is_in_it_and_is_freed_afterwards(y
         download(*arguments, **options)
 
     monkeypatch.setattr(yard.client.file_transfer, "download", delete_first)
-    assert back_up(yard.client, tmp_path / "backup", quiet)["lacks"] == []
+    assert back_up(yard.client, tmp_path / "backup")["lacks"] == []
     assert (tmp_path / "backup/storage" / path).read_text() == "brief"
     eventually(lambda: not (yard.storage / path).exists())
 
@@ -134,27 +137,27 @@ def test_backup_names_a_file_that_storage_has_damaged_and_saves_the_rest(yard, s
 
 def test_backup_overwrites_neither_another_servers_nor_other_files(yard, on_s3, copy, tmp_path):
     with pytest.raises(UsageError, match="another server"):
-        back_up(on_s3.client, copy, quiet)
+        back_up(on_s3.client, copy)
     with pytest.raises(UsageError, match="other files"):
-        back_up(yard.client, tmp_path, quiet)
+        back_up(yard.client, tmp_path)
 
 
 def test_restore_refuses_a_server_with_jobs_a_newer_format_and_a_damaged_backup(yard, on_s3, saved, copy):
     with pytest.raises(RefusedError, match=r"has \d+ jobs"):
-        restore(yard.client, copy, quiet)
+        restore(yard.client, copy)
     (copy / "backup.json").write_text(json.dumps(json.loads((copy / "backup.json").read_text()) | {"format": 999}))
     with pytest.raises(RefusedError, match="format 999"):
-        restore(on_s3.client, copy, quiet)
+        restore(on_s3.client, copy)
     for path in (copy / "storage" / path_of(yard, saved.upload), next(copy.glob("records-*"))):
         path.write_bytes(path.read_bytes()[::-1])
         with pytest.raises(UsageError, match=f"{path.name} is missing or does not match"):
-            restore(on_s3.client, copy, quiet)
+            restore(on_s3.client, copy)
     assert not on_s3.redis().exists("gy:restoring")
 
 
 def test_everything_comes_back_by_way_of_s3_and_a_running_job_resumes(on_s3, saved, tmp_path):
     with pytest.raises(InterruptionError):
-        restore(on_s3.client, saved.folder, interrupt)
+        restore(interrupted(on_s3.client), saved.folder)
     for then in ("--abandon", saved.folder):
         if then == saved.folder:
             on_s3.http.post("/v1/restores", json={"id": "0" * 12, "format": 1})
@@ -163,12 +166,12 @@ def test_everything_comes_back_by_way_of_s3_and_a_running_job_resumes(on_s3, sav
         assert done.returncode == 0, done.stderr
         assert on_s3.http.post("/v1/jobs", json={}).json()["code"] == "invalid"
     with pytest.raises(UsageError, match="already been restored"):
-        restore(on_s3.client, saved.folder, quiet)
+        restore(on_s3.client, saved.folder)
     assert on_s3.client.job(saved.running.id).state == "queued"
-    back_up(on_s3.client, tmp_path / "second", quiet)
+    back_up(on_s3.client, tmp_path / "second")
 
     with Yard(tmp_path, lease=30).up() as again:
-        restore(again.client, tmp_path / "second", quiet)
+        restore(again.client, tmp_path / "second")
         ada = Client(again.url, saved.token)
         (done,) = ada.jobs(tag="kept")
         assert done.data == saved.done.data

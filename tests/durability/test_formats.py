@@ -148,7 +148,7 @@ def test_released_bucket_opens_after_a_server_was_killed_halfway_through_the_upg
 def test_released_backup_is_restored_and_its_work_goes_on(tmp_path):
     lay_out(RELEASED / "backup.jsonl", tmp_path / "backup")
     with Yard(tmp_path, lease=30).up("--label", "zone=later") as yard:
-        restore(yard.client, tmp_path / "backup", lambda *_: None)
+        restore(yard.client, tmp_path / "backup")
         # The release left the checkpoints of ended jobs out of its backups.
         check_whole(yard, RELEASED, lambda: paths_in(yard.home / "storage"), can_resume=False)
 

@@ -7,7 +7,6 @@ storage/           those files, at their paths
 """
 
 import errno
-import hashlib
 import json
 import os
 import re
@@ -21,6 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from gpuyard.config import write_private
 from gpuyard.errors import UsageError
+from gpuyard.transport.multipart_upload import file_checksum
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -43,17 +43,17 @@ class BackupFolder:
     def __init__(self, root: Path) -> None:
         self.root = root
 
-    def list_of(self, kind: str, backup_id: str) -> Path:
+    def list_path(self, kind: str, backup_id: str) -> Path:
         return self.root / f"{kind}-{backup_id}.jsonl"
 
-    def place_of(self, path: str) -> Path:
+    def path_of(self, path: str) -> Path:
         if not _PATH.fullmatch(path):
             raise UsageError(f"{path[:200]!r} is not a path in file storage.")
         return self.root / "storage" / path
 
-    def holds(self, entry: Entry) -> bool:
-        place = self.place_of(entry.path)
-        return place.is_file() and place.stat().st_size == entry.size and checksum(place) == entry.sha256
+    def has_file(self, entry: Entry) -> bool:
+        place = self.path_of(entry.path)
+        return place.is_file() and place.stat().st_size == entry.size and file_checksum(place) == entry.sha256
 
     def manifest(self) -> dict[str, Any] | None:
         try:
@@ -66,12 +66,12 @@ class BackupFolder:
         except (ValueError, TypeError, KeyError):
             raise UsageError(f"{self.root / _MANIFEST} is damaged.") from None
 
-    def is_sound(self, kind: str, manifest: dict[str, Any]) -> bool:
-        path = self.list_of(kind, manifest["id"])
-        return path.is_file() and checksum(path) == manifest["sha256"][kind]
+    def is_intact(self, kind: str, manifest: dict[str, Any]) -> bool:
+        path = self.list_path(kind, manifest["id"])
+        return path.is_file() and file_checksum(path) == manifest["sha256"][kind]
 
     def entries(self, manifest: dict[str, Any]) -> Iterator[Entry]:
-        with self.list_of("files", manifest["id"]).open("rb") as lines:
+        with self.list_path("files", manifest["id"]).open("rb") as lines:
             yield from (Entry(**json.loads(line)) for line in lines)
 
     def prepare(self) -> None:
@@ -99,16 +99,16 @@ class BackupFolder:
 
     def commit(self, manifest: dict[str, Any], entries: list[Entry]) -> None:
         """Takes the earlier backup's place in one step, and only then removes what that alone needed."""
-        lists = {kind: self.list_of(kind, manifest["id"]) for kind in ("records", "files")}
+        lists = {kind: self.list_path(kind, manifest["id"]) for kind in ("records", "files")}
         with lists["files"].open("w") as lines:
             lines.writelines(json.dumps(entry._asdict()) + "\n" for entry in entries)
-        manifest |= {"layout": LAYOUT, "sha256": {kind: checksum(path) for kind, path in lists.items()}}
-        folders = {folder for entry in entries for folder in list(self.place_of(entry.path).parents)[:3]}
+        manifest |= {"layout": LAYOUT, "sha256": {kind: file_checksum(path) for kind, path in lists.items()}}
+        folders = {folder for entry in entries for folder in list(self.path_of(entry.path).parents)[:3]}
         for path in (*lists.values(), *folders, self.root):
             _sync(path)
         write_private(self.root / _MANIFEST, json.dumps(manifest, indent=2) + "\n")
         _sync(self.root)
-        self._prune({*lists.values(), *(self.place_of(entry.path) for entry in entries)})
+        self._prune({*lists.values(), *(self.path_of(entry.path) for entry in entries)})
 
     def _prune(self, needed: set[Path]) -> None:
         for path in {*self.root.glob("records-*.jsonl"), *self.root.glob("files-*.jsonl")} - needed:
@@ -120,18 +120,13 @@ class BackupFolder:
                 Path(folder).rmdir()
 
 
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
     rest = iter(items)
     while batch := list(islice(rest, size)):
         yield batch
 
 
-def for_each(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def map_in_threads(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """A few at a time, in order."""
     pool = ThreadPoolExecutor(_FILES_AT_ONCE)
     try:

@@ -3,29 +3,30 @@
 import json
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from gpuyard.backup.folder import BackupFolder, Entry, checksum, for_each
+from gpuyard.backup.folder import BackupFolder, Entry, map_in_threads
 from gpuyard.errors import GpuyardError, RefusedError, UnreachableError, UsageError
 from gpuyard.transport.connection import Connection
+from gpuyard.transport.multipart_upload import file_checksum
 
 
-def back_up(connection: Connection, root: Path, on_file: Callable[[int, int], None]) -> dict[str, Any]:
-    """Returns the manifest, with the number of files `fetched`. `on_file` gets bytes done and in all."""
+def back_up(connection: Connection, root: Path) -> dict[str, Any]:
+    """Returns the manifest, with the number of files `fetched`."""
     folder = BackupFolder(root)
-    with _holding(connection) as held:
+    with _holding_files(connection) as held:
         folder.prepare()
         with folder.locked(to_write=True):
-            return _Backup(connection, folder, held).run(on_file)
+            return _Backup(connection, folder, held).run()
 
 
 @contextmanager
-def _holding(connection: Connection) -> Iterator[dict[str, Any]]:
+def _holding_files(connection: Connection) -> Iterator[dict[str, Any]]:
     held, over = connection.request("POST", "/v1/backups"), threading.Event()
 
     def renew() -> None:
@@ -49,18 +50,18 @@ class _Backup:
         # Else a nightly backup of a server that has lost its Redis would replace the one that could bring it back.
         if earlier and earlier["lineage"] != held["lineage"]:
             raise UsageError(f"{folder.root} has a backup of another server, which would be lost. Give another folder.")
-        sound = earlier and folder.is_sound("files", earlier)
+        sound = earlier and folder.is_intact("files", earlier)
         self._checksums = {entry.path: entry.sha256 for entry in folder.entries(earlier)} if earlier and sound else {}
 
-    def run(self, on_file: Callable[[int, int], None]) -> dict[str, Any]:
+    def run(self) -> dict[str, Any]:
         jobs, wanted = self._connection.with_retries(self._save_records)
         taken_at = datetime.now(UTC).isoformat(timespec="seconds")
         entries, lacks, fetched = list[Entry](), list[str](), 0
-        done, total = 0, sum(entry.size for entry in wanted)
-        for entry, (saved, was_fetched) in zip(wanted, for_each(self._save_file, wanted), strict=True):
-            entries.append(saved) if saved else lacks.append(entry.path)
-            done, fetched = done + entry.size, fetched + was_fetched
-            on_file(done, total)
+        with self._connection.meter("Files", sum(entry.size for entry in wanted)) as on_progress:
+            for entry, (saved, was_fetched) in zip(wanted, map_in_threads(self._save_file, wanted), strict=True):
+                entries.append(saved) if saved else lacks.append(entry.path)
+                fetched += was_fetched
+                on_progress(entry.size)
         if lacks:
             # Refused if the hold has lapsed, in which case they were deleted in the usual way.
             self._connection.request("POST", f"{self._url}/renew")
@@ -74,7 +75,7 @@ class _Backup:
         jobs, wanted = 0, dict[str, Entry]()
         with (
             tempfile.TemporaryFile(dir=self._folder.root) as received,
-            self._folder.list_of("records", self._held["id"]).open("wb") as records,
+            self._folder.list_path("records", self._held["id"]).open("wb") as records,
         ):
             last = self._receive(received)
             received.seek(0)
@@ -100,9 +101,9 @@ class _Backup:
     def _save_file(self, entry: Entry) -> tuple[Entry | None, bool]:
         """None if the server has lost or damaged it. Also tells whether it was fetched."""
         known = entry._replace(sha256=entry.sha256 or self._checksums.get(entry.path))
-        if self._folder.holds(known):
+        if self._folder.has_file(known):
             return known, False
-        place, query = self._folder.place_of(entry.path), {"path": entry.path, "size": entry.size}
+        place, query = self._folder.path_of(entry.path), {"path": entry.path, "size": entry.size}
         place.parent.mkdir(parents=True, exist_ok=True)
         fetch = partial(self._connection.file_transfer.download, f"{self._url}/files", place, entry.sha256, query=query)
         try:
@@ -111,4 +112,4 @@ class _Backup:
             if error.code not in ("gone", "corrupt"):
                 raise
             return None, False
-        return entry._replace(sha256=entry.sha256 or checksum(place)), True
+        return entry._replace(sha256=entry.sha256 or file_checksum(place)), True

@@ -14,7 +14,7 @@ from gpuyard.sdk.client import Client
 Choices = list[tuple[str, str]]
 
 
-def offering(ask: Callable[[Client], Iterable[tuple[str, str]]]) -> Choices:
+def from_server(ask: Callable[[Client], Iterable[tuple[str, str]]]) -> Choices:
     with suppress(GpuyardError), Client(patience=0) as client:
         # Shells evaluate what they are offered, and a title is a user's text.
         return [(choice, re.sub(r"[^\w ,.=/-]", "", hint)[:60]) for choice, hint in ask(client)]
@@ -23,16 +23,16 @@ def offering(ask: Callable[[Client], Iterable[tuple[str, str]]]) -> Choices:
 
 def _jobs(incomplete: str) -> Choices:
     if incomplete:
-        return offering(lambda client: client.titles(incomplete[:12]).items())
-    return offering(lambda client: ((job.id, job.data["title"]) for job in islice(client.jobs(limit=20), 20)))
+        return from_server(lambda client: client.titles(incomplete[:12]).items())
+    return from_server(lambda client: ((job.id, job.data["title"]) for job in islice(client.jobs(limit=20), 20)))
 
 
 def _workers() -> Choices:
-    return offering(lambda client: ((worker["name"], worker["state"]) for worker in client.workers()))
+    return from_server(lambda client: ((worker["name"], worker["state"]) for worker in client.workers()))
 
 
 def kinds() -> Choices:
-    return offering(lambda client: ((name, kind["description"]) for name, kind in client.kinds.items()))
+    return from_server(lambda client: ((name, kind["description"]) for name, kind in client.kinds.items()))
 
 
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id, or its start.", autocompletion=_jobs)]

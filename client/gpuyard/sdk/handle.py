@@ -1,4 +1,4 @@
-"""What a job and a sweep have in common."""
+"""What a job and a sweep have in common: refreshing, waiting, cancelling and deleting."""
 
 import time
 from abc import ABC, abstractmethod

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from gpuyard.errors import UsageError
+from gpuyard.errors import UsageError, reading
 from gpuyard_core.formatting import listed, natural_order
 from gpuyard_core.trees import as_text
 
@@ -64,10 +64,8 @@ def open_input(name: str, value: Any, files: ExitStack) -> Upload:
     """A file that can be read from its start again and again, which `files` will close."""
     if isinstance(value, str | os.PathLike):
         path = Path(value).expanduser()
-        try:
+        with reading(value):
             source = files.enter_context(path.open("rb"))
-        except OSError as error:
-            raise UsageError(f"Cannot read {value}: {error.strerror}.") from None
         if path.is_file():
             return Upload(as_text(path.name), source)
         shutil.copyfileobj(source, spool := _spool(files))

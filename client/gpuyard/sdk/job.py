@@ -1,4 +1,4 @@
-"""A handle on one job."""
+"""`Job`: one job's state, log and outputs."""
 
 import codecs
 import json

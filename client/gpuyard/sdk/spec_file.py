@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from gpuyard.errors import UsageError
+from gpuyard.errors import UsageError, reading
 from gpuyard.sdk.inputs import is_reference
 
 
@@ -43,13 +43,11 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def read_spec(path: Path) -> dict[str, Any]:
     """Paths among the inputs are taken from the file's own folder."""
-    try:
+    with reading(path):
         data = path.read_bytes()
-        spec = (
-            json.loads(data, object_pairs_hook=_unique) if path.suffix.lower() == ".json" else yaml.load(data, _Loader)
-        )
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    try:
+        is_json = path.suffix.lower() == ".json"
+        spec = json.loads(data, object_pairs_hook=_unique) if is_json else yaml.load(data, _Loader)
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise UsageError(f"Cannot read {path}: {error}") from None
     if not isinstance(spec, dict) or not isinstance(spec.get("kind"), str):
@@ -64,11 +62,11 @@ def read_spec(path: Path) -> dict[str, Any]:
         given = value if isinstance(value, list) else [value]
         if not all(isinstance(each, str) for each in given):
             raise UsageError(f"{path}: inputs.{name} should be a path, a file id, JOB/OUTPUT, or a list of them.")
-        found = [each if is_reference(each) else _beside(path.parent, Path(each).expanduser()) for each in given]
+        found = [each if is_reference(each) else _relative_to(path.parent, Path(each).expanduser()) for each in given]
         spec["inputs"][name] = found if isinstance(value, list) else found[0]
     return spec
 
 
-def _beside(folder: Path, name: Path) -> Path:
+def _relative_to(folder: Path, name: Path) -> Path:
     is_glob = glob.has_magic(str(name)) and not (folder / name).exists()
     return Path(glob.escape(str(folder))) / name if is_glob else folder / name

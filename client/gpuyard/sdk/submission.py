@@ -14,20 +14,20 @@ from gpuyard.transport.connection import Connection, idempotency_key
 from gpuyard.transport.multipart_upload import LARGE
 from gpuyard_core.formatting import natural_order
 
-# More files than this travel as a tree.
+# More files than this are uploaded as a tree.
 _MOST_IN_FORM = 50
 
 
 def post(connection: Connection, path: str, spec: Mapping[str, Any], dry_run: bool) -> dict[str, Any]:
     with ExitStack() as files, ExitStack() as unused:
-        form = _Form(connection, spec, files, unused).fields()
+        form = _SubmitForm(connection, spec, files, unused).fields()
         reply = connection.request("POST", path, files=form, params={"dry_run": dry_run}, headers=idempotency_key())
         if not dry_run:
             unused.pop_all()
         return dict(reply)
 
 
-class _Form:
+class _SubmitForm:
     def __init__(self, connection: Connection, spec: Mapping[str, Any], files: ExitStack, unused: ExitStack) -> None:
         """`files` closes what is opened, and `unused` deletes what was sent ahead."""
         self._connection, self._spec, self._files, self._unused = connection, dict(spec), files, unused

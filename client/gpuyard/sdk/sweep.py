@@ -1,4 +1,4 @@
-"""A handle on a sweep."""
+"""`Sweep`: a sweep's ranking and outputs."""
 
 import json
 import os

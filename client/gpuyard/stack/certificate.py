@@ -37,8 +37,8 @@ class Certificate:
 
     def check(self, address: str) -> None:
         """Workers check Redis's certificate by its names, so one without this address would serve none of them."""
-        for path in (path for path in (self.chain, self.key) if not os.access(path, os.R_OK)):
-            raise UsageError(f"{path} does not exist, or user {os.geteuid()} may not read it.")
+        if unreadable := [path for path in (self.chain, self.key) if not os.access(path, os.R_OK)]:
+            raise UsageError(f"{unreadable[0]} does not exist, or user {os.geteuid()} may not read it.")
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.chain, self.key, "")
         except OSError as error:

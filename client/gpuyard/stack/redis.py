@@ -31,10 +31,10 @@ def find_redis() -> str:
     """The first on the PATH that is new enough."""
     too_old = None
     for program in installed_redis():
-        told = re.search(rb" v=((\d+)[.\d]*)", subprocess.run([program, "--version"], capture_output=True).stdout)
-        if not told or int(told[2]) >= _LEAST_VERSION:
+        reported = re.search(rb" v=((\d+)[.\d]*)", subprocess.run([program, "--version"], capture_output=True).stdout)
+        if not reported or int(reported[2]) >= _LEAST_VERSION:
             return program
-        too_old = too_old or f"{program} is version {told[1].decode()}"
+        too_old = too_old or f"{program} is version {reported[1].decode()}"
     needs = f"gpuyard needs Redis {_LEAST_VERSION} or Valkey"
     if too_old:
         # The system's own package is most likely the old one.

@@ -9,6 +9,8 @@ from gpuyard.errors import UsageError
 from gpuyard.stack.certificate import Certificate, self_signed
 from gpuyard.stack.sockets import host_port
 
+_NAME_OR_ADDRESS = re.compile(r"[A-Za-z0-9.-]+|[0-9A-Fa-f:]*:[0-9A-Fa-f]*:[0-9A-Fa-f:]*")
+
 
 @dataclass(frozen=True)
 class RemoteAccess:
@@ -16,9 +18,12 @@ class RemoteAccess:
     address: str
     certificate: Certificate
 
+    def url(self, port: int) -> str:
+        return f"https://{host_port(self.address, port)}"
+
     def server_variables(self, port: int) -> dict[str, str]:
         return {
-            "GPUYARD_PUBLIC_URL": f"https://{host_port(self.address, port)}",
+            "GPUYARD_PUBLIC_URL": self.url(port),
             "GPUYARD_TLS_CERT": str(self.certificate.chain),
             "GPUYARD_TLS_KEY": str(self.certificate.key),
             "GPUYARD_REDIS_CA": str(self.certificate.chain),
@@ -31,9 +36,7 @@ def remote_access_at(address: str, cert: str | None, key: str | None) -> RemoteA
         if cert or key:
             raise UsageError("A certificate is given, but no address that other machines reach this one at.")
         return None
-    if address in ("0.0.0.0", "::") or not re.fullmatch(
-        r"[A-Za-z0-9.-]+|[0-9A-Fa-f:]*:[0-9A-Fa-f]*:[0-9A-Fa-f:]*", address
-    ):
+    if address in ("0.0.0.0", "::") or not _NAME_OR_ADDRESS.fullmatch(address):
         raise UsageError(f"{address!r} should be the name or address at which other machines reach this one.")
     folder = config.home() / "tls"
     if key and not cert:

@@ -27,11 +27,11 @@ _PR_SET_PDEATHSIG = 1
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _WORKER_TOKEN = "local-worker"
 # Addresses that are reserved for documentation, and so lie beyond every local network.
-_ELSEWHERE = {"0.0.0.0": "203.0.113.1", "::": "2001:db8::1"}
-_OF_ANOTHER_STACK = ("GPUYARD_ADMIN_TOKEN", "GPUYARD_FINGERPRINT", "GPUYARD_TLS_CERT", "GPUYARD_TLS_KEY")
+_UNROUTED_ADDRESSES = {"0.0.0.0": "203.0.113.1", "::": "2001:db8::1"}
+_VARIABLES_OF_ANOTHER_STACK = ("GPUYARD_ADMIN_TOKEN", "GPUYARD_FINGERPRINT", "GPUYARD_TLS_CERT", "GPUYARD_TLS_KEY")
 
 
-class Part:
+class Service:
     """One child process. It has its own session, so that Ctrl-C reaches only `up`, and it dies when `up` does."""
 
     def __init__(self, name: str, command: Sequence[str], **options: Any) -> None:
@@ -74,7 +74,7 @@ def say(message: str) -> None:
 
 def up(host: str, port: int, cert: str | None, key: str | None, worker_options: Mapping[str, Any] | None) -> None:
     find_redis()
-    for name in _OF_ANOTHER_STACK:
+    for name in _VARIABLES_OF_ANOTHER_STACK:
         os.environ.pop(name, None)
     for number in _STOP_SIGNALS:
         signal.signal(number, _begin_stopping)
@@ -82,11 +82,11 @@ def up(host: str, port: int, cert: str | None, key: str | None, worker_options: 
         config.home().mkdir(mode=0o700, parents=True, exist_ok=True)
         # First, since all that follows writes what a running stack reads.
         _acquire(lock := stack.enter_context((config.home() / "up.lock").open("w")))
-        parts = _start(stack, lock, host, port, remote_access_at(_address_of(host), cert, key), worker_options)
+        services = _start(stack, lock, host, port, remote_access_at(_address_of(host), cert, key), worker_options)
         while True:
             time.sleep(1)
-            for part in parts:
-                part.restart_if_dead()
+            for service in services:
+                service.restart_if_dead()
 
 
 def _begin_stopping(*_: object) -> None:
@@ -104,19 +104,19 @@ def _start(
     port: int,
     remote: RemoteAccess | None,
     worker_options: Mapping[str, Any] | None,
-) -> list[Part]:
-    home, parts = config.home(), []
+) -> list[Service]:
+    home, services = config.home(), []
 
-    def start(name: str, command: Sequence[str], **options: Any) -> Part:
-        parts.append(Part(name, command, **options))
-        stack.callback(parts[-1].stop)
-        return parts[-1]
+    def start(name: str, command: Sequence[str], **options: Any) -> Service:
+        services.append(Service(name, command, **options))
+        stack.callback(services[-1].stop)
+        return services[-1]
 
     listener = stack.enter_context(_listen(host, port))
     listening, port = listener.getsockname()[:2]
     if remote and config.is_loopback(listening):
         raise UsageError(f"Here {host} means {listening}, which no other machine reaches. Give --host its address.")
-    url = f"https://{sockets.host_port(remote.address, port)}" if remote else f"http://{sockets.host_port(host, port)}"
+    url = remote.url(port) if remote else f"http://{sockets.host_port(host, port)}"
     pin = remote.certificate.fingerprint if remote else None
     (home / "client.json").unlink(missing_ok=True)
 
@@ -130,35 +130,33 @@ def _start(
     server.await_ready(lambda: _is_ready(Login(url, "none", pin)))
     login = Login(url, (home / "admin-token").read_text().strip(), pin)
 
-    if worker_options is not None:
-        with Client(*login) as admin:
+    with Client(*login) as admin:
+        if worker_options is not None:
             with suppress(RefusedError):
                 admin.revoke_token(_WORKER_TOKEN)
             token = admin.create_token(_WORKER_TOKEN, "worker")["token"]
-            joining = {"GPUYARD_URL": url, "GPUYARD_TOKEN": token, "GPUYARD_FINGERPRINT": pin or ""}
+            of_worker = {"GPUYARD_URL": url, "GPUYARD_TOKEN": token, "GPUYARD_FINGERPRINT": pin or ""}
             earlier = {known["boot"] for known in admin.workers()}
-            worker = start("worker", programs.worker(worker_options), env=environment | joining)
+            worker = start("worker", programs.worker(worker_options), env=environment | of_worker)
             worker.await_ready(lambda: any(known["boot"] not in earlier for known in admin.workers()))
-
-    with Client(*login) as admin:
         link = admin.sign_in_link()
-    login.keep()
+    login.save_by_url()
     login.save(home / "client.json")
     say(f"gpuyard is ready at {url}, with its state in {home}. Ctrl-C stops it.")
     say(f"Dashboard: {link} (it signs in once; `gpuyard dashboard` prints another)")
     if remote:
         say(f"Workers use ports {port} and {redis.port}. To add one, run: gpuyard token create NAME --role worker")
-    return parts
+    return services
 
 
 def _address_of(host: str) -> str:
     """For all interfaces, the address of the one that leads to other networks."""
-    if host not in _ELSEWHERE:
+    if host not in _UNROUTED_ADDRESSES:
         return host
     try:
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
             # This only asks for the route. Nothing is sent.
-            probe.connect((_ELSEWHERE[host], 9))
+            probe.connect((_UNROUTED_ADDRESSES[host], 9))
             return str(probe.getsockname()[0])
     except OSError:
         raise UsageError(

@@ -64,17 +64,15 @@ class FileTransfer:
             ):
                 received.add(r.raise_for_status())
 
-        name = (
-            hashlib.sha256(os.fsencode(f"{target.name} {sha256}")).hexdigest()[:16] if sha256 else os.urandom(8).hex()
-        )
-        partial, is_worth_keeping = target.with_name(f".{name}.part"), False
+        name = hashlib.sha256(os.fsencode(f"{target.name} {sha256}")).hexdigest() if sha256 else os.urandom(8).hex()
+        partial, is_worth_keeping = target.with_name(f".{name[:16]}.part"), False
         try:
             # Two programs may share it, since each writes the same bytes at the same places.
             with open(partial, "r+b", opener=lambda path, flags: os.open(path, flags | os.O_CREAT, 0o666)) as file:
-                received = _Received(file, on_progress)
+                received = _PartialDownload(file, on_progress)
                 is_resumed = bool(file.tell())
                 try:
-                    if not (self._reaches_bucket and self._directly(lambda: fetch(redirect=True), file.tell)):
+                    if not (self._reaches_bucket and self._with_bucket(lambda: fetch(redirect=True), file.tell)):
                         fetch(redirect=False)
                 except RefusedError as error:
                     if error.status != _PAST_THE_END:
@@ -133,11 +131,11 @@ class FileTransfer:
         def through_server() -> None:
             if (offset := arrived()) is None:
                 return
-            (count := parts.counter())(offset := offset if offset <= size else 0)
+            offset, count = offset if offset <= size else 0, parts.counter()
+            count(offset)
+            content = read_chunks(file, offset, size, count)
             try:
-                self._http.call(
-                    "POST", path, params=query | {"offset": offset}, content=read_chunks(file, offset, size, count)
-                )
+                self._http.call("POST", path, params=query | {"offset": offset}, content=content)
             except RefusedError as error:
                 # Another sender of the same content has taken up what was there.
                 if error.code != "wrong_offset":
@@ -168,7 +166,7 @@ class FileTransfer:
             is_resumed = parts.upload_id is not None
             try:
                 if parts.size >= LARGE and self._reaches_bucket and not parts.are_whole:
-                    self._directly(put_parts, lambda: len(parts.arrived))
+                    self._with_bucket(put_parts, lambda: len(parts.arrived))
                 if parts.are_whole:
                     if query.get("sha256", parts.sha256) != parts.sha256:
                         detail = "The file does not match its checksum."
@@ -185,21 +183,21 @@ class FileTransfer:
 
         return upload
 
-    def _directly(self, move: Callable[[], None], moved: Callable[[], int]) -> bool:
+    def _with_bucket(self, move: Callable[[], None], moved: Callable[[], int]) -> bool:
         """Repeats `move`, which has its URLs signed each time, while it gets anywhere. False if it is given up."""
-        fruitless = 0
+        failures_in_a_row = 0
         while True:
             before = moved()
             try:
                 move()
                 return True
             except (httpx.HTTPError, EOFError) as error:
-                fruitless = 0 if moved() > before else fruitless + 1
-                hopeless = isinstance(error, EOFError) or (isinstance(error, _NO_ROUTE) and not moved())
-                if hopeless or fruitless >= (_LATER_TRIES if moved() else _FIRST_TRIES):
+                failures_in_a_row = 0 if moved() > before else failures_in_a_row + 1
+                is_permanent = isinstance(error, EOFError) or (isinstance(error, _NO_ROUTE) and not moved())
+                if is_permanent or failures_in_a_row >= (_LATER_TRIES if moved() else _FIRST_TRIES):
                     self._give_up(error)
                     return False
-            time.sleep(_FIRST_PAUSE * 2**fruitless * random.uniform(0.5, 1))
+            time.sleep(_FIRST_PAUSE * 2**failures_in_a_row * random.uniform(0.5, 1))
 
     def _give_up(self, error: Exception) -> None:
         # Its message would have the signed URL in it.
@@ -214,7 +212,7 @@ def _bucket() -> httpx.Client:
     return httpx.Client(timeout=httpx.Timeout(120, connect=5), headers=_AS_STORED)
 
 
-class _Received:
+class _PartialDownload:
     """The start of a download, which one response after another adds to."""
 
     def __init__(self, file: IO[bytes], on_progress: OnProgress) -> None:

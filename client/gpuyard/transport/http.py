@@ -38,7 +38,7 @@ class Http:
     def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
         """One try. The response is a success or a redirect that was asked for, and its body has not been read."""
         try:
-            with self._opened().stream(method, path, **options) as response:
+            with self._connect().stream(method, path, **options) as response:
                 self.has_answered |= "json" in response.headers.get("Content-Type", "")
                 if not (
                     response.is_success or (response.status_code == 307 and "redirect" in options.get("params", ()))
@@ -55,7 +55,7 @@ class Http:
                 raise UnreachableError(f"{self.url} does not answer as a gpuyard server.")
             return response.json() if response.content else None
 
-    def _opened(self) -> httpx.Client:
+    def _connect(self) -> httpx.Client:
         url, token, fingerprint = self.login
         # A proxy cannot reach such a server, and should not be shown the token.
         proxied = not (self._is_local or _INTERNAL_NAME.fullmatch(httpx.URL(url).host))

@@ -24,7 +24,7 @@ def with_retries(
     call: Callable[[], T], seconds: float | Callable[[], float], passes: Callable[[GpuyardError], bool] = is_transient
 ) -> T:
     """Repeats a call that is safe to repeat, no sooner than the server asks, until it has failed for `seconds`."""
-    since, pause, told = None, 0.05, False
+    since, pause, has_warned = None, 0.05, False
     while True:
         try:
             return call()
@@ -38,8 +38,8 @@ def with_retries(
                 if waited >= _WARN_AFTER_SECONDS:
                     error.args = (f"{error} Gave up after {waited:.0f} s.",)
                 raise
-            if waited + wait >= _WARN_AFTER_SECONDS and not told:
-                told = True
+            if waited + wait >= _WARN_AFTER_SECONDS and not has_warned:
+                has_warned = True
                 log.warning("%s Trying again.", error)
         time.sleep(wait)
         pause = min(1.0, pause * 2)

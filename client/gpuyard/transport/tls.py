@@ -9,7 +9,7 @@ from gpuyard.errors import UntrustedError
 
 
 def fingerprint_of(certificate: bytes) -> str:
-    """Of a certificate in DER."""
+    """The certificate is in DER."""
     return f"sha256:{hashlib.sha256(certificate).hexdigest()}"
 
 
@@ -26,7 +26,7 @@ def pinned_context(url: str, fingerprint: str, trust_env: bool) -> ssl.SSLContex
 
 
 def context_trusting(certificate: str | bytes) -> ssl.SSLContext:
-    """Whatever its names and its issuer."""
+    """A context that trusts this certificate, whatever its names and its issuer."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_verify_locations(cadata=certificate)
     context.check_hostname = False

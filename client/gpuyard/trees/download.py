@@ -1,6 +1,5 @@
 """Saves a job's outputs or checkpoints in a folder of the user's."""
 
-import hashlib
 import os
 import tempfile
 import warnings
@@ -11,7 +10,7 @@ from pathlib import Path, PurePath
 
 from gpuyard.errors import UsageError
 from gpuyard.transport.connection import Connection
-from gpuyard.transport.multipart_upload import OnProgress
+from gpuyard.transport.multipart_upload import OnProgress, file_checksum
 from gpuyard.transport.retries import RESTART_SECONDS, with_retries
 from gpuyard.trees.unpack import Unpacker, set_mode_and_time
 from gpuyard_core.formatting import listed
@@ -27,10 +26,8 @@ def download(connection: Connection, job_id: str, place: str, root: Path, names:
     url = f"/v1/jobs/{job_id}"
     with tempfile.TemporaryDirectory() as spool:
         manifest = Path(spool, "manifest")
-        with_retries(
-            partial(connection.file_transfer.download, f"{url}/manifest", manifest, None, query={"of": place}),
-            RESTART_SECONDS,
-        )
+        fetch = partial(connection.file_transfer.download, f"{url}/manifest", manifest, None, query={"of": place})
+        with_retries(fetch, RESTART_SECONDS)
 
         def entries() -> Iterator[Entry]:
             with manifest.open("rb") as lines:
@@ -39,7 +36,7 @@ def download(connection: Connection, job_id: str, place: str, root: Path, names:
         if not manifest.stat().st_size:
             raise NothingSavedError
         try:
-            chosen = list(_named(entries, names, f"Job {job_id}", place) if names else entries())
+            chosen = list(_select(entries, names, f"Job {job_id}", place) if names else entries())
             for entry in chosen:
                 _check(entry, root)
         except ManifestError as error:
@@ -49,7 +46,7 @@ def download(connection: Connection, job_id: str, place: str, root: Path, names:
         with connection.meter(
             files[0].shown if len(files) == 1 else place, sum(each.size for each in chosen)
         ) as on_progress:
-            (layout := _Download(root, connection, url, Path(spool), on_progress)).unpack(chosen)
+            (layout := _Downloader(root, connection, url, Path(spool), on_progress)).unpack(chosen)
     if layout.unmade:
         warnings.warn(f"This disk takes no links, so these are missing: {listed(layout.unmade)}", stacklevel=4)
     return [root / entry.path for entry in files]
@@ -63,7 +60,7 @@ def _check(entry: Entry, root: Path) -> None:
             raise ManifestError(f"{entry.path!r} would lie outside {root}")
 
 
-def _named(entries: Callable[[], Iterable[Entry]], names: Sequence[str], job: str, place: str) -> Iterator[Entry]:
+def _select(entries: Callable[[], Iterable[Entry]], names: Sequence[str], job: str, place: str) -> Iterator[Entry]:
     """A link that is asked for by name is saved as what it leads to."""
     links = {entry.path: entry.target for entry in entries() if entry.kind == "link"}
     asked = {followed(name.strip("/"), links): name.strip("/") for name in names}
@@ -87,7 +84,7 @@ def _named(entries: Callable[[], Iterable[Entry]], names: Sequence[str], job: st
         raise UsageError(f"{job} has no {place.removesuffix('s')} {asked[min(unseen)]}. It has: {there}.")
 
 
-class _Download(Unpacker):
+class _Downloader(Unpacker):
     """A file gets its name only once it is whole."""
 
     def __init__(self, root: Path, connection: Connection, url: str, spool: Path, on_progress: OnProgress) -> None:
@@ -101,17 +98,17 @@ class _Download(Unpacker):
         return (self._spool / "part").read_bytes()
 
     def place_large(self, file: Entry, target: Path) -> None:
-        if _is_there(file, target):
+        if _is_downloaded(file, target):
             self._on_progress(file.size)
         else:
             self._fetch(file, target, self._on_progress)
-        _try_setting(target, file)
+        _try_set_mode_and_time(target, file)
 
     def write_small(self, file: Entry, path: str, data: memoryview) -> None:
         unfinished = Path(path).with_name(self._unfinished)
         try:
             unfinished.write_bytes(data)
-            _try_setting(unfinished, file)
+            _try_set_mode_and_time(unfinished, file)
             unfinished.replace(path)
         except BaseException:
             unfinished.unlink(missing_ok=True)
@@ -143,14 +140,12 @@ class _Download(Unpacker):
         )
 
 
-def _is_there(file: Entry, target: Path) -> bool:
-    if target.is_symlink() or not target.is_file() or target.stat().st_size != file.size:
-        return False
-    with target.open("rb") as present:
-        return hashlib.file_digest(present, "sha256").hexdigest() == file.sha256
+def _is_downloaded(file: Entry, target: Path) -> bool:
+    is_plain_file = target.is_file() and not target.is_symlink()
+    return is_plain_file and target.stat().st_size == file.size and file_checksum(target) == file.sha256
 
 
-def _try_setting(path: Path, entry: Entry) -> None:
+def _try_set_mode_and_time(path: Path, entry: Entry) -> None:
     """A share or a memory stick may keep neither modes nor times."""
     with suppress(PermissionError):
         set_mode_and_time(path, entry, entry.mode)

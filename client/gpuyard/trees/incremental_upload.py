@@ -93,14 +93,13 @@ class IncrementalUploader:
             part.data = None
 
     def _uploader(self, file: IO[bytes], part: Part, arrived: int, on_progress: OnProgress) -> Callable[[], Any]:
-        known = iter([arrived])
-
-        def ask() -> int | None:
-            answer = self._http.call("POST", f"{self._url}/content/missing", json={"checksums": [part.sha256]})
-            return dict[str, int](answer["missing"]).get(part.sha256)
+        known = [arrived]
 
         def offset() -> int | None:
-            return first if (first := next(known, None)) is not None else ask()
+            if known:
+                return known.pop()
+            answer = self._http.call("POST", f"{self._url}/content/missing", json={"checksums": [part.sha256]})
+            return dict[str, int](answer["missing"]).get(part.sha256)
 
         return self._file_transfer.content_uploader(self._url, file, part.size, part.sha256, offset, on_progress)
 

@@ -1,4 +1,4 @@
-"""Which of a project's files travel as a script's code, and the commit that they are from."""
+"""Which of a project's files are uploaded as a script's code, and the commit that they are from."""
 
 import glob
 import os
@@ -23,7 +23,7 @@ Rules = list[tuple[str, int, GitIgnoreSpec]]
 
 class Project:
     def __init__(self, folder: Path, include: Sequence[str]) -> None:
-        """`include` are globs for what travels in any case. One with no slash in it matches in any folder."""
+        """`include` are globs for what is uploaded in any case. One with no slash in it matches in any folder."""
         self._folder, self._home = folder.resolve(), home().resolve()
         if self._folder in (Path.home().resolve(), *Path.home().resolve().parents):
             raise UsageError(f"{folder} is not a project's folder, and all of it would be uploaded. Run this from one.")

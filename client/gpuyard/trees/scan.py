@@ -83,13 +83,13 @@ def scan(
 ) -> Iterator[Item]:
     """Everything under `top`. `wanted` is given each path, and whether it is a folder's.
 
-    `on_fault` is told of each path that cannot travel, and why. With `follow_links`, a link that leads outside stands
+    `on_fault` gets each path that cannot be sent, and why. With `follow_links`, a link that leads outside stands
     for what it leads to.
     """
     start = f"{top}/" if top else ""
 
     def find(path: str) -> Item | str | None:
-        """A str says why it cannot travel."""
+        """A str says why it cannot be uploaded."""
         found = disk.stat(source := start + path)
         if not wanted(path, stat.S_ISDIR(found.st_mode)):
             return None
@@ -128,7 +128,7 @@ def scan(
 
 
 def _target_inside(path: str, target: str, roots: list[str]) -> str | None:
-    """A link's target, spelt so that it holds wherever the tree is laid out."""
+    """A link's target, spelt so that it holds wherever the tree is unpacked."""
     if stays_inside(Entry("link", path, target=target)):
         return target
     for root in roots:

@@ -1,4 +1,4 @@
-"""Makes a manifest's folders, files and links on a disk."""
+"""Writes a manifest's folders, files and links to a disk."""
 
 import os
 from abc import ABC, abstractmethod

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
-from gpuyard.errors import UsageError
+from gpuyard.errors import UsageError, reading
 from gpuyard.transport.connection import Connection, idempotency_key
 from gpuyard.trees.checksum_cache import cached_checksums
 from gpuyard.trees.incremental_upload import IncrementalUploader
@@ -39,7 +39,7 @@ def upload_folder(connection: Connection, folder: Path, follow_links: bool) -> s
 def upload_code(connection: Connection, folder: Path, include: Sequence[str], follow_links: bool) -> tuple[str, Any]:
     """Returns the tree's id, and the spec's `git`."""
     project, faults = Project(folder, include), dict[str, str]()
-    items = _listed(scan(Disk(folder), faults.__setitem__, project.wants, follow_links=follow_links), folder.name)
+    items = _list_all(scan(Disk(folder), faults.__setitem__, project.wants, follow_links=follow_links), folder.name)
     items = list(_with_ignored_targets(items, Disk(folder), project))
     for path, fault in faults.items():
         if fault not in (OUTSIDE, SPECIAL):
@@ -56,7 +56,7 @@ def upload_code(connection: Connection, folder: Path, include: Sequence[str], fo
 
 
 def _with_ignored_targets(items: list[Item], disk: Disk, project: Project) -> Iterator[Item]:
-    """A link to a file that is only ignored travels as that file."""
+    """A link to a file that is only ignored is uploaded as that file."""
     links = {item.path: item.target for item in items if item.kind == "link"}
     sent = {item.path for item in items} if links else set()
     for item in items:
@@ -98,17 +98,15 @@ def upload_large_file(connection: Connection, path: Path, attached: bool) -> str
 
 
 def _file_item(disk: Disk, path: str, source: str) -> Item:
-    try:
+    with reading(disk.root / source):
         found = disk.stat(source, follow=True)
-    except OSError as error:
-        raise UsageError(f"Cannot read {disk.root / source}: {error.strerror}.") from None
     if fault := fault_of_path(path) if stat.S_ISREG(found.st_mode) else "is not a plain file":
         raise UsageError(f"{str(disk.root / source)!r} {fault}.")
     return Item.of(path, source, found)
 
 
-def _listed(items: Iterable[Item], name: str) -> list[Item]:
-    """All of it is listed first, so that what cannot travel is found before anything has."""
+def _list_all(items: Iterable[Item], name: str) -> list[Item]:
+    """All of it is listed first, so that what cannot be uploaded is found before anything has been."""
     found = list(islice(items, MOST_ENTRIES + 1))
     if len(found) > MOST_ENTRIES:
         raise UsageError(f"{name} has more than {MOST_ENTRIES:,} files and folders. Offer it to workers as a mount.")
@@ -116,7 +114,7 @@ def _listed(items: Iterable[Item], name: str) -> list[Item]:
 
 
 def _upload(connection: Connection, disk: Disk, found: Iterable[Item], name: str) -> str:
-    items, sender, reader = _listed(found, name), _sender(connection), Reader(disk)
+    items, sender, reader = _list_all(found, name), _sender(connection), Reader(disk)
     if (size := sum(item.size for item in items)) > _CHECK_LIMIT_ABOVE:
         sender.check_size(size)
     with cached_checksums() as known, connection.meter(name, size) as on_progress:

@@ -1,18 +1,15 @@
 """`gpuyard backup` and `gpuyard restore`."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn
 
 from gpuyard.backup.restore import restore
 from gpuyard.backup.save import back_up
 from gpuyard.cli.flags import Json, with_home
-from gpuyard.cli.output.terminal import print_json, progress_bar, say
+from gpuyard.cli.output.terminal import print_json, say, transfer_bar
 from gpuyard.errors import UsageError
 from gpuyard.sdk.client import Client
 from gpuyard_core.formatting import counted, format_bytes
@@ -27,8 +24,7 @@ _RETRY_SECONDS = 120
 def backup(folder: Annotated[Path, _FOLDER], as_json: Json = False) -> None:
     """Save a live server's jobs, tokens and files. A backup in DIR is brought up to date. Only an admin may."""
     os.umask(0o077)
-    with _progress() as on_file:
-        made = back_up(Client(patience=_RETRY_SECONDS), folder, on_file)
+    made = back_up(Client(patience=_RETRY_SECONDS, meter=transfer_bar), folder)
     print_json(made) if as_json else print(f"{folder} has {_contents(made)}. Files fetched: {made['fetched']:,}.")
     if made["lacks"]:
         say(f"The backup is whole but for {_lacks(made)}", style="red")
@@ -48,8 +44,7 @@ def restore_command(
         Client().delete("/v1/restores")
         print("No restore is under way now.")
         return
-    with _progress() as on_file:
-        made = restore(Client(patience=_RETRY_SECONDS), folder, on_file)
+    made = restore(Client(patience=_RETRY_SECONDS, meter=transfer_bar), folder)
     print_json(made) if as_json else print(f"Restored {_contents(made)}, as of {made['taken_at']}.")
     if made["lacks"]:
         say(f"The backup was without {_lacks(made)}", style="yellow")
@@ -62,10 +57,3 @@ def _contents(made: dict[str, Any]) -> str:
 def _lacks(made: dict[str, Any]) -> str:
     others = f" and {len(made['lacks']) - 1:,} more, listed in backup.json" if len(made["lacks"]) > 1 else ""
     return f"what the server's storage had lost or damaged: {made['lacks'][0]}{others}."
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[int, int], None]]:
-    with progress_bar(BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn()) as bar:
-        task = bar.add_task("Files", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -27,7 +27,7 @@ def login(
     given = os.environ.get("GPUYARD_TOKEN") or ("" if sys.stdin.isatty() else sys.stdin.readline())
     if not url.startswith(("http://", "https://")):
         raise UsageError(f"The URL should start with http:// or https://, as in https://{url}")
-    earlier = config.Login.kept_for(url)
+    earlier = config.Login.saved_for(url)
     fingerprint = fingerprint or os.environ.get("GPUYARD_FINGERPRINT") or (earlier.fingerprint if earlier else None)
     if earlier and not given.strip():
         try:
@@ -43,7 +43,7 @@ def _log_in(url: str, token: str, fingerprint: str | None) -> None:
     with Client(url, token, fingerprint) as client:
         me = client.request("GET", "/v1/me")
     client.http.login.save(config.login_path())
-    client.http.login.keep()
+    client.http.login.save_by_url()
     print(f"Logged in to {url} as {me['owner']}, with the role {me['role']}.")
     if os.environ.get("GPUYARD_URL", url).rstrip("/") != url:
         say("GPUYARD_URL names another server, and comes first. Unset it.", style="yellow")

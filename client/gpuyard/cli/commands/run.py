@@ -11,7 +11,7 @@ from gpuyard.cli import flags
 from gpuyard.cli.flags import pairs
 from gpuyard.cli.follow import SUBMIT_FLAGS, follow_log, submit_and_follow
 from gpuyard.cli.output.terminal import transfer_bar
-from gpuyard.errors import UsageError
+from gpuyard.errors import UsageError, reading
 from gpuyard.sdk.client import Client
 from gpuyard.sdk.spec_fields import SPEC_FIELDS
 
@@ -81,10 +81,8 @@ def _by_name(inputs: list[str]) -> dict[str, Any]:
 
 
 def _read(path: Path) -> str:
-    try:
+    with reading(path):
         data = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     # PowerShell's `pip freeze >` writes UTF-16.
     return data.decode(json.detect_encoding(data), "replace")
 

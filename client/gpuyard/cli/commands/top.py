@@ -59,7 +59,7 @@ def _screen(client: Client, height: int | None) -> RenderableType:
     parts: list[RenderableType] = [Text(heading, "bold"), ""]
     if cards:
         table = terminal.table_of(("WORKER", "CARD", "MEMORY", "BUSY", "JOB"), cards[:for_cards])
-        parts += [terminal.fitted(table), _more(len(cards) - for_cards)]
+        parts += [terminal.fit_to_screen(table), _more(len(cards) - for_cards)]
     if jobs:
         parts += [table_of_jobs(jobs[: room - for_cards]), _more(len(jobs) - (room - for_cards))]
     else:

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gpuyard.cli.output.terminal import fitted, out, plain, state, table_of
+from gpuyard.cli.output.terminal import fit_to_screen, out, plain, state, table_of
 from gpuyard.sdk.job import Job
 from gpuyard.sdk.job_summary import elapsed, facts, progress, took, where
 from gpuyard_core.formatting import assignments
@@ -22,7 +22,7 @@ def table_of_jobs(jobs: Sequence[Job], wraps: bool = False) -> Table:
         rows.append(
             (job.id, data["kind"], title[:60], data["owner"], state(job.state), elapsed(data["created_at"]), now)
         )
-    return fitted(table_of(("JOB", "KIND", "NAME", "OWNER", "STATE", "AGE", ""), rows), wraps)
+    return fit_to_screen(table_of(("JOB", "KIND", "NAME", "OWNER", "STATE", "AGE", ""), rows), wraps)
 
 
 def print_job(job: Job, console: Console = out) -> None:

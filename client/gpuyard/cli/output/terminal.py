@@ -87,7 +87,7 @@ def worker_name(worker: dict[str, Any]) -> str:
     return f"{worker['name']}{' (simulated)' if worker['simulated'] else ''}"
 
 
-def fitted(table: Table, wraps: bool = False) -> Table:
+def fit_to_screen(table: Table, wraps: bool = False) -> Table:
     """On a narrow terminal names are cut short, and so is the last column unless it wraps."""
     if out.is_terminal:
         for column in table.columns:
