@@ -17,7 +17,7 @@ from benchmarks.targets import report_targets
 from benchmarks.workloads import WORKLOADS
 from gpuyard_kernels import kmeans
 from gpuyard_kernels.arrays import Floats
-from gpuyard_kernels.cpu.team import granted_cores
+from gpuyard_kernels.cpu.threads import granted_cores
 
 FAISS_ITERATIONS = 25
 LEAST_SPEEDUP, LEAST_MEAN_SPEEDUP, LEAST_SAME_START_SPEEDUP = 10, 20, 3

@@ -12,7 +12,7 @@ from benchmarks.targets import report_targets
 from benchmarks.workloads import mixture
 from gpuyard_kernels import knn
 from gpuyard_kernels.arrays import Floats
-from gpuyard_kernels.cpu.team import granted_cores
+from gpuyard_kernels.cpu.threads import granted_cores
 
 # The float64 check takes this many queries at a time, and at most this many pairs in all.
 _PIECE_QUERIES, _CHECKED_PAIRS = 128, 2**29

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from benchmarks.targets import report_targets
-from gpuyard_kernels.cpu.team import granted_cores
+from gpuyard_kernels.cpu.threads import granted_cores
 from gpuyard_kernels.nets.hardware import opened
 from gpuyard_kernels.nets.lenet import LeNet
 from gpuyard_kernels.nets.lstm import EMBEDDING, CharLstm

@@ -11,7 +11,7 @@ from benchmarks.targets import report_targets
 from benchmarks.word_pairs import GCIDE, SIMLEX, WORDSIM, agreement
 from examples.demo import local_stack
 from gpuyard import Client
-from gpuyard_kernels.cpu.team import granted_cores
+from gpuyard_kernels.cpu.threads import granted_cores
 
 LEAST_SPEED_UP, MOST_SHORTFALL = 3, 0.02
 

@@ -17,7 +17,7 @@ from benchmarks.card import run
 from benchmarks.targets import Targets
 from benchmarks.word_pairs import GCIDE, WORDSIM, agreement, purity, topical_text
 from gpuyard_kernels import word2vec
-from gpuyard_kernels.cpu.team import granted_cores
+from gpuyard_kernels.cpu.threads import granted_cores
 from gpuyard_kernels.word2vec.selftest import check_card
 
 ARCHITECTURES = ("skipgram", "cbow")

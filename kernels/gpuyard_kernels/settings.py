@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gpuyard_kernels import checks
-from gpuyard_kernels.cpu.team import granted_cores
+from gpuyard_kernels.cpu.threads import granted_cores
 from gpuyard_kernels.cuda import card
 from gpuyard_kernels.errors import BadInputError
 from gpuyard_kernels.memory import Budget

@@ -25,7 +25,7 @@ def compile_for_cpu(source: Path, capability=(8, 0)) -> Path:
     headers = build.headers(source)
     # Only the tensor cores' instructions differ between the emulated cards.
     generation = max(each for each in [(3, 5), (7, 0), (7, 5), (8, 0)] if each <= capability)
-    major, minor = generation if "tensor.cuh" in headers else (3, 5)
+    major, minor = generation if "tensor_core.cuh" in headers else (3, 5)
     program = "".join(f'#include "{path}"\n' for path in _HEADERS) + source.read_text()
     program += "".join(f"EXPORT_KERNEL({name})\n" for name in build.kernel_names(source))
     command = [*_COMMAND, f"-D__CUDA_ARCH__={major}{minor}0"]

@@ -9,11 +9,11 @@ from gpuyard_kernels import kmeans
 from gpuyard_kernels.arrays import ceil_div, round_up
 from gpuyard_kernels.cuda import build
 from gpuyard_kernels.cuda.card import Card
-from gpuyard_kernels.kmeans.cuda.shape import Shape, portable_shape, tensor_shape
+from gpuyard_kernels.kmeans.cuda.assign import ScanShape, portable_shape, tensor_shape
 from gpuyard_kernels.kmeans.cuda.table import TENSOR_CORES
 from tests.emulation import emulator
 from tests.emulation.compiler import compile_for_cpu
-from tests.kernels.card_cases import (
+from tests.kernels.kmeans_card_cases import (
     STREAMED,
     OneCardCases,
     SeveralCardCases,
@@ -67,7 +67,7 @@ def test_auto_keeps_bounds_only_for_a_long_scan(rows, columns, clusters, groups)
 def test_auto_starts_its_bounds_on_tensor_cores_once_few_rows_move(machine, monkeypatch):
     points, steps = blobs(600, 20), []
     plain = short_fit(points, 12, max_iter=20, algorithm="lloyd")
-    monkeypatch.setattr(Shape, "groups", lambda *_: 1)
+    monkeypatch.setattr(ScanShape, "groups", lambda *_: 1)
     launched = record_launches(monkeypatch)
     fit = short_fit(points, 12, max_iter=20, on_iteration=lambda _, n, __: steps.append((n, "list_rows" in launched)))
     assert_same_bits(fit, plain)
@@ -77,7 +77,7 @@ def test_auto_starts_its_bounds_on_tensor_cores_once_few_rows_move(machine, monk
 
 
 def test_tensor_cores_that_keep_fewer_bits_than_the_bound_allows_fail_their_test(untested, libraries, tmp_path):
-    source = next(source for source in build.sources() if source.match("kmeans/cuda/tensor_deep.cu"))
+    source = next(source for source in build.sources() if source.match("kmeans/cuda/scan_tensor_deep.cu"))
     for name, text in {source.name: source.read_text(), **build.headers(source)}.items():
         cut = "= __int_as_float(__float_as_int(score(sums, i, j)) & ~0x1fff);"
         (tmp_path / name).write_text(text.replace("= score(sums, i, j);", cut))

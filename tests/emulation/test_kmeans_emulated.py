@@ -7,15 +7,15 @@ from gpuyard_kernels import kmeans
 from gpuyard_kernels.cuda import build
 from tests.emulation import emulator
 from tests.emulation.compiler import compile_for_cpu
-from tests.kernels.cases import CardArrayCases, FitCases
-from tests.kernels.course_cases import CourseCases, StartCases
 from tests.kernels.gang_cases import GangCases
-from tests.kernels.measure_cases import CosineCases, HalfCases, PredictCases, WeightCases
+from tests.kernels.kmeans_cases import CardArrayCases, FitCases
+from tests.kernels.kmeans_distance_cases import CosineCases, HalfCases, PredictCases, WeightCases
+from tests.kernels.kmeans_run_cases import RunCases, StartCases
 from tests.kernels.properties import check_drawn_shapes
 from tests.kernels.reference import assert_matches_lloyd, blobs
 
 
-class TestOptions(WeightCases, CosineCases, HalfCases, PredictCases, StartCases, CourseCases, GangCases):
+class TestOptions(WeightCases, CosineCases, HalfCases, PredictCases, StartCases, RunCases, GangCases):
     pass
 
 
@@ -49,7 +49,7 @@ def test_an_iteration_waits_for_the_card_once(device, monkeypatch):
 
 
 def test_a_dropped_barrier_is_caught(device, libraries, monkeypatch, tmp_path):
-    source = next(source for source in build.sources() if source.name == "assign.cu")
+    source = next(source for source in build.sources() if source.name == "scan_portable.cu")
     shutil.copy(source.with_name("scan.cuh"), tmp_path)
     broken = tmp_path / source.name
     broken.write_text(source.read_text().replace("__syncthreads();\n", "\n", 1))

@@ -8,7 +8,7 @@ from gpuyard_kernels.cuda import build
 from gpuyard_kernels.cuda.card import Card
 from gpuyard_kernels.errors import CudaError
 from gpuyard_kernels.knn import selftest
-from gpuyard_kernels.knn.cuda.feeder import FOLDER
+from gpuyard_kernels.knn.cuda.device_search import FOLDER
 from tests.emulation import emulator
 from tests.emulation.compiler import compile_for_cpu
 from tests.kernels.knn_card_cases import CardSearchCases, fetched
@@ -29,8 +29,8 @@ def launches(machine, monkeypatch):
 
     def watched(card, source, name, blocks, threads, arguments):
         launch(card, source, name, blocks, threads, arguments)
-        marks = arguments[-1].get()[: int(arguments[3]) * int(arguments[6]) // 8] if "mark" in name else np.uint8(0)
-        seen.append((name, int(np.unpackbits(marks).sum())))
+        hits = arguments[-1].get()[: int(arguments[3]) * int(arguments[6]) // 8] if "mark" in name else np.uint8(0)
+        seen.append((name, int(np.unpackbits(hits).sum())))
 
     monkeypatch.setattr(Card, "launch", watched)
     return seen
@@ -39,7 +39,7 @@ def launches(machine, monkeypatch):
 @pytest.fixture
 def break_kernel(libraries, tmp_path):
     def replace(name, old, new):
-        shutil.copy(FOLDER / "lines.cuh", tmp_path)
+        shutil.copy(FOLDER / "common.cuh", tmp_path)
         assert old in (FOLDER / name).read_text()
         (tmp_path / name).write_text((FOLDER / name).read_text().replace(old, new, 1))
         libraries[FOLDER / name] = compile_for_cpu(tmp_path / name)
@@ -65,7 +65,7 @@ def test_the_self_test_launches_every_kernel(untested, launches):
 
 
 def test_a_faulty_tensor_core_kernel_gives_way_and_says_so(device, untested, break_kernel):
-    break_kernel("tensor.cu", "__syncthreads();", "")
+    break_kernel("filter_tensor.cu", "__syncthreads();", "")
     (sentence,), notes = selftest.check_card(), []
     assert "kNN's tensor-core kernel failed its self-test" in sentence
     assert_search(blobs(300, 70), 3, blobs(9, 70), device=device, on_note=notes.append)
@@ -73,7 +73,7 @@ def test_a_faulty_tensor_core_kernel_gives_way_and_says_so(device, untested, bre
 
 
 def test_a_faulty_portable_kernel_fails_the_self_test(machine, break_kernel):
-    break_kernel("portable.cu", "__syncthreads();", "")
+    break_kernel("filter_portable.cu", "__syncthreads();", "")
     with pytest.raises(CudaError, match="differs from float64's answer"):
         selftest.check_card()
 

@@ -6,7 +6,7 @@ import pytest
 from gpuyard_kernels import knn
 from gpuyard_kernels.cuda import capacity
 from gpuyard_kernels.cuda.card import Card, CardMemoryError
-from tests.kernels.card_cases import STREAMED, assert_same_bits, short_fit
+from tests.kernels.kmeans_card_cases import STREAMED, assert_same_bits, short_fit
 from tests.kernels.reference import blobs
 
 MIB, GIB = 2**20, 2**30

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from gpuyard_kernels.cuda.card import Card, CardMemoryError, open_cards
-from gpuyard_kernels.cuda.conveyor import Conveyor
+from gpuyard_kernels.cuda.double_buffer import DoubleBuffer
 from gpuyard_kernels.cuda.variants import Variant
 from gpuyard_kernels.errors import BadInputError, CudaError
 from tests.emulation.machine import KernelFaultError
-from tests.kernels.card_cases import SeamCases
+from tests.kernels.kmeans_card_cases import SeamCases
 
 
 class TestOnEachGeneration(SeamCases):
@@ -20,13 +20,13 @@ class TestOnEachGeneration(SeamCases):
 
 def test_a_copy_that_does_not_wait_for_the_buffers_last_user_is_caught(machine, monkeypatch):
     card = Card(0)
-    first = card.mark()
-    monkeypatch.setattr(card, "mark", lambda: first)
-    conveyor, out = Conveyor(card, [((4,), np.int32)]), card.empty((4,), np.int32)
+    first = card.record_event()
+    monkeypatch.setattr(card, "record_event", lambda: first)
+    double_buffer, out = DoubleBuffer(card, [((4,), np.int32)]), card.empty((4,), np.int32)
     for _ in range(2):
-        card.copy(out, *conveyor.send(np.arange(4, dtype=np.int32)))
+        card.copy(out, *double_buffer.send(np.arange(4, dtype=np.int32)))
     with pytest.raises(KernelFaultError, match="in use"):
-        conveyor.send(np.arange(4, dtype=np.int32))
+        double_buffer.send(np.arange(4, dtype=np.int32))
 
 
 def test_a_full_card_and_a_reached_limit_raise_the_same_error(machine):

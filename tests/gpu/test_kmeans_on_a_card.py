@@ -10,7 +10,8 @@ from gpuyard_kernels import kmeans
 from gpuyard_kernels.cuda import variants
 from gpuyard_kernels.cuda.card import Card, CardMemoryError
 from gpuyard_kernels.cuda.watchdog import Watchdog
-from tests.kernels.card_cases import (
+from tests.kernels.gang_cases import GangCases
+from tests.kernels.kmeans_card_cases import (
     STREAMED,
     OneCardCases,
     SeamCases,
@@ -19,10 +20,9 @@ from tests.kernels.card_cases import (
     assert_same_bits,
     short_fit,
 )
-from tests.kernels.cases import CardArrayCases, FitCases
-from tests.kernels.course_cases import CourseCases, StartCases
-from tests.kernels.gang_cases import GangCases
-from tests.kernels.measure_cases import CosineCases, HalfCases, PredictCases, WeightCases
+from tests.kernels.kmeans_cases import CardArrayCases, FitCases
+from tests.kernels.kmeans_distance_cases import CosineCases, HalfCases, PredictCases, WeightCases
+from tests.kernels.kmeans_run_cases import RunCases, StartCases
 from tests.kernels.reference import assert_consistent, blobs
 
 
@@ -60,7 +60,7 @@ def untested(monkeypatch):
     monkeypatch.setattr(variants, "_verdicts", {})
 
 
-class TestOptions(WeightCases, CosineCases, HalfCases, PredictCases, StartCases, CourseCases, GangCases):
+class TestOptions(WeightCases, CosineCases, HalfCases, PredictCases, StartCases, RunCases, GangCases):
     pass
 
 
@@ -125,7 +125,7 @@ def test_the_watchdog_follows_a_fit_and_finds_no_hang(card, monkeypatch):
     monkeypatch.setattr(Watchdog, "current", watchdog := Watchdog(1, hung.set))
     short_fit(mixture(100_000, 64, 50), 50)
     assert not hung.wait(2)
-    assert watchdog._marks == {0: []}
+    assert watchdog._events == {0: []}
 
 
 def test_more_than_2_to_the_31_values(cupy, card):

@@ -11,11 +11,11 @@ from sklearn.datasets import load_digits
 
 from benchmarks.workloads import mixture
 from gpuyard_kernels import kmeans
-from gpuyard_kernels.kmeans.cpu import engine, table
-from tests.kernels.cases import FitCases
-from tests.kernels.course_cases import CourseCases, StartCases
+from gpuyard_kernels.kmeans.cpu import engine
 from tests.kernels.gang_cases import GangCases
-from tests.kernels.measure_cases import CosineCases, HalfCases, PredictCases, WeightCases
+from tests.kernels.kmeans_cases import FitCases
+from tests.kernels.kmeans_distance_cases import CosineCases, HalfCases, PredictCases, WeightCases
+from tests.kernels.kmeans_run_cases import RunCases, StartCases
 from tests.kernels.properties import check_drawn_shapes
 from tests.kernels.reference import assert_matches_lloyd, blobs
 
@@ -25,7 +25,7 @@ def device():
     return "cpu"
 
 
-class TestOnTheCpu(FitCases, WeightCases, CosineCases, HalfCases, PredictCases, StartCases, CourseCases, GangCases):
+class TestOnTheCpu(FitCases, WeightCases, CosineCases, HalfCases, PredictCases, StartCases, RunCases, GangCases):
     pass
 
 
@@ -61,7 +61,7 @@ def test_fp16_iterates_on_rows_rounded_to_eleven_bits():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_column_major_array_too_large_to_repack_is_read_in_place(monkeypatch, dtype):
-    monkeypatch.setattr(table, "_REPACK_BYTES", 0)
+    monkeypatch.setattr(engine, "_REPACK_BYTES", 0)
     points = np.asfortranarray(blobs(700, 21, dtype=dtype))
     assert_matches_lloyd(points, points[:20], "cpu")
 

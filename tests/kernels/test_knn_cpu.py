@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from gpuyard_kernels import knn
-from gpuyard_kernels.cpu import team
 from gpuyard_kernels.errors import BadInputError
-from gpuyard_kernels.knn.cpu import methods
+from gpuyard_kernels.knn.cpu import kd_tree
 from tests.kernels.knn_cases import METRICS, SearchCases, split, whole_numbers
 from tests.kernels.knn_properties import check_drawn_searches
 from tests.kernels.knn_reference import assert_same_bits, assert_same_ties, assert_search
@@ -61,8 +60,8 @@ def device():
 
 @pytest.fixture
 def everything_in_a_tree(monkeypatch):
-    monkeypatch.setattr(methods, "_TREE_QUERIES", 1)
-    monkeypatch.setattr(methods, "_TREE_LEAST_ROWS", 0)
+    monkeypatch.setattr(kd_tree, "_TREE_QUERIES", 1)
+    monkeypatch.setattr(kd_tree, "_TREE_LEAST_ROWS", 0)
 
 
 class TestOnTheCpu(SearchCases):
@@ -83,7 +82,7 @@ def test_matches_brute_force_over_drawn_shapes(device):
 def test_a_deep_tree_gives_the_scans_bits(columns, metric, monkeypatch, everything_in_a_tree):
     points = blobs(6000, columns).round(2)
     in_a_tree = assert_search(points, 11, None, metric, lines=np.arange(0, 6000, 60))
-    monkeypatch.setattr(methods, "_TREE_COLUMNS", 0)
+    monkeypatch.setattr(kd_tree, "_TREE_COLUMNS", 0)
     assert_same_bits(in_a_tree, knn.search(points, 11, metric=metric))
 
 
@@ -98,7 +97,7 @@ def test_a_deep_tree_of_a_few_rows_copies_gives_the_first_copies():
 def test_the_bits_are_the_same_whatever_the_threads_and_chunks(rows, queries, columns, monkeypatch):
     points, queries = (each.round() for each in split(rows, queries, columns))
     alone = assert_search(points, 13, queries, lines=np.arange(2), threads=1)
-    monkeypatch.setattr(team, "_WORK_PER_THREAD", 1)
+    monkeypatch.setattr("gpuyard_kernels.cpu.threads._WORK_PER_THREAD", 1)
     for threads, memory in ((2, None), (7, None), (3, 200_000)):
         assert_same_bits(knn.search(points.astype("f2"), 13, queries=queries, threads=threads, memory=memory), alone)
 

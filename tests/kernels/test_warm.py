@@ -49,7 +49,7 @@ os.wait()
 
 _ONE_KERNEL = """
 import numpy as np
-from gpuyard_kernels.kmeans.cpu.table import CpuTable
+from gpuyard_kernels.kmeans.cpu.engine import CpuTable
 from gpuyard_kernels.settings import check_settings
 table = CpuTable(np.ones((10, 1)), check_settings(None, "cpu", "fp32", 1, None, None, None), "auto")
 print(table.moments(np.zeros(1), np.ones(1), None).total[0])
@@ -71,6 +71,6 @@ def test_the_disk_cache_follows_a_change_to_an_intrinsic_in_another_file(tmp_pat
     copy = shutil.copytree(PACKAGE, tmp_path / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
     options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(tmp_path)}}
     assert float(run_python(_ONE_KERNEL, **options)) == 10
-    vectors = copy / "cpu" / "vectors.py"
-    vectors.write_text(vectors.read_text().replace("doubles_at = _pointer_to(types.float64)", "doubles_at = floats_at"))
+    simd = copy / "cpu" / "simd.py"
+    simd.write_text(simd.read_text().replace("doubles_at = _pointer_to(types.float64)", "doubles_at = floats_at"))
     assert float(run_python(_ONE_KERNEL, **options)) != 10

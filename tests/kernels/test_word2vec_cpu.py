@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from gpuyard_kernels import word2vec
-from gpuyard_kernels.cpu.team import Team
+from gpuyard_kernels.cpu.threads import ThreadTeam
 from gpuyard_kernels.errors import BadInputError
-from gpuyard_kernels.word2vec import reference, schedule, training
+from gpuyard_kernels.word2vec import api, reference, schedule
 from gpuyard_kernels.word2vec.cpu.engine import CpuEngine
 from gpuyard_kernels.word2vec.method import noise_table
 from tests.kernels.test_warm import run_python
@@ -17,10 +17,11 @@ from tests.kernels.word2vec_cases import ARCHITECTURES, QUICK, TrainingCases, ch
 _FORK_SERVER = """
 import json, os, sys
 from gpuyard_kernels import word2vec
-from gpuyard_kernels.word2vec.cpu import drawing, scanning, steps
+from gpuyard_kernels.word2vec.cpu import sampling, steps, tokenizer
 
 threads = lambda: len(os.listdir("/proc/self/task"))
-compiled = lambda: [len(each.signatures) for each in (drawing.thin, scanning.scan, scanning.index, steps.learn)]
+kernels = (sampling.subsample, tokenizer.scan, tokenizer.index, steps.learn)
+compiled = lambda: [len(each.signatures) for each in kernels]
 before = threads()
 word2vec.warm()
 started, warm = threads() - before, compiled()
@@ -30,10 +31,10 @@ print(json.dumps([started, "cupy" in sys.modules, warm, compiled()]))
 
 _WITHOUT_AVX512 = """
 from functools import partial
-from gpuyard_kernels.cpu.team import Team
+from gpuyard_kernels.cpu.threads import ThreadTeam
 from gpuyard_kernels.word2vec import selftest
 from gpuyard_kernels.word2vec.cpu.engine import CpuEngine
-print(selftest.agrees_with_float64(partial(CpuEngine, Team(1)), selftest.Shape(37, 100, 5, 5, True)))
+print(selftest.agrees_with_float64(partial(CpuEngine, ThreadTeam(1)), selftest.Shape(37, 100, 5, 5, True)))
 """
 
 
@@ -44,7 +45,7 @@ class TestOnTheCpu(TrainingCases):
 
     @pytest.fixture
     def engine(self):
-        return partial(CpuEngine, Team(1))
+        return partial(CpuEngine, ThreadTeam(1))
 
 
 def test_steps_match_float64_on_a_processor_with_narrow_vectors():
@@ -105,7 +106,7 @@ def test_the_rate_falls_evenly_to_nearly_nothing(blocks):
 
 
 def test_a_short_text_gets_more_epochs(monkeypatch):
-    monkeypatch.setattr(training, "_ENOUGH_WORDS", 30_000)
+    monkeypatch.setattr(api, "_ENOUGH_WORDS", 30_000)
     assert [word2vec.train(topics(n, 4, 10), dimensions=1).epochs for n in (30, 300, 3000)] == [50, 10, 5]
 
 

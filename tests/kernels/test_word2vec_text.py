@@ -11,15 +11,14 @@ from hypothesis import strategies as st
 
 from gpuyard_kernels import word2vec
 from gpuyard_kernels.errors import BadInputError
-from gpuyard_kernels.word2vec.corpus import encode
-from gpuyard_kernels.word2vec.tally import Tally
 from gpuyard_kinds.word2vec.schema import split_lines
+from gpuyard_kernels.word2vec.vocabulary import WordCounter, encode
 
 
 def lines_of(pieces, tokens="words"):
-    tally = Tally(tokens, 10**6)
-    codes = np.concatenate(list(tally.count(pieces)))
-    words = np.array(tally.spell(codes.astype(np.int64) >> 1), object)
+    counter = WordCounter(tokens, 10**6)
+    codes = np.concatenate(list(counter.count(pieces)))
+    words = np.array(counter.spell(codes.astype(np.int64) >> 1), object)
     return [line.tolist() for line in np.split(words, np.flatnonzero(codes & 1))[1:]]
 
 

@@ -136,7 +136,7 @@ class Card:
             return _function(self.number, self.capability, source, name)
 
     def finish(self) -> None:
-        """Waits for all the work so far, `send_beside` included."""
+        """Waits for all the work so far, `upload_async` included."""
         with self._device:
             if self._side is not None:
                 self._side.synchronize()
@@ -149,12 +149,12 @@ class Card:
             memory = cuda.PinnedMemoryPointer(cuda.PinnedMemory(size), 0)
         return np.ndarray(shape, dtype, buffer=memory)
 
-    def mark(self) -> Event:
+    def record_event(self) -> Event:
         """Stands for the work so far. Its `synchronize()` waits for that, and its `done` tells without waiting."""
         with self._device:
             return self._stream.record(self._cupy.cuda.Event(disable_timing=True))
 
-    def send_beside(self, pairs: Sequence[tuple[CardArray, NDArray[Any]]], after: Event) -> Event:
+    def upload_async(self, pairs: Sequence[tuple[CardArray, NDArray[Any]]], after: Event) -> Event:
         """Fill card arrays from pinned ones on a second stream, beside any work since `after`. Later work waits."""
         with self._device:
             if self._side is None:
@@ -166,11 +166,11 @@ class Card:
             self._stream.wait_event(arrived)
             return arrived
 
-    def fetch_later(self, pinned: NDArray[Any], array: CardArray) -> Event:
+    def download_async(self, pinned: NDArray[Any], array: CardArray) -> Event:
         """Fill a pinned array without waiting. It is ready once the event is."""
         with self._device:
             array.data.copy_to_host_async(pinned.ctypes.data, pinned.nbytes)
-        return self.mark()
+        return self.record_event()
 
 
 @cache

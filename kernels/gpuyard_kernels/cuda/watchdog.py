@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 from gpuyard_kernels.cuda.card import Card, Event
 
-_LOOKS = 100
+_POLLS = 100
 _LONGEST_PAUSE = 1
 
 
@@ -23,31 +23,31 @@ class Watchdog:
         """`on_hang` is called on a thread that starts with the first launch."""
         self._seconds, self._on_hang = seconds, on_hang
         # For each card, an event before and one after each launch that may be unfinished.
-        self._marks: dict[int, list[Event]] = {}
+        self._events: dict[int, list[Event]] = {}
 
     @contextmanager
     def timing(self, card: Card) -> Iterator[None]:
-        if card.number not in self._marks:
-            self._marks[card.number] = []
-            threading.Thread(target=self._watch, args=[self._marks[card.number]], daemon=True).start()
-        marks = self._marks[card.number]
-        marks.append(before := card.mark())
+        if card.number not in self._events:
+            self._events[card.number] = []
+            threading.Thread(target=self._watch, args=[self._events[card.number]], daemon=True).start()
+        events = self._events[card.number]
+        events.append(before := card.record_event())
         after = before
         try:
             yield
-            after = card.mark()
+            after = card.record_event()
         finally:
-            marks.append(after)
+            events.append(after)
 
-    def _watch(self, marks: list[Event]) -> None:
+    def _watch(self, events: list[Event]) -> None:
         running, since = None, 0.0
         # After a crash every query fails, and the thread that launched has the error to report.
         with suppress(RuntimeError):
             while True:
-                time.sleep(min(self._seconds / _LOOKS, _LONGEST_PAUSE))
-                passed = bisect_left(marks, True, key=lambda mark: not mark.done)
-                del marks[: passed - passed % 2]
-                started = marks[0] if passed % 2 else None
+                time.sleep(min(self._seconds / _POLLS, _LONGEST_PAUSE))
+                passed = bisect_left(events, True, key=lambda event: not event.done)
+                del events[: passed - passed % 2]
+                started = events[0] if passed % 2 else None
                 if started is None or started is not running:
                     running, since = started, time.monotonic()
                 elif time.monotonic() - since > self._seconds:

@@ -1,5 +1,6 @@
 """How far a fit has come, as plain arrays that any device can carry on from."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
@@ -10,14 +11,24 @@ from numpy.typing import NDArray
 from gpuyard_kernels.arrays import Doubles
 from gpuyard_kernels.errors import BadInputError
 from gpuyard_kernels.kmeans.checks import check_finite
-from gpuyard_kernels.kmeans.device import Frame
-from gpuyard_kernels.kmeans.lloyd import Course
-from gpuyard_kernels.kmeans.rounding import TOP_EXPONENT
+from gpuyard_kernels.kmeans.error_bound import TOP_EXPONENT
+from gpuyard_kernels.kmeans.interface import Frame
 
 Checkpoint = dict[str, NDArray[Any]]
 
 
-class Finished(NamedTuple):
+@dataclass
+class LloydState:
+    """All that the next iteration needs besides the centroids."""
+
+    iteration: int = 0
+    converged: bool = False
+    error_at_reseeding: float = math.inf
+    reseeded: bool = False
+    labels_digest: int = -1  # of the last iteration, if a checkpoint came between it and the next
+
+
+class FinishedRestart(NamedTuple):
     """A restart that has ended."""
 
     centroids: Doubles
@@ -31,14 +42,14 @@ class Progress:
     seed: int
     restart: int = 0
     centroids: Doubles | None = None  # to carry on from, in place of seeding
-    course: Course = field(default_factory=Course)
-    best: Finished | None = None
+    state: LloydState = field(default_factory=LloydState)
+    best: FinishedRestart | None = None
 
 
 def save(progress: Progress, shape: tuple[int, int]) -> Checkpoint:
     seed = progress.seed.to_bytes(progress.seed.bit_length() // 8 + 1, "little")
     values = {"shape": shape, "seed": np.frombuffer(seed, np.uint8), "restart": progress.restart}
-    values |= {"centroids": progress.centroids, **vars(progress.course)}
+    values |= {"centroids": progress.centroids, **vars(progress.state)}
     if progress.best is not None:
         values |= {f"best_{name}": value for name, value in progress.best._asdict().items()}
     return {name: np.array(value, ndmin=1) for name, value in values.items()}
@@ -54,12 +65,12 @@ def load(saved: Mapping[str, Any], shape: tuple[int, int], clusters: int, restar
     try:
         if (was := tuple(np.asarray(saved["shape"]).tolist())) != shape:
             raise BadInputError(f"the checkpoint is of data with shape {was}, not {shape}")
-        course = Course(**{each.name: type(each.default)(one(each.name)) for each in fields(Course)})  # type: ignore[misc]
+        state = LloydState(**{each.name: type(each.default)(one(each.name)) for each in fields(LloydState)})  # type: ignore[misc]
         seed = int.from_bytes(np.asarray(saved["seed"], np.uint8).tobytes(), "little")
-        progress = Progress(seed, int(one("restart")), centroids("centroids"), course)
+        progress = Progress(seed, int(one("restart")), centroids("centroids"), state)
         if progress.restart:
             rest = (float(one("best_error")), int(one("best_iterations")), bool(one("best_converged")))
-            progress.best = Finished(centroids("best_centroids"), *rest)
+            progress.best = FinishedRestart(centroids("best_centroids"), *rest)
     except BadInputError:
         raise
     except (KeyError, IndexError, TypeError, ValueError) as error:

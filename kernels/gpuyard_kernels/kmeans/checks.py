@@ -9,12 +9,10 @@ import numpy as np
 from gpuyard_kernels.arrays import Doubles
 from gpuyard_kernels.checks import MAX_MAGNITUDE, check_real
 from gpuyard_kernels.errors import BadInputError
-from gpuyard_kernels.kmeans.device import LEAST_WEIGHT, onto_sphere
+from gpuyard_kernels.kmeans.interface import CHUNK_ROWS, LEAST_WEIGHT, onto_sphere
 from gpuyard_kernels.memory import Budget
 from gpuyard_kernels.settings import to_host_array
 
-# Rows of per-row state that the host works on at a time. It is fixed, so that the order of a sum is too.
-CHUNK_ROWS = 2**16
 NO_DIRECTION = "is all zeros, so it has no direction"
 
 
@@ -45,8 +43,8 @@ def check_finite(name: str, values: Any, shape: tuple[int, ...]) -> Doubles:
 def check_directions(centroids: Doubles, scale: Doubles) -> Doubles:
     """Stretched to length 1, for cosine. One that has it already keeps its bits, and so its ties."""
     stretched = centroids.copy()
-    if not (aimed := onto_sphere(stretched, scale)).all():
-        raise BadInputError(NO_DIRECTION, int(aimed.argmin()), array="centroids")
+    if not (has_direction := onto_sphere(stretched, scale)).all():
+        raise BadInputError(NO_DIRECTION, int(has_direction.argmin()), array="centroids")
     already = (np.abs(stretched - centroids) <= 1e-13 * np.abs(centroids)).all(axis=1)
     stretched[already] = centroids[already]
     return stretched

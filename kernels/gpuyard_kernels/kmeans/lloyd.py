@@ -1,50 +1,124 @@
-"""Lloyd's iteration, for any engine: when to stop, and what becomes of a cluster with no rows."""
+"""A fit on an open table, for any engine: for each restart, seed, refine, and run Lloyd's iteration until it stops."""
 
-import math
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
-from gpuyard_kernels.kmeans.checks import CHUNK_ROWS
-from gpuyard_kernels.kmeans.device import Engine, Frame, Step, Table
-from gpuyard_kernels.kmeans.picking import largest, weighted_chunks
-from gpuyard_kernels.kmeans.survey import take_filled
+from gpuyard_kernels.arrays import Doubles, largest
+from gpuyard_kernels.kmeans import checkpoint, refinement, seeding
+from gpuyard_kernels.kmeans.checkpoint import Checkpoint, FinishedRestart, LloydState, Progress
+from gpuyard_kernels.kmeans.interface import CHUNK_ROWS, Engine, Frame, Step, Table, Totals, weighted_chunks
+from gpuyard_kernels.kmeans.multi_node import MultiNodeTable
+from gpuyard_kernels.kmeans.preprocessing import take_filled
+from gpuyard_kernels.kmeans.sampling import Sampler
 from gpuyard_kernels.memory import Budget
+from gpuyard_kernels.settings import Settings
+
+Init = Literal["kmeans++", "afkmc2", "random"]
+OnIteration = Callable[[int, int, float], object]
+OnCheckpoint = Callable[[Callable[[], Checkpoint]], object]
 
 
-@dataclass
-class Course:
-    """All that the next iteration needs besides the centroids."""
+@dataclass(frozen=True)
+class Run:
+    table: Table
+    frame: Frame
+    settings: Settings
+    clusters: int
+    start: Doubles | None
+    init: Init
+    refine: bool
+    max_iter: int
+    tolerance: float
+    on_iteration: OnIteration | None
+    on_checkpoint: OnCheckpoint | None
 
-    iteration: int = 0
-    converged: bool = False
-    error_at_reseeding: float = math.inf
-    reseeded: bool = False
-    labels_digest: int = -1  # of the last iteration, if a checkpoint came between it and the next
+    def best_of(self, restarts: int, progress: Progress) -> tuple[Engine, Totals, FinishedRestart]:
+        """Leaves the engine with the best restart's centroids and labels. Of equal ones, the first is the best."""
+        while True:
+            engine = self._converge(progress)
+            totals, state = engine.measure(), progress.state
+            latest = FinishedRestart(engine.centroids(), totals.squared_distance, state.iteration, state.converged)
+            best = progress.best if progress.best is not None and progress.best.error <= latest.error else latest
+            progress = Progress(progress.seed, progress.restart + 1, best=best)
+            if progress.restart == restarts:
+                break
+            del engine  # Seeding needs its memory.
+        if best is not latest:
+            engine.start(best.centroids)
+            engine.assign()
+            totals = engine.measure()
+        return engine, totals, best
+
+    def _converge(self, progress: Progress) -> Engine:
+        table, frame, budget, state = self.table, self.frame, self.settings.budget, progress.state
+        start = progress.centroids
+        if start is None:
+            start = self._seed(np.random.default_rng([progress.restart, progress.seed]))
+        engine, settled = table.engine(frame, self.clusters), False
+        engine.start(start)
+        del start
+
+        def save() -> Checkpoint:
+            # One member of a gang saves alone, and cannot ask the others for their labels.
+            alone = not isinstance(table, MultiNodeTable)
+            here = replace(state, labels_digest=digest_labels(engine, budget) if alone else -1)
+            return checkpoint.save(
+                replace(progress, centroids=engine.centroids(), state=here), (table.rows, table.columns)
+            )
+
+        for step in iterate(table, frame, engine, state, self.max_iter, self.tolerance, budget):
+            settled = step.moved_rows == 0 and step.shift == 0 and not state.reseeded
+            if self.on_iteration is not None:
+                self.on_iteration(state.iteration, step.moved_rows, step.shift / frame.zoom / frame.zoom)
+            if self.on_checkpoint is not None:
+                self.on_checkpoint(save)
+        if not settled or self.settings.precision == "fp16":
+            engine.assign()
+        return engine
+
+    def _seed(self, rng: np.random.Generator) -> Doubles:
+        sampler, start = Sampler(self.table, self.frame, self.clusters, self.settings, rng), self.start
+        if start is None and self.init == "random":
+            start = seeding.random_rows(self.table, self.frame, self.clusters, self.settings.budget, rng)
+        if start is not None and not self.refine:
+            return start
+        if start is None:
+            choose = seeding.afk_mc2 if self.init == "afkmc2" else seeding.kmeans_plus_plus
+            with sampler.draw(seeding.ROWS_PER_CLUSTER) as sample:
+                seeds = choose(sample, self.clusters, rng)
+            del sample
+        else:
+            seeds = sampler.to_fast_space(start)
+        if self.refine:
+            with sampler.draw(refinement.ROWS_PER_CLUSTER) as sample:
+                seeds = refinement.refine(sample, seeds, rng)
+        return sampler.from_fast_space(seeds)
 
 
 def iterate(
-    table: Table, frame: Frame, engine: Engine, course: Course, max_iter: int, tolerance: float, budget: Budget
+    table: Table, frame: Frame, engine: Engine, state: LloydState, max_iter: int, tolerance: float, budget: Budget
 ) -> Iterator[Step]:
-    """Carry `course` on, and give each step. The engine is left with its last centroids, but not their labels."""
+    """Carry `state` on, and give each step. The engine is left with its last centroids, but not their labels."""
     # Stretching rounds, so on the sphere rows and centroids can trade last bits for ever.
     enough = max(tolerance * frame.variance, (frame.zoom * 2.0**-48) ** 2 if frame.spherical else 0)
-    while course.iteration < max_iter and not course.converged:
-        course.iteration += 1
+    while state.iteration < max_iter and not state.converged:
+        state.iteration += 1
         step = engine.advance()
         # After a resume the sums are new, and differ in their last bits even if no row has moved.
-        if course.labels_digest >= 0 and not course.reseeded and course.labels_digest == digest_labels(engine, budget):
+        if state.labels_digest >= 0 and not state.reseeded and state.labels_digest == digest_labels(engine, budget):
             step = step._replace(shift=0.0)
-        course.labels_digest, course.reseeded = -1, False
+        state.labels_digest, state.reseeded = -1, False
         if step.empty_clusters:
             # With fewer distinct rows than clusters some must stay empty, so reseed only while that helps.
             error = engine.measure().squared_distance
-            if 0 < error < course.error_at_reseeding:
+            if 0 < error < state.error_at_reseeding:
                 _reseed(table, frame, engine, budget)
-                course.error_at_reseeding, course.reseeded = error, True
-        course.converged = not course.reseeded and step.shift <= enough
+                state.error_at_reseeding, state.reseeded = error, True
+        state.converged = not state.reseeded and step.shift <= enough
         yield step
 
 

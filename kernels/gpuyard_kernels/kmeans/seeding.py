@@ -4,13 +4,12 @@ import math
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles, Ints, Longs, ceil_div
-from gpuyard_kernels.kmeans.cpu.chains import run_chains
-from gpuyard_kernels.kmeans.cpu.merge import Clusters, join_cheapest, summarize
-from gpuyard_kernels.kmeans.device import Engine, Frame, Table
-from gpuyard_kernels.kmeans.picking import largest, weighted_chunks
-from gpuyard_kernels.kmeans.sample import TRIALS, Sample
-from gpuyard_kernels.kmeans.survey import take_filled
+from gpuyard_kernels.arrays import Doubles, Ints, Longs, ceil_div, largest
+from gpuyard_kernels.kmeans.cpu.seeding import run_chains
+from gpuyard_kernels.kmeans.cpu.ward import Clusters, join_cheapest, summarize
+from gpuyard_kernels.kmeans.interface import Engine, Frame, Table, weighted_chunks
+from gpuyard_kernels.kmeans.preprocessing import take_filled
+from gpuyard_kernels.kmeans.sampling import TRIALS, Sample
 from gpuyard_kernels.memory import Budget
 
 ROWS_PER_CLUSTER = 16
@@ -97,7 +96,7 @@ def afk_mc2(sample: Sample, clusters: int, rng: np.random.Generator) -> Doubles:
             errors = by_weight * closest
             running = np.cumsum(chances := by_weight + errors / (errors.sum() or 1))
         measured, done = done, min(done + batch, clusters)
-        marks, draws = rng.random((2, done - measured, _CHAIN_LENGTH))
-        proposed = np.searchsorted(running, marks * running[-1])
+        targets, draws = rng.random((2, done - measured, _CHAIN_LENGTH))
+        proposed = np.searchsorted(running, targets * running[-1])
         run_chains(sample.points, by_weight / chances, closest, proposed, draws, seeds[measured:done])
     return sample.points[seeds].astype(np.float64)

@@ -1,5 +1,5 @@
 """Exact nearest neighbours, on the CPU or on cards."""
 
-from gpuyard_kernels.knn.searching import search, warm
+from gpuyard_kernels.knn.api import search, warm
 
 __all__ = ["search", "warm"]

@@ -12,11 +12,9 @@ from dataclasses import replace
 import numpy as np
 
 from gpuyard_kernels.arrays import Doubles, Longs
-from gpuyard_kernels.cpu.team import Team
-from gpuyard_kernels.knn.copies import BLOCK_BYTES, blocks, complete_rows, converted
-from gpuyard_kernels.knn.cpu.lists import Lists
-from gpuyard_kernels.knn.cpu.methods import even
-from gpuyard_kernels.knn.cpu.products import offer_rows, sort_heaps
+from gpuyard_kernels.cpu.threads import ThreadTeam, even_part
+from gpuyard_kernels.knn.cpu.heaps import Neighbors, offer_by_product, sort_heaps
+from gpuyard_kernels.knn.rescaling import BLOCK_BYTES, blocks, complete_rows, converted
 from gpuyard_kernels.knn.task import MAX_NEIGHBORS, Task
 
 _SPARE_CANDIDATES = 8
@@ -33,13 +31,13 @@ def search_by_product(task: Task, search: Callable[[Task], tuple[Longs, Doubles]
         task.refuse_shortage(max(usable - task.same, 0))
     count = min(task.neighbors + task.same + _SPARE_CANDIDATES, usable, MAX_NEIGHBORS)
     candidates, distances = search(_lifted(task, longest or 1, count))
-    found, budget = Lists(*task.host_results()), task.settings.budget
+    found, budget = Neighbors(*task.host_results()), task.settings.budget
     # At least what lifting, the distance and the product lose to rounding, as a share of the largest possible product.
     rounding = (task.columns + 16) * 2.0**-50
-    with closing(Team(task.settings.threads)) as team:
+    with closing(ThreadTeam(task.settings.threads)) as team:
         for lines, queries in blocks(task, task.queries, candidates, distances, *found):
             own = np.arange(lines.start, lines.stop) if task.same else np.full(len(queries), -1)
-            best = Lists(found.indices[lines], found.distances[lines])
+            best = Neighbors(found.indices[lines], found.distances[lines])
             _measure_candidates(task, queries, own, candidates[lines], best)
             others = longest * _lengths(queries) * (1 - np.square(distances[lines, -1]) / 2 + rounding) + _UNDERFLOW
             if count < usable and (unsure := np.flatnonzero(others >= -best.distances[:, -1])).size:
@@ -77,7 +75,7 @@ def _lifted(task: Task, longest: float, count: int) -> Task:
     )
 
 
-def _measure_candidates(task: Task, queries: Doubles, own: Longs, candidates: Longs, best: Lists) -> None:
+def _measure_candidates(task: Task, queries: Doubles, own: Longs, candidates: Longs, best: Neighbors) -> None:
     """A query with a missing value has -1 for its candidates, and NaN for its product with any row."""
     best.indices[:], best.distances[:] = -1, np.inf
     share = candidates.shape[1]
@@ -86,22 +84,26 @@ def _measure_candidates(task: Task, queries: Doubles, own: Longs, candidates: Lo
         run = slice(start, start + step)
         indices = candidates[run].ravel().clip(min=0)
         rows = np.ascontiguousarray(task.settings.budget.take(task.points, indices), np.float64)
-        offer_rows(queries[run], own[run], rows, indices, share, Lists(best.indices[run], best.distances[run]))
+        offer_by_product(
+            queries[run], own[run], rows, indices, share, Neighbors(best.indices[run], best.distances[run])
+        )
     sort_heaps(best)
 
 
-def _measure_all(task: Task, team: Team, queries: Doubles, own: Longs) -> Lists:
+def _measure_all(task: Task, team: ThreadTeam, queries: Doubles, own: Longs) -> Neighbors:
     shape = (len(queries), task.neighbors)
-    best = Lists(np.full(shape, -1), np.full(shape, np.inf))
+    best = Neighbors(np.full(shape, -1), np.full(shape, np.inf))
 
-    def meet(indices: Longs, rows: Doubles) -> None:
+    def compare(indices: Longs, rows: Doubles) -> None:
         def offer(member: int, members: int) -> None:
-            run = even(len(queries), member, members)
-            offer_rows(queries[run], own[run], rows, indices, 0, Lists(best.indices[run], best.distances[run]))
+            run = even_part(len(queries), member, members)
+            offer_by_product(
+                queries[run], own[run], rows, indices, 0, Neighbors(best.indices[run], best.distances[run])
+            )
 
         team.run(offer, len(queries) * rows.size, len(queries))
 
     for run, rows in blocks(task, task.points):
-        meet(np.arange(run.start, run.stop), rows)
+        compare(np.arange(run.start, run.stop), rows)
     sort_heaps(best)
     return best

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuyard_kernels.arrays import Doubles, ceil_div, round_up
 from gpuyard_kernels.checks import MAX_MAGNITUDE
-from gpuyard_kernels.cpu.vectors import LANES
+from gpuyard_kernels.cpu.simd import LANES
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = 255, 2**16
 

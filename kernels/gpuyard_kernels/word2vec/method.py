@@ -57,7 +57,7 @@ class Block(NamedTuple):
     rates: Floats  # one for each step
 
 
-class Pace(NamedTuple):
+class StepSizes(NamedTuple):
     step_tiles: int
     longest_block: int  # entries, padding included
 

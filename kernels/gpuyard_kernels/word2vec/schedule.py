@@ -5,9 +5,9 @@ from functools import lru_cache
 import numpy as np
 
 from gpuyard_kernels.arrays import Longs, ceil_div
-from gpuyard_kernels.word2vec.corpus import Corpus
-from gpuyard_kernels.word2vec.cpu.drawing import thin
-from gpuyard_kernels.word2vec.method import TILE, Block, Pace, Shape
+from gpuyard_kernels.word2vec.cpu.sampling import subsample
+from gpuyard_kernels.word2vec.method import TILE, Block, Shape, StepSizes
+from gpuyard_kernels.word2vec.vocabulary import Corpus
 
 # In words before subsampling.
 _SHORTEST_STRETCH, _SHORTEST_BLOCK, _LONGEST_BLOCK = 2**8, 2**12, 2**20
@@ -41,7 +41,7 @@ class Schedule:
         self._per_epoch = max(ceil_div(corpus.coded, _LONGEST_BLOCK), wanted, 1)
         self._stretch = max(ceil_div(corpus.coded, self._per_epoch * _STRETCHES), _SHORTEST_STRETCH)
         self.blocks = epochs * self._per_epoch
-        self.pace = Pace(step_tiles, self._padded(self._stretch * _STRETCHES))
+        self.step_sizes = StepSizes(step_tiles, self._padded(self._stretch * _STRETCHES))
 
     def block(self, number: int) -> Block:
         corpus, window = self._corpus, self._shape.window
@@ -55,10 +55,10 @@ class Schedule:
             count += read // 4
         keys = np.random.SeedSequence([self._seed, 2, number]).generate_state(2, np.uint64)
         both = np.empty((2, self._padded(count)), np.int32)
-        kept = thin(codes[:count], corpus.renamed, self._chances, keys[0], both[0, window:], both[1, window:])
+        kept = subsample(codes[:count], corpus.renamed, self._chances, keys[0], both[0, window:], both[1, window:])
         both[:, :window] = both[:, window + kept : self._padded(kept)] = -1
         tiles = ceil_div(kept, TILE)
-        done = (number + np.arange(0, tiles, self.pace.step_tiles) / max(tiles, 1)) / self.blocks
+        done = (number + np.arange(0, tiles, self.step_sizes.step_tiles) / max(tiles, 1)) / self.blocks
         rates = (self._rate * np.maximum(1 - done, _LAST_RATE)).astype(np.float32)
         return Block(both[0, : self._padded(kept)], both[1, : self._padded(kept)], tiles, keys[1], rates)
 

@@ -10,12 +10,12 @@ from gpuyard_kernels.cuda.card import open_cards
 from gpuyard_kernels.errors import CudaError
 from gpuyard_kernels.word2vec import reference
 from gpuyard_kernels.word2vec.cuda.engine import CardEngine
-from gpuyard_kernels.word2vec.method import TILE, Block, Engine, Pace, Shape, noise_table
+from gpuyard_kernels.word2vec.method import TILE, Block, Engine, Shape, StepSizes, noise_table
 
 _LENGTH, _STEP_TILES = 107, 3
 
 
-def agrees_with_float64(make: Callable[[Shape, Floats, Offsets, Pace], Engine], shape: Shape) -> bool:
+def agrees_with_float64(make: Callable[[Shape, Floats, Offsets, StepSizes], Engine], shape: Shape) -> bool:
     """Over a few steps on a text that fits no tile, in which rows collide and some lines have one word."""
     rng, tiles = np.random.default_rng(0), ceil_div(_LENGTH, TILE)
     words, lines = np.full((2, _LENGTH + shape.span + TILE), -1, np.int32)
@@ -24,7 +24,7 @@ def agrees_with_float64(make: Callable[[Shape, Floats, Offsets, Pace], Engine], 
     block = Block(words, lines, tiles, np.uint64(2**63 + 5), np.array([0.1, 0.07, 0.04], np.float32))
     model = (rng.standard_normal((2 * shape.words, shape.dimensions)) / shape.dimensions**0.25).astype(np.float32)
     noise, expected = noise_table(np.arange(shape.words, 0, -1)), model.astype(np.float64)
-    engine = make(shape, model, noise, Pace(_STEP_TILES, len(words)))
+    engine = make(shape, model, noise, StepSizes(_STEP_TILES, len(words)))
     losses = engine.learn(block), reference.learn(shape, expected, noise, _STEP_TILES, block)
     return np.allclose(*losses, rtol=1e-4) and np.allclose(engine.model(), expected, rtol=0, atol=1e-4)
 

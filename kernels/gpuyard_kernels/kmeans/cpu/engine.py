@@ -1,4 +1,4 @@
-"""The state of a fit on the CPU, and how its kernels are shared out among threads.
+"""The Table and the Engine of a fit on the CPU, and how their kernels are shared out among threads.
 
 A pass goes in waves of blocks. After each, its moves are applied in order and its part of any mapped file is
 released, so the answer does not depend on how long the waves are.
@@ -12,15 +12,45 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, ceil_div, round_up
-from gpuyard_kernels.cpu.team import Team
-from gpuyard_kernels.cpu.vectors import LANES, aligned_zeros, private_doubles
-from gpuyard_kernels.kmeans.cpu import panels, seeds, sums
-from gpuyard_kernels.kmeans.cpu.assign import Bounds, Moves, Scratch, assign_blocks, measure_blocks, new_scratch
-from gpuyard_kernels.kmeans.cpu.rows import ROUNDED, Source, describe, new_space
-from gpuyard_kernels.kmeans.cpu.scans import round_rows
-from gpuyard_kernels.kmeans.device import Algorithm, Frame, Means, Seeds, Step, Totals, onto_sphere
-from gpuyard_kernels.memory import row_bytes
+from gpuyard_kernels.arrays import Doubles, Flags, Floats, Ints, Longs, ceil_div, round_up
+from gpuyard_kernels.checks import float_type_for
+from gpuyard_kernels.cpu.simd import LANES, aligned_zeros, private_doubles
+from gpuyard_kernels.cpu.threads import ThreadTeam
+from gpuyard_kernels.kmeans.cpu import seeding, update
+from gpuyard_kernels.kmeans.cpu.assign import (
+    Bounds,
+    Moves,
+    Scratch,
+    arrange,
+    assign_blocks,
+    measure_blocks,
+    new_scratch,
+    place,
+)
+from gpuyard_kernels.kmeans.cpu.rows import (
+    KINDS,
+    ROUNDED,
+    Source,
+    Space,
+    column_moments,
+    describe,
+    new_space,
+    round_rows,
+    row_lengths,
+)
+from gpuyard_kernels.kmeans.interface import (
+    HAS_INFINITY,
+    HAS_NAN,
+    Algorithm,
+    Frame,
+    Means,
+    Moments,
+    Seeds,
+    Step,
+    Totals,
+    onto_sphere,
+)
+from gpuyard_kernels.memory import is_column_major, row_bytes
 from gpuyard_kernels.settings import Settings
 
 # A block's rows, in float32, should stay in a core's L2 cache while every group passes over them.
@@ -30,6 +60,10 @@ _MAX_BLOCK_ROWS = 1024
 _WAVE_ROWS = 2**20
 # Lower bounds get this many bytes, or half of the data's in float32, or four for each row: whichever is most.
 _BOUNDS_BYTES, _LEAST_AFFORDABLE_GROUPS = 2**27, 4
+# Rows with gaps between their values are slow to read, so they are packed if that takes at most this many bytes.
+_REPACK_BYTES = 2**26
+_CHUNK_VALUES = 2**18
+_MAX_PARTS = 64
 
 
 def count_groups(rows: int, columns: int, clusters: int, algorithm: Algorithm) -> int:
@@ -47,7 +81,13 @@ def count_groups(rows: int, columns: int, clusters: int, algorithm: Algorithm) -
 
 class CpuEngine:
     def __init__(
-        self, points: NDArray[Any], frame: Frame, clusters: int, team: Team, settings: Settings, algorithm: Algorithm
+        self,
+        points: NDArray[Any],
+        frame: Frame,
+        clusters: int,
+        team: ThreadTeam,
+        settings: Settings,
+        algorithm: Algorithm,
     ) -> None:
         self._rows, self._columns = rows, columns = points.shape
         self._frame, self._clusters, self._team, self._budget = frame, clusters, team, settings.budget
@@ -72,11 +112,11 @@ class CpuEngine:
         self._scratch: dict[int, Scratch] = {}
 
     def choose_seeds(self, rows: Longs, weights: Floats, draws: Doubles) -> Seeds:
-        return seeds.choose_seeds(self._exact[0], self._space, self._team, rows, weights, draws)
+        return seeding.choose_seeds(self._exact[0], self._space, self._team, rows, weights, draws)
 
     def start(self, centroids: Doubles) -> None:
-        self._centroids = panels.arrange(centroids, self._space, self._group_panels)
-        self._sums = sums.new_sums(*centroids.shape)
+        self._centroids = arrange(centroids, self._space, self._group_panels)
+        self._sums = update.new_sums(*centroids.shape)
         self._changed, self._means = np.empty(self._clusters, np.int64), np.empty(centroids.shape)
         self._stale, skipped = True, self._frame.skipped
         for blocks, rows in self._waves(skipped):
@@ -88,29 +128,29 @@ class CpuEngine:
         self._assign(keep_sums=False)
 
     def means(self) -> Means:
-        moved, tally = self._update_sums(), self._sums.tally
-        masses = np.where(tally[:, sums.COUNT] > 0, tally[:, sums.MASS], 0)
-        tally[:, sums.CHANGED] = 0
+        moved, stats = self._update_sums(), self._sums.stats
+        masses = np.where(stats[:, update.COUNT] > 0, stats[:, update.MASS], 0)
+        stats[:, update.CHANGED] = 0
         return Means(moved, self._sums.anchor + self._sums.total / np.where(masses, masses, 1)[:, None], masses)
 
     def _update_sums(self) -> int:
         self._rounded = self._rounded or self._round()
         self._read_from(*self._rounded)
-        moved, worn = self._assign(keep_sums=True), np.empty(self._clusters, np.uint8)
-        if sums.clear_worn(self._sums, self._space.gain, worn):
-            state = (self._source, self._space, self._sums, worn, self.labels())
+        moved, imprecise = self._assign(keep_sums=True), np.empty(self._clusters, np.uint8)
+        if update.clear_imprecise(self._sums, self._space.gain, imprecise):
+            state = (self._source, self._space, self._sums, imprecise, self.labels())
             for _, rows in self._waves(*self._arrays):
-                sums.refill_worn(*state, rows.start, rows.stop, np.empty(self._columns))
+                update.refill_imprecise(*state, rows.start, rows.stop, np.empty(self._columns))
         return moved
 
     def advance(self) -> Step:
         moved = self._update_sums()
-        count = sums.changed_means(self._sums, self._changed, self._means)
+        count = update.changed_means(self._sums, self._changed, self._means)
         changed, means = self._changed[:count], self._means[:count]
         if self._frame.spherical:
-            aimed = onto_sphere(means, self._frame.scale)
-            changed, means = changed[aimed], means[aimed]
-        return Step(moved, panels.place(self._centroids, self._space, changed, means), len(self.empty_clusters()))
+            has_direction = onto_sphere(means, self._frame.scale)
+            changed, means = changed[has_direction], means[has_direction]
+        return Step(moved, place(self._centroids, self._space, changed, means), len(self.empty_clusters()))
 
     def measure(self) -> Totals:
         self._read_from(*self._exact)
@@ -130,10 +170,10 @@ class CpuEngine:
         return self._centroids.true.copy()
 
     def empty_clusters(self) -> Longs:
-        return np.flatnonzero(self._sums.tally[:, sums.COUNT] == 0)
+        return np.flatnonzero(self._sums.stats[:, update.COUNT] == 0)
 
     def relocate(self, clusters: Longs, places: Doubles) -> None:
-        panels.place(self._centroids, self._space, clusters, places)
+        place(self._centroids, self._space, clusters, places)
 
     def results(self) -> tuple[Doubles, Ints]:
         return self._centroids.true, self.labels()
@@ -190,7 +230,7 @@ class CpuEngine:
     def _apply_moves(self, blocks: slice, member: int, members: int) -> None:
         owned = (member * self._clusters // members, (member + 1) * self._clusters // members)
         state = (self._source, self._space, self._sums, self._bounds.labels, self._moves)
-        sums.apply_moves(*state, blocks.start, blocks.stop, *owned, private_doubles(self._columns))
+        update.apply_moves(*state, blocks.start, blocks.stop, *owned, private_doubles(self._columns))
 
     def _measure_blocks(self, first: int, claimed: Longs, totals: Doubles, *_: int) -> None:
         state = (self._source, self._space, self._centroids, self._bounds)
@@ -199,3 +239,61 @@ class CpuEngine:
     def _round_rows(self, source: Source, halves: Any, factors: Doubles, member: int, members: int) -> None:
         spare = (private_doubles(self._columns), aligned_zeros(round_up(self._columns, LANES) + LANES))
         round_rows(source, self._space, *spare, halves, factors, member, members)
+
+
+class CpuTable:
+    def __init__(self, points: NDArray[Any], settings: Settings, algorithm: Algorithm) -> None:
+        self._settings, self._algorithm, self._budget = settings, algorithm, settings.budget
+        slow = points.strides[1] != points.itemsize and points.nbytes <= _REPACK_BYTES
+        scattered = self._budget.streams(points) and is_column_major(points)
+        if points.dtype not in KINDS or not points.flags.aligned or slow or scattered:
+            native = points.dtype.newbyteorder("=")
+            packed = self._budget.zeros(points.shape, native if native in KINDS else float_type_for(native))
+            self._budget.copy(points, packed)
+            points = packed
+        self.rows, self.columns = points.shape
+        self._points, self._team = points, ThreadTeam(settings.threads)
+
+    def take(self, rows: Longs) -> Doubles:
+        return np.ascontiguousarray(self._budget.take(self._points, rows), np.float64)
+
+    def moments(self, origin: Doubles, unit: Doubles, skipped: Flags | None) -> Moments:
+        space, merged = new_space(origin, unit, np.full(self.columns, np.nan)), np.empty((0, 5, self.columns))
+        for rows in self._budget.windows(self._points, skipped):
+            points = self._points[rows]
+            count = min(ceil_div(points.size, _CHUNK_VALUES), ceil_div(len(points), 256), _MAX_PARTS)
+            parts, mask = (
+                np.empty((count, 5, self.columns)),
+                np.empty(0, np.uint8) if skipped is None else skipped[rows],
+            )
+            self._team.run(partial(_moments, describe(points), space, mask, np.zeros(1, int), parts), 32 * points.size)
+            merged = np.array([Moments.merge(np.concatenate([merged, parts]))])
+        return Moments(*merged[0])
+
+    def flags(self) -> Flags:
+        flags = self._budget.zeros((self.rows,), np.uint8)
+        for rows in self._budget.windows(self._points, flags, step=ceil_div(_CHUNK_VALUES, self.columns)):
+            chunk = self._points[rows]
+            flags[rows] = HAS_NAN * np.isnan(chunk).any(1) + HAS_INFINITY * np.isinf(chunk).any(1)
+        return flags
+
+    def lengths(self, fill: Doubles, gain: Doubles) -> Doubles:
+        space, lengths = new_space(np.zeros(self.columns), gain, fill), self._budget.zeros((self.rows,), np.float64)
+        for rows in self._budget.windows(self._points, lengths):
+            points = self._points[rows]
+            self._team.run(partial(_lengths, describe(points), space, lengths[rows]), 32 * points.size)
+        return lengths
+
+    def engine(self, frame: Frame, clusters: int) -> CpuEngine:
+        return CpuEngine(self._points, frame, clusters, self._team, self._settings, self._algorithm)
+
+    def close(self) -> None:
+        self._team.close()
+
+
+def _moments(source: Source, space: Space, skipped: Flags, claimed: Longs, parts: Doubles, *_: int) -> None:
+    column_moments(source, space, skipped, claimed, private_doubles(6, source.columns), parts)
+
+
+def _lengths(source: Source, space: Space, lengths: Doubles, member: int, members: int) -> None:
+    row_lengths(source, space, private_doubles(source.columns), lengths, member, members)

@@ -1,6 +1,6 @@
 // What the k-means kernels share. A launch sees one chunk of rows, numbered from 0.
 #pragma once
-#include "table.cuh"
+#include "strided.cuh"
 
 // Chunks start at multiples of STRIP rows, and no floating-point sum crosses a strip. So no answer depends on how
 // the rows are split between chunks or cards.

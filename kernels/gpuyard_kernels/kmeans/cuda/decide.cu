@@ -143,9 +143,9 @@ extern "C" __global__ void settle(ROWS_PARAMETERS, const double* centroids, cons
 
 // A block for each crowded row in turn measures every centroid in float64.
 extern "C" __global__ void settle_crowded(ROWS_PARAMETERS, const double* centroids, int clusters, const int* crowded,
-                                          const int* length, int* labels, u64* tally) {
+                                          const int* length, int* labels, u64* counter) {
     __shared__ Choice choices[CROWD_THREADS / WARP];
-    if (global_thread() == 0) *tally += *length;
+    if (global_thread() == 0) *counter += *length;
     for (int entry = blockIdx.x; entry < *length; entry += gridDim.x) {
         Choice choice{0, -1};
         for (int first = 0; first < clusters; first += CROWD_THREADS / ROW_LANES) {

@@ -1,6 +1,6 @@
 // Passes over the input as it lies in memory.
 #include "common.cuh"
-#include "fixed.cuh"
+#include "fixed_point.cuh"
 
 constexpr int HAS_NAN = 1, HAS_INFINITY = 2;
 

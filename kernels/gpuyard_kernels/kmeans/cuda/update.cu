@@ -3,9 +3,9 @@
 // `sums` is [cluster][limb][column] in fixed point, with the weights as one more column. Taking a row out undoes
 // putting it in exactly, so only rows that changed cluster are touched.
 #include "common.cuh"
-#include "fixed.cuh"
+#include "fixed_point.cuh"
 
-constexpr double LEAST_LENGTH = 1e-150;  // As in device.py.
+constexpr double LEAST_LENGTH = 1e-150;  // As in interface.py.
 enum Manner { AS_THEY_ARE, ONTO_SPHERE, WITH_MASSES };
 
 // A warp looks at 32 rows, then moves each changed one with its lanes across the columns. `counted` is the cluster
@@ -42,10 +42,10 @@ extern "C" __global__ void add_sums(const u64* others, i64 count, u64* sums) {
     if (at < count) sums[at] += others[at];
 }
 
-// A warp for each cluster. `report` gets each one's squared move, or -1 if it is empty, and then the tallies: all
+// A warp for each cluster. `report` gets each one's squared move, or -1 if it is empty, and then the counters: all
 // that the host needs of an iteration, in one copy. WITH_MASSES, it gets each one's weight in place of its move.
 extern "C" __global__ void mean_centroids(const double* vectors, int columns, int clusters, int manner,
-                                          const int* base, int limbs, const u64* sums, const u64* tallies,
+                                          const int* base, int limbs, const u64* sums, const u64* counters,
                                           int tally_count, double* centroids, double* report) {
     const Frame frame{vectors, columns};
     const i64 cluster = global_thread() / WARP, line = columns + 1;
@@ -74,5 +74,5 @@ extern "C" __global__ void mean_centroids(const double* vectors, int columns, in
     shift = lane_sum(shift, WARP);
     if (manner == WITH_MASSES) shift = ldexp(weight.high + weight.low, base[columns] + limbs * LIMB_BITS);
     if (lane == 0) report[cluster] = empty ? -1.0 : shift;
-    if (cluster == 0 && lane < tally_count) report[clusters + lane] = tallies[lane];
+    if (cluster == 0 && lane < tally_count) report[clusters + lane] = counters[lane];
 }

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from gpuyard_kernels.arrays import Doubles, Flags, Longs
 from gpuyard_kernels.checks import float_type_for
-from gpuyard_kernels.cpu.team import Team
-from gpuyard_kernels.knn.cpu.lists import Lists
-from gpuyard_kernels.knn.cpu.methods import Scanner, TreeWalker, even
+from gpuyard_kernels.cpu.threads import ThreadTeam, even_part
+from gpuyard_kernels.knn.cpu.brute_force import BruteForce
+from gpuyard_kernels.knn.cpu.heaps import Neighbors
+from gpuyard_kernels.knn.cpu.kd_tree import KdTreeSearch
 from gpuyard_kernels.knn.cpu.rows import Rows
 from gpuyard_kernels.knn.task import Task
 from gpuyard_kernels.memory import Budget, row_bytes
@@ -21,11 +22,11 @@ def search_on_cpu(task: Task) -> tuple[Longs, Doubles]:
     budget, refused = task.settings.budget, np.zeros(1, np.uint8)
     if task.settings.precision == "fp16":
         task.note("precision fp16 changes nothing on the CPU, which keeps no copy of the data to halve.")
-    found, pairs = Lists(*task.host_results()), 0
+    found, pairs = Neighbors(*task.host_results()), 0
     for lines in budget.windows(*found):
         found.indices[lines], found.distances[lines] = -1, np.inf
-    with closing(Team(task.settings.threads)) as team:
-        method = TreeWalker(task, team) if TreeWalker.suits(task) else Scanner(task, team)
+    with closing(ThreadTeam(task.settings.threads)) as team:
+        method = KdTreeSearch(task, team) if KdTreeSearch.suits(task) else BruteForce(task, team)
         # Both generators have names, so that after Ctrl-C their buffers outlive the threads that read them.
         chunks = _pieces(task, team, task.points, method.chunk_rows, refused)
         for chunk in chunks:
@@ -33,7 +34,7 @@ def search_on_cpu(task: Task) -> tuple[Longs, Doubles]:
             batches = _pieces(task, team, task.queries, method.batch_rows, refused, *found)
             for batch in batches:
                 lines = slice(batch.first, batch.first + batch.size)
-                method.meet(batch, Lists(found.indices[lines], found.distances[lines]))
+                method.compare(batch, Neighbors(found.indices[lines], found.distances[lines]))
                 if refused[0]:
                     task.refuse_value()
                 pairs += chunk.size * batch.size
@@ -46,7 +47,7 @@ def search_on_cpu(task: Task) -> tuple[Longs, Doubles]:
 
 
 def _pieces(
-    task: Task, team: Team, array: NDArray[Any], most: int, refused: Flags, *beside: NDArray[Any]
+    task: Task, team: ThreadTeam, array: NDArray[Any], most: int, refused: Flags, *beside: NDArray[Any]
 ) -> Iterator[Rows]:
     """Runs of at most `most` rows: in place if the kernels can read them, else in one buffer. `beside` go along."""
     budget, dtype = task.settings.budget, float_type_for(array.dtype)
@@ -67,9 +68,9 @@ def _pieces(
         yield Rows(*layout, rows.start, task.cosine, refused)
 
 
-def _convert(budget: Budget, team: Team, values: NDArray[Any], out: NDArray[Any]) -> None:
+def _convert(budget: Budget, team: ThreadTeam, values: NDArray[Any], out: NDArray[Any]) -> None:
     def convert(member: int, members: int) -> None:
-        out[even(len(out), member, members)] = values[even(len(out), member, members)]
+        out[even_part(len(out), member, members)] = values[even_part(len(out), member, members)]
 
     if budget.streams(values):
         budget.copy(values, out)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from gpuyard_kernels.arrays import Doubles, Flags
 from gpuyard_kernels.checks import MAX_MAGNITUDE
 from gpuyard_kernels.cpu.jit import inlined
-from gpuyard_kernels.cpu.vectors import doubles_at, floats_at
-from gpuyard_kernels.knn.cpu.lanes import sum_of_products, sum_of_squared_gaps, widen
+from gpuyard_kernels.cpu.simd import doubles_at, floats_at
+from gpuyard_kernels.knn.cpu.simd import sum_of_products, sum_of_squared_gaps, widen
 
 # A sum of squares under _TINY^2 may have lost terms to underflow, and is taken again with the gaps times _LIFT.
 _TINY, _LIFT = 2.0**-450, 2.0**600
@@ -24,6 +24,10 @@ class Rows(NamedTuple):
     first: int  # the index of the first row in the whole input
     cosine: bool
     refused: Flags  # its one flag is set on meeting a value beyond MAX_MAGNITUDE
+
+    def cut(self, run: slice) -> "Rows":
+        address, size = self.address + run.start * self.stride, min(run.stop, self.size) - run.start
+        return self._replace(address=address, size=size, first=self.first + run.start)
 
 
 @inlined

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from gpuyard_kernels.cuda.card import Card, CardMemoryError, is_on_card
-from gpuyard_kernels.knn.cuda.feeder import fetch
+from gpuyard_kernels.knn.cuda.device_search import DeviceSearch, fetch
 from gpuyard_kernels.knn.cuda.plan import Plan, make_plan
-from gpuyard_kernels.knn.cuda.station import Station
 from gpuyard_kernels.knn.space import choose_space, sample_rows
 from gpuyard_kernels.knn.task import Task
 
@@ -41,23 +40,23 @@ class CardSearch:
 
     def _follow(self, plan: Plan) -> None:
         task, budget = self._task, self._task.settings.budget
-        stations: list[Station] = []
+        devices: list[DeviceSearch] = []
         picked = sample_rows(task.rows, task.columns)
         sample = fetch(task.points[picked]) if is_on_card(task.points) else budget.take(task.points, np.r_[picked])
         space = choose_space(sample.astype(np.float64), task.cosine)
         try:
             for card, tensor_cores in zip(self._cards, self._tensor_cores, strict=True):
-                joins = not stations and len(self._cards) > 1
-                stations.append(Station(card, task, space, plan, tensor_cores, joins))
+                joins = not devices and len(self._cards) > 1
+                devices.append(DeviceSearch(card, task, space, plan, tensor_cores, joins))
             while self._done < len(task.queries):
                 batch = slice(self._done, min(self._done + plan.batch, len(task.queries)))
                 # The first card comes last in each turn: if it holds the data, the others wait for it to copy theirs.
-                for station in reversed(stations):
-                    station.start(batch)
+                for device in reversed(devices):
+                    device.start(batch)
                 for turn, rows in enumerate(budget.windows(task.points, step=plan.chunk)):
                     task.report(self._done * task.rows + (batch.stop - batch.start) * rows.start)
-                    stations[~(turn % len(stations))].meet(rows)
-                self._collect(stations, batch)
+                    devices[~(turn % len(devices))].compare(rows)
+                self._collect(devices, batch)
                 self._done = batch.stop
             task.report(self._done * task.rows)
         finally:
@@ -65,9 +64,9 @@ class CardSearch:
             for card in self._cards:
                 card.finish()
 
-    def _collect(self, stations: list[Station], batch: slice) -> None:
-        first, refused = stations[0], False
-        for other in stations[1:]:
+    def _collect(self, devices: list[DeviceSearch], batch: slice) -> None:
+        first, refused = devices[0], False
+        for other in devices[1:]:
             refused |= other.status()[0]
             first.join(other)
         first.review()

@@ -1,6 +1,6 @@
 // Passes over the input as it lies in memory.
-#include "lines.cuh"
-#include "table.cuh"
+#include "common.cuh"
+#include "strided.cuh"
 
 constexpr double MAX_MAGNITUDE = 1e140, RADIUS = 1LL << 48;
 

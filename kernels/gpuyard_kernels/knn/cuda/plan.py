@@ -5,13 +5,13 @@ from typing import Any
 
 from gpuyard_kernels.arrays import ceil_div, round_up
 from gpuyard_kernels.cuda.card import card_of
-from gpuyard_kernels.cuda.table import card_type_for
+from gpuyard_kernels.cuda.strided import card_type_for
 from gpuyard_kernels.knn.task import Task
 
-TILE = 128  # as in lines.cuh
+TILE = 128  # as in common.cuh
 # Up to this many columns a line is one piece, and tensor cores would multiply mostly padding.
 NARROW = 8
-_MOST_QUERIES, _MOST_VALUES, _MOST_ROWS, _MOST_MARK_BYTES = 2**16, 2**26, 2**22, 2**27
+_MOST_QUERIES, _MOST_VALUES, _MOST_ROWS, _MOST_HIT_BYTES = 2**16, 2**26, 2**22, 2**27
 _LEAST_QUERIES, _TERMS_BYTES = 16, 28
 # Allocations are rounded up to 512 bytes each.
 _SLACK = 2**14
@@ -47,7 +47,7 @@ def make_plan(task: Task, cards: list[int], room: int) -> Plan:
     most = min(max(room // 16 // row, TILE), pinned // max(sent_row, 1), _MOST_VALUES // depth, _MOST_ROWS)
     chunk = _evenly(task.rows, most, len(cards))
     padded = round_up(chunk, TILE)
-    span = min(max(min(room // 16, _MOST_MARK_BYTES) * 8 // batch // TILE, 1) * TILE, padded)
+    span = min(max(min(room // 16, _MOST_HIT_BYTES) * 8 // batch // TILE, 1) * TILE, padded)
     size = round_up(batch, TILE) * line + batch * (query + span // 8) + padded * line + 3 * chunk * sent_row
 
     kept_bytes = padded * line + chunk * sent_row * (task.settings.precision == "fp32")

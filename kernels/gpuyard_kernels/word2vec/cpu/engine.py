@@ -3,19 +3,19 @@
 import numpy as np
 
 from gpuyard_kernels.arrays import Floats, Offsets, ceil_div, round_up
-from gpuyard_kernels.cpu.team import Team
-from gpuyard_kernels.cpu.vectors import LANES, aligned_zeros
-from gpuyard_kernels.word2vec.cpu import steps, turns
+from gpuyard_kernels.cpu.simd import LANES, aligned_zeros
+from gpuyard_kernels.cpu.threads import ThreadTeam
+from gpuyard_kernels.word2vec.cpu import steps, task_counters
 from gpuyard_kernels.word2vec.cpu.layout import lay_out
-from gpuyard_kernels.word2vec.method import TILE, Block, Pace, Shape
+from gpuyard_kernels.word2vec.method import TILE, Block, Shape, StepSizes
 
 # With fewer tiles of a step than this for each, threads would mostly wait for one another.
 _TILES_PER_THREAD = 4
 
 
 class CpuEngine:
-    def __init__(self, team: Team, shape: Shape, model: Floats, noise: Offsets, pace: Pace) -> None:
-        step_tiles = pace.step_tiles
+    def __init__(self, team: ThreadTeam, shape: Shape, model: Floats, noise: Offsets, step_sizes: StepSizes) -> None:
+        step_tiles = step_sizes.step_tiles
         self._shape, self._noise, self._step_tiles, self._team = shape, noise, step_tiles, team
         self._at = at = lay_out(shape)
         self._model = aligned_zeros(len(model), at.width)
@@ -29,7 +29,7 @@ class CpuEngine:
         self._spaces = [(aligned_zeros(at.size), np.empty(count, np.int32)) for _ in range(members)]
 
     def learn(self, block: Block) -> tuple[float, float]:
-        counters, losses = turns.new_counters(), np.empty((block.tiles, 2))
+        counters, losses = task_counters.new_counters(), np.empty((block.tiles, 2))
         shared = (self._at, block, self._step_tiles, self._noise, self._model, self._slots, self._firsts, self._owners)
         self._team.run(
             lambda member, _: steps.learn(*shared, counters, *self._spaces[member], losses),

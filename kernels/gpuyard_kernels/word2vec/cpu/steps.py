@@ -10,10 +10,10 @@ import numpy as np
 
 from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, Offsets
 from gpuyard_kernels.cpu.jit import inlined, kernel
-from gpuyard_kernels.word2vec.cpu import turns
-from gpuyard_kernels.word2vec.cpu.drawing import noise_word
-from gpuyard_kernels.word2vec.cpu.lanes import add_row, copy_row, mix, move_row, prefetch_row, score, to_slopes, weigh
+from gpuyard_kernels.word2vec.cpu import task_counters
 from gpuyard_kernels.word2vec.cpu.layout import Layout
+from gpuyard_kernels.word2vec.cpu.sampling import noise_word
+from gpuyard_kernels.word2vec.cpu.simd import add_row, copy_row, mix, move_row, prefetch_row, score, to_slopes, weigh
 from gpuyard_kernels.word2vec.method import TILE, Block
 
 CLASSES = 64
@@ -116,13 +116,13 @@ def learn(
     first_phase = (step_tiles + _TASK_TILES - 1) // _TASK_TILES
     tasks = first_phase + len(owners)
     while True:
-        task = turns.read(counters, turns.TAKEN)
+        task = task_counters.read(counters, task_counters.TAKEN)
         step, part = task // tasks, task % tasks
         if step == len(block.rates):
             return
-        if turns.read(counters, turns.DONE) < step * tasks + first_phase * (part >= first_phase):
-            turns.give_way()
-        elif turns.take(counters, task):
+        if task_counters.read(counters, task_counters.DONE) < step * tasks + first_phase * (part >= first_phase):
+            task_counters.yield_core()
+        elif task_counters.take(counters, task):
             first = step * step_tiles
             tiles = min(step_tiles, block.tiles - first)
             if part < first_phase:
@@ -139,4 +139,4 @@ def learn(
             else:
                 owned = owners[part - first_phase]
                 _apply(at, model, slots, tiles * at.slots, owned, block.rates[step], firsts, listed)
-            turns.finish(counters)
+            task_counters.finish(counters)

@@ -8,7 +8,7 @@ import numpy as np
 from gpuyard_kernels.arrays import Floats, Offsets, ceil_div, round_up
 from gpuyard_kernels.cuda.card import Card, CardMemoryError
 from gpuyard_kernels.cuda.launcher import WARP, Launcher
-from gpuyard_kernels.word2vec.method import TILE, Block, Pace, Shape
+from gpuyard_kernels.word2vec.method import TILE, Block, Shape, StepSizes
 
 FOLDER = Path(__file__).parent
 _THREADS = 128  # as in step.cu
@@ -17,23 +17,29 @@ _MOST_WARPS = 2**14
 
 class CardEngine:
     def __init__(
-        self, card: Card, shape: Shape, model: Floats, noise: Offsets, pace: Pace, note: Callable[[str], object]
+        self,
+        card: Card,
+        shape: Shape,
+        model: Floats,
+        noise: Offsets,
+        step_sizes: StepSizes,
+        note: Callable[[str], object],
     ) -> None:
-        self._card, self._shape, self._pace, self._launch = card, shape, pace, Launcher(card, FOLDER)
+        self._card, self._shape, self._step_sizes, self._launch = card, shape, step_sizes, Launcher(card, FOLDER)
         self._width = width = round_up(shape.dimensions, 4)
-        self._most_touched = min(len(model), pace.step_tiles * shape.slots)
-        tiles = ceil_div(pace.longest_block, TILE)
+        self._most_touched = min(len(model), step_sizes.step_tiles * shape.slots)
+        tiles = ceil_div(step_sizes.longest_block, TILE)
         notes = (TILE if shape.cbow else shape.span) + shape.drawn + shape.span + 1
         try:
             self._launch.load("step")
             padding = ((0, 0), (0, width - shape.dimensions))
             self._model = card.upload(model if width == shape.dimensions else np.pad(model, padding))
             self._noise = card.upload(noise)
-            self._words, self._lines = (card.empty((pace.longest_block,), np.int32) for _ in range(2))
+            self._words, self._lines = (card.empty((step_sizes.longest_block,), np.int32) for _ in range(2))
             self._losses = card.empty((tiles, 2), np.float32)
-            self._used = card.empty((ceil_div(tiles, pace.step_tiles),), np.int32)
-            self._rows = card.empty((pace.step_tiles, shape.slots), np.int32)
-            self._notes = card.empty((pace.step_tiles, notes, TILE), np.float32)
+            self._used = card.empty((ceil_div(tiles, step_sizes.step_tiles),), np.int32)
+            self._rows = card.empty((step_sizes.step_tiles, shape.slots), np.int32)
+            self._notes = card.empty((step_sizes.step_tiles, notes, TILE), np.float32)
             self._visits, self._places = card.zeros((len(model),), np.int32), card.empty((len(model),), np.int32)
             self._touched = card.empty((self._most_touched,), np.int32)
             self._piece = self._take_sums()
@@ -63,7 +69,7 @@ class CardEngine:
     def learn(self, block: Block) -> tuple[float, float]:
         if not block.tiles:
             return 0, 0
-        card, shape, step_tiles = self._card, self._shape, self._pace.step_tiles
+        card, shape, step_tiles = self._card, self._shape, self._step_sizes.step_tiles
         card.write(self._words[: len(block.words)], block.words)
         card.write(self._lines[: len(block.lines)], block.lines)
         card.fill_bytes(self._used, 0)
