@@ -1,4 +1,4 @@
-"""The checks at the door that every kernel shares: those that need no pass over the data."""
+"""The checks of parameters that every kernel shares: those that need no pass over the data."""
 
 from numbers import Integral
 from typing import Any

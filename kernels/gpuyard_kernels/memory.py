@@ -16,11 +16,11 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import DTypeLike, NDArray
 
-from gpuyard_kernels.arrays import Longs, round_up
+from gpuyard_kernels.arrays import Longs
+from gpuyard_kernels.sizes import MAX_WINDOW, round_up
 
 # Touching one byte of a file can map this much around it.
 _FOLIO = 2**21
-_MAX_WINDOW = 2**26
 # Windows and workspaces get this much of a limit, but at least a quarter and at most half of it.
 _WORKSPACE = 2**28
 STREAMED = "The data streamed from disk, to stay within the memory limit."
@@ -31,7 +31,7 @@ class Budget:
 
     def __init__(self, limit: int | None = None) -> None:
         self.limit = limit
-        self.window_bytes = _MAX_WINDOW if limit is None else min(limit // 8, _MAX_WINDOW)
+        self.window_bytes = MAX_WINDOW if limit is None else min(limit // 8, MAX_WINDOW)
         self.workspace = math.inf if limit is None else min(max(_WORKSPACE, limit // 4), limit // 2)
         self.room = math.inf if limit is None else limit - self.workspace  # for arrays that are kept
         self.streamed = False

@@ -9,7 +9,7 @@ from gpuyard_kernels.word2vec import selftest as word2vec_selftest
 
 
 def check_card() -> list[str]:
-    """Returns a sentence for each faster variant that failed, and so gives way to the portable kernel.
+    """Returns a sentence for each faster variant that failed, whose work the portable kernel then does.
 
     Raises CudaError, or whatever CuPy raises, if the card cannot be trusted with a job.
     """

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpuyard_kernels import knn
+from gpuyard_kernels import knn, sizes
 from gpuyard_kernels.cuda import capacity
 from gpuyard_kernels.cuda.card import Card, CardMemoryError
 from tests.kernels.kmeans_card_cases import STREAMED, assert_same_bits, short_fit
@@ -39,8 +39,8 @@ def test_a_fit_that_streams_stays_within_its_limit_in_pages_at_the_first_try(mac
 
 def test_the_chunks_that_a_search_keeps_are_not_each_rounded_up(machine, monkeypatch):
     machine.install(61)
-    monkeypatch.setattr(knn.cuda.plan, "_MOST_ROWS", 128)
-    monkeypatch.setattr(knn.cuda.plan, "_MOST_QUERIES", 1)
+    monkeypatch.setattr(sizes, "_MAX_CHUNK_ROWS", 128)
+    monkeypatch.setattr(sizes, "_MAX_QUERIES", 1)
     points, allocations = blobs(1280, 3), []
     for rows in (256, 1280):
         before = machine.allocations

@@ -41,15 +41,15 @@ def test_bounds_skip_no_row_that_should_move_in_a_long_fit():
 @pytest.mark.parametrize("groups", [1, 3])
 def test_with_few_bounds_and_short_waves_the_answer_is_the_same(monkeypatch, groups):
     points = mixture(3000, 6, 300)
-    monkeypatch.setattr(engine, "count_groups", lambda *_: groups)
+    monkeypatch.setattr(engine, "cpu_groups", lambda *_: groups)
     monkeypatch.setattr(engine, "_WAVE_ROWS", 2000)
     assert_matches_lloyd(points, points[:300], "cpu", iterations=12)
 
 
 def test_auto_keeps_more_bounds_for_more_clusters_and_columns():
     shapes = [(2, 50), (2, 1024), (128, 1024)]
-    assert [engine.count_groups(10**5, *shape, "auto") for shape in shapes] == [1, 7, 60]
-    assert [engine.count_groups(10**5, 2, 1024, name) for name in ("lloyd", "yinyang")] == [0, 64]
+    assert [engine.cpu_groups(10**5, *shape, "auto") for shape in shapes] == [1, 7, 60]
+    assert [engine.cpu_groups(10**5, 2, 1024, name) for name in ("lloyd", "yinyang")] == [0, 64]
 
 
 def test_fp16_iterates_on_rows_rounded_to_eleven_bits():
@@ -61,7 +61,7 @@ def test_fp16_iterates_on_rows_rounded_to_eleven_bits():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_column_major_array_too_large_to_repack_is_read_in_place(monkeypatch, dtype):
-    monkeypatch.setattr(engine, "_REPACK_BYTES", 0)
+    monkeypatch.setattr(engine, "REPACK_BYTES", 0)
     points = np.asfortranarray(blobs(700, 21, dtype=dtype))
     assert_matches_lloyd(points, points[:20], "cpu")
 

@@ -82,7 +82,7 @@ def test_matches_brute_force_over_drawn_shapes(device):
 def test_a_deep_tree_gives_the_scans_bits(columns, metric, monkeypatch, everything_in_a_tree):
     points = blobs(6000, columns).round(2)
     in_a_tree = assert_search(points, 11, None, metric, lines=np.arange(0, 6000, 60))
-    monkeypatch.setattr(kd_tree, "_TREE_COLUMNS", 0)
+    monkeypatch.setattr(kd_tree, "TREE_COLUMNS", 0)
     assert_same_bits(in_a_tree, knn.search(points, 11, metric=metric))
 
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from gpuyard_kernels import word2vec
 from gpuyard_kernels.errors import BadInputError
-from gpuyard_kinds.word2vec.schema import split_lines
 from gpuyard_kernels.word2vec.vocabulary import WordCounter, encode
+from gpuyard_kinds.word2vec.schema import split_lines
 
 
 def lines_of(pieces, tokens="words"):

@@ -4,13 +4,10 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuyard_kernels.arrays import round_up
+from gpuyard_kernels.sizes import CARD_PAGE, MAX_PAGE_ROUNDING, round_up
 
 # The driver gives whole pages to an array of more than half a page. Smaller ones share pages.
-_PAGE, _ALIGNMENT = 2 << 20, 512
-_SMALL = _PAGE // 2
-# No plan has more than 32 large arrays.
-_MOST_ROUNDING = 32 * _PAGE
+_SMALL, _ALIGNMENT = CARD_PAGE // 2, 512
 MEMINFO = Path("/proc/meminfo")
 
 
@@ -20,12 +17,12 @@ class Capacity(NamedTuple):
 
 
 def taken_by(size: int) -> int:
-    return round_up(size, _PAGE if size > _SMALL else _ALIGNMENT)
+    return round_up(size, CARD_PAGE if size > _SMALL else _ALIGNMENT)
 
 
 def arrays_within(room: int) -> int:
     """The bytes of arrays that fit in `room`, however they are divided. Whole pages at most double an array."""
-    return max(min(room, _SMALL), room // 2, room - _MOST_ROUNDING)
+    return max(min(room, _SMALL), room // 2, room - MAX_PAGE_ROUNDING)
 
 
 def unified() -> Capacity:

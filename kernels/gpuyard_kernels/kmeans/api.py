@@ -19,6 +19,7 @@ from gpuyard_kernels.kmeans.interface import Algorithm, Frame
 from gpuyard_kernels.kmeans.lloyd import Init, OnCheckpoint, OnIteration, Run
 from gpuyard_kernels.kmeans.multi_node import MultiNodeTable
 from gpuyard_kernels.settings import Device, Metric, Precision, check_settings, open_points, to_host_array
+from gpuyard_kernels.sizes import centroid_bytes
 from gpuyard_kernels.standardizing import OneHot, check_one_hot
 
 
@@ -106,7 +107,7 @@ def fit(
     progress = checkpoint.Progress(seed)
     if resume is not None:
         progress = checkpoint.load(resume, (rows, columns), clusters, restarts)
-    budget.reserve(checks.centroid_bytes(clusters, columns))
+    budget.reserve(centroid_bytes(clusters, columns))
     if budget.room < 0:
         settings.note(f"{clusters:,} centroids of {columns:,} columns may need more memory than the limit allows.")
     weights, unit = (None, 1.0) if weights is None else checks.check_weights(weights, rows, budget)
@@ -192,7 +193,7 @@ def predict(
     if scale.min() < 1e-290:
         raise BadInputError(f"the values of scale must be positive, but one is {scale.min()}")
 
-    budget.reserve(checks.centroid_bytes(*centroids.shape))
+    budget.reserve(centroid_bytes(*centroids.shape))
     with open_table(points, replace(settings, precision="fp32"), "lloyd") as table:
         frame = preprocessing.frame_for_model(table, centroids, center, scale, missing, budget, one_hot)
         if metric == "cosine":
@@ -209,7 +210,11 @@ def predict(
 
 def _check_enough_rows(frame: Frame, rows: int, clusters: int) -> None:
     if clusters > frame.usable_rows:
-        flaws = "a missing value" + " or only zeros" * frame.spherical + " or no weight" * (frame.weights is not None)
+        flaws = "a missing value"
+        if frame.spherical:
+            flaws += " or only zeros"
+        if frame.weights is not None:
+            flaws += " or no weight"
         raise BadInputError(
             f"{clusters:,} clusters is more than the rows that can be used: "
             f"{rows - frame.usable_rows:,} of the {rows:,} have {flaws}"

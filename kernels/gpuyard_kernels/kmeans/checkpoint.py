@@ -19,7 +19,7 @@ Checkpoint = dict[str, NDArray[Any]]
 
 @dataclass
 class LloydState:
-    """All that the next iteration needs besides the centroids."""
+    """All that the next iteration needs besides the centroids. A checkpoint has each field under its name."""
 
     iteration: int = 0
     converged: bool = False

@@ -16,11 +16,6 @@ from gpuyard_kernels.settings import to_host_array
 NO_DIRECTION = "is all zeros, so it has no direction"
 
 
-def centroid_bytes(clusters: int, columns: int) -> int:
-    """The most that the host holds for the centroids: their copies and sums, and the least sample that seeds them."""
-    return clusters * (128 * columns + 1280)
-
-
 def check_tolerance(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise BadInputError(f"tolerance must be a finite number of at least 0, not {value!r}")

@@ -16,6 +16,7 @@ from gpuyard_kernels.kmeans.preprocessing import take_filled
 from gpuyard_kernels.kmeans.sampling import Sampler
 from gpuyard_kernels.memory import Budget
 from gpuyard_kernels.settings import Settings
+from gpuyard_kernels.sizes import REFINING_ROWS_PER_CLUSTER, SEEDING_ROWS_PER_CLUSTER
 
 Init = Literal["kmeans++", "afkmc2", "random"]
 OnIteration = Callable[[int, int, float], object]
@@ -88,13 +89,13 @@ class Run:
             return start
         if start is None:
             choose = seeding.afk_mc2 if self.init == "afkmc2" else seeding.kmeans_plus_plus
-            with sampler.draw(seeding.ROWS_PER_CLUSTER) as sample:
+            with sampler.draw(SEEDING_ROWS_PER_CLUSTER) as sample:
                 seeds = choose(sample, self.clusters, rng)
             del sample
         else:
             seeds = sampler.to_fast_space(start)
         if self.refine:
-            with sampler.draw(refinement.ROWS_PER_CLUSTER) as sample:
+            with sampler.draw(REFINING_ROWS_PER_CLUSTER) as sample:
                 seeds = refinement.refine(sample, seeds, rng)
         return sampler.from_fast_space(seeds)
 

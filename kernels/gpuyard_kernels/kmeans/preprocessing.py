@@ -133,8 +133,13 @@ def take_filled(table: Table, frame: Frame, rows: Longs, budget: Budget) -> Doub
 
 
 def notes_on(frame: Frame, budget: Budget) -> list[str]:
-    values = f"{frame.filled:,} missing values" if frame.filled > 1 else "1 missing value"
-    return [f"{values} filled in with the column's mean."] * bool(frame.filled) + [STREAMED] * budget.streamed
+    notes = []
+    if frame.filled:
+        values = f"{frame.filled:,} missing values" if frame.filled > 1 else "1 missing value"
+        notes.append(f"{values} filled in with the column's mean.")
+    if budget.streamed:
+        notes.append(STREAMED)
+    return notes
 
 
 def _filled(moments: Moments, rows: int, one_hot: OneHot) -> int:

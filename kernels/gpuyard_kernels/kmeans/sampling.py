@@ -7,24 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, ceil_div
+from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs
 from gpuyard_kernels.kmeans.backends import open_table
 from gpuyard_kernels.kmeans.cpu.seeding import Shares, add_masses, pick_stratified
 from gpuyard_kernels.kmeans.interface import LEAST_WEIGHT, Frame, Table, onto_sphere, weighted_chunks
 from gpuyard_kernels.kmeans.preprocessing import take_filled
 from gpuyard_kernels.memory import Budget
 from gpuyard_kernels.settings import Settings
+from gpuyard_kernels.sizes import ceil_div, sample_size
 
 # Candidates that greedy k-means++ tries for each seed; both paths compute them eight at a time.
 TRIALS = 8
-_LEAST_ROWS = 8192
-_LEAST_ROWS_PER_CLUSTER = 4
-# A sample of the first size stays in a core's cache, and so costs little; the second size caps its memory.
-_CHEAP_VALUES, _MAX_VALUES = 2**18, 2**24
 _ROUGH_SEEDS, _ROUGH_ROWS = 64, 2048
 _PIECE_VALUES = 2**16
-# A row of a sample takes eight bytes a column, and this many besides.
-_ROW_BYTES = 256
 _LEAST_BYTES = 2**22
 
 
@@ -75,11 +70,8 @@ class Sampler:
         return points
 
     def _size(self, rows_per_cluster: int) -> int:
-        columns, rows = self._table.columns, self._frame.usable_rows
-        wanted = max(rows_per_cluster * self._clusters, _LEAST_ROWS, _CHEAP_VALUES // max(columns, 8))
-        fitting = max(self._settings.budget.workspace / 2, _LEAST_BYTES) / (8 * columns + _ROW_BYTES)
-        affordable = min(max(_MAX_VALUES // columns, rows // 8), fitting)
-        return int(min(wanted, max(affordable, _LEAST_ROWS_PER_CLUSTER * self._clusters), rows))
+        room = max(self._settings.budget.workspace / 2, _LEAST_BYTES)
+        return sample_size(self._frame.usable_rows, self._table.columns, self._clusters, rows_per_cluster, room)
 
     def _chunks(self, *others: object) -> Iterator[tuple[slice, Doubles]]:
         return weighted_chunks(self._frame, self._table.rows, self._settings.budget, *others)

@@ -12,13 +12,13 @@ from gpuyard_kernels.cuda.card import card_of, is_on_card, open_cards, to_host
 from gpuyard_kernels.errors import BadInputError
 from gpuyard_kernels.knn.cpu.engine import search_on_cpu
 from gpuyard_kernels.knn.cuda.engine import CardSearch
-from gpuyard_kernels.knn.cuda.plan import NARROW
 from gpuyard_kernels.knn.inner_product import search_by_product
 from gpuyard_kernels.knn.rescaling import standardized
 from gpuyard_kernels.knn.selftest import TENSOR_CORES
-from gpuyard_kernels.knn.task import MAX_NEIGHBORS, Task
+from gpuyard_kernels.knn.task import Task
 from gpuyard_kernels.memory import STREAMED
 from gpuyard_kernels.settings import Device, Metric, Precision, check_settings, open_points
+from gpuyard_kernels.sizes import MAX_NEIGHBORS, NARROW
 from gpuyard_kernels.standardizing import OneHot, check_one_hot
 
 

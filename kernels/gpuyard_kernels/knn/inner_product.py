@@ -15,9 +15,9 @@ from gpuyard_kernels.arrays import Doubles, Longs
 from gpuyard_kernels.cpu.threads import ThreadTeam, even_part
 from gpuyard_kernels.knn.cpu.heaps import Neighbors, offer_by_product, sort_heaps
 from gpuyard_kernels.knn.rescaling import BLOCK_BYTES, blocks, complete_rows, converted
-from gpuyard_kernels.knn.task import MAX_NEIGHBORS, Task
+from gpuyard_kernels.knn.task import Task
+from gpuyard_kernels.sizes import MAX_NEIGHBORS, SPARE_CANDIDATES
 
-_SPARE_CANDIDATES = 8
 # What a product can lose to underflow.
 _UNDERFLOW = 1e-300
 
@@ -29,7 +29,7 @@ def search_by_product(task: Task, search: Callable[[Task], tuple[Longs, Doubles]
         usable, longest = usable + len(values), max(longest, _lengths(values).max(initial=0))
     if usable - task.same < task.neighbors:
         task.refuse_shortage(max(usable - task.same, 0))
-    count = min(task.neighbors + task.same + _SPARE_CANDIDATES, usable, MAX_NEIGHBORS)
+    count = min(task.neighbors + task.same + SPARE_CANDIDATES, usable, MAX_NEIGHBORS)
     candidates, distances = search(_lifted(task, longest or 1, count))
     found, budget = Neighbors(*task.host_results()), task.settings.budget
     # At least what lifting, the distance and the product lose to rounding, as a share of the largest possible product.

@@ -11,8 +11,6 @@ from gpuyard_kernels.checks import MAX_MAGNITUDE
 from gpuyard_kernels.errors import BadInputError
 from gpuyard_kernels.settings import Settings
 
-MAX_NEIGHBORS = 1024
-
 
 @dataclass
 class Task:
@@ -40,7 +38,7 @@ class Task:
         self.settings.note(sentence)
 
     def report(self, pairs: int) -> None:
-        """Progress is in queries, also when each meets the rows a chunk at a time."""
+        """Progress is in queries, also when each goes through the rows a chunk at a time."""
         self._reported = max(self._reported, pairs // self.rows)  # A batch may be begun again in smaller chunks.
         if self.on_progress:
             self.on_progress(self._reported, len(self.queries))

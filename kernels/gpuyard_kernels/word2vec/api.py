@@ -14,13 +14,13 @@ from typing import Any, Literal
 import numpy as np
 
 from gpuyard_kernels import checks
-from gpuyard_kernels.arrays import Floats, Longs, ceil_div, round_up
+from gpuyard_kernels.arrays import Floats, Longs
 from gpuyard_kernels.cpu.jit import single_threaded_blas
-from gpuyard_kernels.cpu.simd import LANES
 from gpuyard_kernels.cpu.threads import ThreadTeam
 from gpuyard_kernels.cuda.card import open_cards
 from gpuyard_kernels.errors import BadInputError, DivergedError
 from gpuyard_kernels.settings import Device, Settings, check_settings
+from gpuyard_kernels.sizes import STEP_WORDS, ceil_div, word_bytes
 from gpuyard_kernels.word2vec import checkpoint
 from gpuyard_kernels.word2vec.checkpoint import Checkpoint, Losses
 from gpuyard_kernels.word2vec.cpu.engine import CpuEngine
@@ -29,8 +29,6 @@ from gpuyard_kernels.word2vec.method import Block, Engine, Shape, StepSizes, noi
 from gpuyard_kernels.word2vec.schedule import Schedule
 from gpuyard_kernels.word2vec.vocabulary import Text, Tokens, encode
 
-# The most words in a step. A card needs many to be busy, and the CPU's caches hold few.
-STEP_WORDS = {"cpu": 2**10, "gpu": 2**14}
 _MOST = {"dimensions": 2048, "window": 100, "negative": 50, "max_vocabulary": 2**27}
 _FEWEST_EPOCHS, _MOST_EPOCHS, _ENOUGH_WORDS = 5, 50, 5_000_000
 # Times the loss of a model that knows nothing.
@@ -139,8 +137,7 @@ def _check_number(name: str, value: object, or_zero: bool) -> float:
 
 
 def _check_memory(shape: Shape, limit: int | None) -> None:
-    # Saving a checkpoint takes two copies.
-    needed = 3 * 8 * shape.words * round_up(shape.dimensions, LANES)
+    needed = shape.words * word_bytes(shape.dimensions)
     if limit is not None and needed > limit:
         raise MemoryError(
             f"the model of {shape.words:,} words needs {needed:,} bytes of memory, and has {limit:,};"

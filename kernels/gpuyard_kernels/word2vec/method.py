@@ -12,14 +12,17 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_kernels.arrays import Floats, Ints, Offsets, round_up
+from gpuyard_kernels import sizes
+from gpuyard_kernels.arrays import Floats, Ints, Offsets
 
-TILE = 16  # as in step.cu
+TILE = sizes.WORD_TILE
 # A step has hundreds of gradients for a common word. Where they agree, their sum would overshoot and then diverge.
 _REACH = 24.0
 
 
 class Shape(NamedTuple):
+    """Its `repr` is part of the digest by which a checkpoint is recognized, so its names cannot change."""
+
     words: int
     dimensions: int
     window: int
@@ -28,18 +31,15 @@ class Shape(NamedTuple):
 
     @property
     def span(self) -> int:
-        """A tile's words with those on either side."""
-        return TILE + round_up(2 * self.window, 4)
+        return sizes.tile_span(self.window)
 
     @property
     def drawn(self) -> int:
-        """A tile's noise words."""
-        return 4 * self.negative
+        return sizes.tile_noise_words(self.negative)
 
     @property
     def slots(self) -> int:
-        """The rows that a tile touches: its inputs, its true targets, and its noise words, in that order."""
-        return TILE + self.span + self.drawn
+        return sizes.tile_slots(self.window, self.negative)
 
     @property
     def reach(self) -> float:

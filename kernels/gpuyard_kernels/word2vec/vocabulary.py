@@ -14,12 +14,11 @@ from numpy.typing import NDArray
 
 from gpuyard_kernels.arrays import Flags, Ints, Longs, Offsets
 from gpuyard_kernels.errors import BadInputError
+from gpuyard_kernels.sizes import SPARE_WORDS
 from gpuyard_kernels.word2vec.cpu import tokenizer
 from gpuyard_kernels.word2vec.cpu.tokenizer import GAP, JOINER, LETTER, LINE_END, LONGEST_WORD, WORDS, Table
 
 Text = Callable[[], Iterable[str]]
-# The counter holds this many words for each that the vocabulary may have.
-_SPARE = 4
 
 
 Tokens = Literal["words", "whitespace"]
@@ -136,7 +135,7 @@ def encode(
     text: Text, file: BufferedRandom, tokens: Tokens, min_count: int, most: int, note: Callable[[str], object]
 ) -> Corpus:
     """Reads the text once, or twice if it has more distinct words than the counter holds."""
-    counter, length, starts = WordCounter(tokens, _SPARE * most), 0, 0
+    counter, length, starts = WordCounter(tokens, SPARE_WORDS * most), 0, 0
     for codes in counter.count(text()):
         length, starts = length + len(codes), starts + int(np.count_nonzero(codes & 1))
         if not counter.has_forgotten:

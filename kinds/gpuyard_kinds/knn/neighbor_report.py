@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuyard_core.data.memory_map import sample_rows, take_rows, windows
+from gpuyard_kernels.arrays import largest
 from gpuyard_kinds.knn.neighbor_table import RowNames
 from gpuyard_kinds.shared import plots
-from gpuyard_kernels.arrays import largest
 
 _SAMPLED_ROWS, _ISOLATED, _IDENTICAL, _CLOSEST = 100_000, 10, 10, 20
 # A near duplicate is within this share of the usual distance to a nearest neighbour.

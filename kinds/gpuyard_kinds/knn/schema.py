@@ -14,6 +14,7 @@ from gpuyard_core.errors import BadInputError, InvalidError
 from gpuyard_core.formatting import counted
 from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming, files_of, preview_encoded
 from gpuyard_core.validation import Request
+from gpuyard_kernels.sizes import MAX_NEIGHBORS
 from gpuyard_kinds.shared import footprint
 from gpuyard_kinds.shared.networks.schema import ColumnName
 
@@ -21,7 +22,7 @@ TABLE_NEIGHBORS = 10
 
 
 class _Search(Request):
-    neighbors: int = Field(ge=1, le=1024)
+    neighbors: int = Field(ge=1, le=MAX_NEIGHBORS)
     """How many neighbours to find for each query."""
     metric: Literal["l2", "cosine", "inner_product"] = "l2"
     """Euclidean distance, or 1 - cos, or the inner product, of which the largest is the nearest."""

@@ -1,6 +1,7 @@
 """Upper estimates of the memory and disk that the built-in kinds take, on any card and any host.
 
-They follow the tables under "Memory" in docs/kernels.md, docs/cuda.md and docs/knn.md, and use their letters.
+They add up the formulas that the kernels plan with, for the worst card. There are n rows of d columns, q queries, and
+k clusters or neighbours.
 """
 
 import math
@@ -14,6 +15,7 @@ from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.kinds.base import Estimate
 from gpuyard_core.placement.needs import CUDA_CONTEXT
 from gpuyard_core.units import KIB, MIB
+from gpuyard_kernels import sizes
 
 # A job's process with its code loaded, and the buffers of its readers, threads and reports.
 PROCESS = 288 * MIB
@@ -37,7 +39,7 @@ class Rows(NamedTuple):
         count, width = preview.total_rows or len(values), values.shape[1] + preview.further_categories
         size, text = count * width * values.itemsize, 0 if preview.kept is None else preview.kept.nbytes / len(values)
         if values.dtype in _READ_IN_PLACE:
-            converted = size if values.strides[1] != values.itemsize and size <= 64 * MIB else 0
+            converted = size if values.strides[1] != values.itemsize and size <= sizes.REPACK_BYTES else 0
         else:
             converted = count * width * np.result_type(values.dtype, np.float32).itemsize
         # The numbers and the cells that the 0s and 1s are made from.
@@ -47,26 +49,28 @@ class Rows(NamedTuple):
 
 def with_context(arrays: float) -> float:
     """What a process with so many bytes of arrays takes of a card, whose driver rounds them up to whole pages."""
-    return CUDA_CONTEXT + arrays + min(arrays, 64 * MIB)
+    return CUDA_CONTEXT + arrays + min(arrays, sizes.MAX_PAGE_ROUNDING)
 
 
 def of_kmeans(data: Rows, clusters: int, weighted: bool, metric: str, precision: str, algorithm: str) -> Estimate:
     n, d, k = data.length, data.width, clusters
-    m = min(n, max(64 * k, 8192, 2**18 // max(d, 8)), max(2**24 // d, n // 8, 4 * k))
-    x = 1 + 8 * weighted + 9 * (metric == "cosine")
-    g = min(math.ceil(k / 16), max(2**25 // n, d // 8, 4), k if algorithm == "yinyang" else math.isqrt(k * d) // 6 + 1)
-    rounded = 2 * d + 8 if precision == "fp16" and data.itemsize > 2 else 0
-    besides = n * (12 + 4 * g + x + 8 * weighted + rounded) + m * (8 * d + 256) + k * (80 * d + 256)
+    state = _state_bytes(weighted, metric)
+    sample = sizes.sample_size(n, d, k, sizes.REFINING_ROWS_PER_CLUSTER)
+    row = state + 4 * max(sizes.cpu_groups(n, d, k, algorithm), 1)
+    if weighted:
+        row += 8  # The job's own copy of the weights.
+    if precision == "fp16" and data.itemsize > 2:
+        row += 2 * d + 8
 
-    p, card_groups = _packed(d), min(32, math.ceil(k / 64))
-    seeding = _on_card(math.ceil(1.125 * k) + 3, d) + 128 * (16 * d + p + 160) + (m + 128) * (4 * d + 64) + 112 * k
-    rows = (n + 128) * (data.itemsize * d + p + x + 24 + 4 * card_groups)
-    batch = min(n + 128, 2**21, 2**24 // card_groups) * (56 + 16 * card_groups)
-    least = seeding + _CHUNKS
+    groups = min(sizes.MAX_CARD_GROUPS, math.ceil(k / 64))
+    # Refinement splits an eighth of the clusters, or three. k-means++ holds the sample in float32, with its distances.
+    least = _least_on_card(math.ceil(1.125 * k) + 3, d) + (sample + sizes.STRIP) * (4 * d + 64) + 112 * k
+    sample_on_card = sample * (sizes.resident_row_bytes(0, 12, _packed(d), groups) + sizes.scratch_row_bytes(groups))
     return Estimate(
-        memory=PROCESS + data.stored + data.converted + besides,
-        least_memory=PROCESS + k * (256 * d + 2560),
-        gpu_memory=with_context(least + rows + batch + m * (p + 80 + 20 * card_groups)),
+        memory=_on_host(data) + n * row + sample * sizes.sample_row_bytes(d) + k * (80 * d + 256),
+        # Half of a small limit goes to windows and workspaces.
+        least_memory=PROCESS + 2 * sizes.centroid_bytes(k, d),
+        gpu_memory=with_context(least + _resident_on_card(data, state, groups) + sample_on_card),
         least_gpu_memory=with_context(least),
         disk=2 * data.stored + 16 * n + 40 * k * d,
     )
@@ -74,16 +78,40 @@ def of_kmeans(data: Rows, clusters: int, weighted: bool, metric: str, precision:
 
 def of_prediction(data: Rows, clusters: int, metric: str) -> Estimate:
     n, d, k = data.length, data.width, clusters
-    x = 1 + 9 * (metric == "cosine")
-    least = _on_card(k, d) + 128 * (16 * d + _packed(d) + 180) + _CHUNKS
-    rows = (n + 128) * (data.itemsize * d + _packed(d) + x + 24)
+    state, least = _state_bytes(False, metric), _least_on_card(k, d)
     return Estimate(
-        memory=PROCESS + data.stored + data.converted + n * (12 + x) + k * (64 * d + 256),
-        least_memory=PROCESS + k * (128 * d + 1280),
-        gpu_memory=with_context(least + rows + 72 * min(n + 128, 2**21)),
+        memory=_on_host(data) + n * state + k * (64 * d + 256),
+        least_memory=PROCESS + sizes.centroid_bytes(k, d),
+        gpu_memory=with_context(least + _resident_on_card(data, state, 1)),
         least_gpu_memory=with_context(least),
         disk=2 * data.stored + 16 * n,
     )
+
+
+def _state_bytes(weighted: bool, metric: str) -> int:
+    """A row's label, distance and flags, then its weight, and under cosine its length."""
+    return 13 + (8 if weighted else 0) + (9 if metric == "cosine" else 0)
+
+
+def _on_host(data: Rows) -> float:
+    return PROCESS + data.stored + data.converted
+
+
+def _packed(d: int) -> int:
+    """The larger of a row's two forms on a card: for tensor cores, and for the portable kernel."""
+    return max(sizes.packed_row_bytes(sizes.scan_depth(d, tensor), tensor) for tensor in (True, False))
+
+
+def _least_on_card(k: int, d: int) -> int:
+    """The centroids with their sums, the columns' statistics, and the shortest chunk of the widest rows."""
+    centroids = 8 * k * d + sizes.assigner_bytes(k + 128, _packed(d), k, d, groups=1)
+    chunk = sizes.STRIP * sizes.streamed_row_bytes(8 * d, _state_bytes(True, "cosine"), _packed(d))
+    return centroids + sizes.sums_bytes(k, d, sizes.LEAST_LIMBS) + 1200 * d + 48 * KIB + chunk + _CHUNKS
+
+
+def _resident_on_card(data: Rows, state: int, groups: int) -> int:
+    row = sizes.resident_row_bytes(data.itemsize * data.width, state, _packed(data.width), groups)
+    return (data.length + sizes.STRIP) * row + sizes.batch_rows(data.length, groups) * sizes.scratch_row_bytes(groups)
 
 
 def of_knn(
@@ -95,8 +123,13 @@ def of_knn(
         besides += data.stored + (queries.stored if queries else 0)
         data, queries = _as_doubles(data), queries and _as_doubles(queries)
     if by_product:
-        besides += data.stored + (queries.stored if queries else 0) + 16 * (queries or data).length * neighbors
-        data, queries, neighbors = _as_doubles(data, 1), _as_doubles(queries or data, 1), neighbors + 9
+        besides += (
+            data.stored
+            + (queries.stored if queries else 0)
+            + (queries or data).length * sizes.neighbor_bytes(neighbors)
+        )
+        data, queries = _as_doubles(data, 1), _as_doubles(queries or data, 1)
+        neighbors += 1 + sizes.SPARE_CANDIDATES
     search = _of_search(data, queries, neighbors)
     return replace(search, memory=search.memory + besides, disk=search.disk + 2 * besides)
 
@@ -109,27 +142,25 @@ def _as_doubles(rows: Rows, more_columns: int = 0) -> Rows:
 def _of_search(data: Rows, queries: Rows | None, neighbors: int) -> Estimate:
     inputs = [data, queries] if queries else [data]
     n, d, q, k = data.length, data.width, inputs[-1].length, neighbors
-    s, depth = max(rows.itemsize for rows in inputs), 8 if d <= 8 else 32 * math.ceil(d / 32)
     stored = sum(rows.stored for rows in inputs)
-    tree = 9 * (d + 1) * min(n, 2**24) + 20 * min(q, 2**22) if d <= 8 else 0
-    converted = sum(min(8 * rows.length * d, 64 * MIB) for rows in inputs if rows.converted or rows.itemsize < 4)
-    b, c = min(q, 2**16, 2**25 // (s * d), 2**22 // k), min(n, 2**22, 2**26 // depth, 2**25 // (s * d))
-    batch = (b + 256) * (2 * depth + (8 + 3 * s) * d + 32 * k + 44)
-    chunk = (c + 128) * (2 * depth + 3 * s * d + 28) + min(b * (c + 128) / 8, 2**27)
+    copied = [rows for rows in inputs if rows.converted or rows.itemsize < 4]
+    on_host = stored + sum(min(8 * rows.length * d, sizes.MAX_WINDOW) for rows in copied) + q * sizes.neighbor_bytes(k)
+    if d <= sizes.TREE_COLUMNS:
+        on_host += sizes.tree_row_bytes(d) * min(n, sizes.TREE_ROWS) + min(sizes.TREE_QUERY_BYTES * q, sizes.MAX_WINDOW)
+
+    sent, line, pinned = d * max(rows.itemsize for rows in inputs), sizes.line_bytes(d), sizes.MAX_WINDOW // 2
+    batch = min(q, sizes.most_queries(sent, k, pinned, sizes.MAX_WINDOW))
+    chunk = min(n, sizes.most_chunk_rows(d, sent, pinned)) + sizes.KNN_TILE
+    on_card = (batch + 2 * sizes.KNN_TILE) * (line + sizes.query_bytes(d, sent, k, cards=2) + sizes.KNN_TILE // 8)
+    on_card += chunk * (line + 3 * sent) + min(batch * chunk // 8, sizes.MAX_HIT_BYTES)
+    if q > batch:
+        # All rows stay from one batch to the next, in chunks that are padded.
+        on_card += math.ceil(1.05 * n * (line + sent + 4))
     least = 6 * KIB * d + _CHUNKS
     return Estimate(
-        memory=PROCESS + stored + converted + tree + 16 * q * k,
+        memory=PROCESS + on_host,
         least_memory=PROCESS,
-        gpu_memory=with_context(least + batch + chunk + (q > b) * 1.05 * n * (2 * depth + s * d + 32)),
+        gpu_memory=with_context(least + on_card),
         least_gpu_memory=with_context(least),
-        disk=2 * stored + q * (16 * k + 320),
+        disk=2 * stored + q * (sizes.neighbor_bytes(k) + 320),
     )
-
-
-def _packed(d: int) -> int:
-    """The larger of a row's two forms on a card: for tensor cores, and for the portable kernel."""
-    return max(128 * math.ceil(d / 64), 32 * math.ceil(d / 8))
-
-
-def _on_card(k: int, d: int) -> int:
-    return 80 * k * d + (k + 128) * (_packed(d) + 104) + 1200 * d + 32 * KIB

@@ -18,6 +18,7 @@ from gpuyard_core.formatting import counted
 from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming, files_of
 from gpuyard_core.units import MIB
 from gpuyard_core.validation import Request
+from gpuyard_kernels import sizes
 from gpuyard_kinds.shared.footprint import PROCESS, with_context
 
 _LONGEST_WORD = 100  # bytes
@@ -106,16 +107,18 @@ def _examine(params: Word2vecParams, sources: Mapping[str, Sequence[Source]]) ->
 
 def footprint_of(params: Word2vecParams, length: float, distinct: float, most: float, likely: float) -> Estimate:
     """For a text of `length` words, whose vocabulary has at `most` so many, and is unlikely to be under `likely`."""
-    d = 16 * math.ceil(params.dimensions / 16)
-    slots = 36 + 2 * params.window + 4 * params.negative
+    d = sizes.round_up(params.dimensions, 16)
+    tile = sizes.tile_slots(params.window, params.negative)
+    cpu_slots, card_slots = (tile * sizes.STEP_WORDS[device] // sizes.WORD_TILE for device in ("cpu", "gpu"))
 
     def on_host(words: float, distinct: float) -> float:
-        tally = 160 * min(2 * distinct, 4 * params.max_vocabulary)
-        return PROCESS + _BLOCKS + 64 * slots * (4 * d + 256) + max(tally, words * (24 * d + 256) + tally / 16)
+        counter = 160 * min(2 * distinct, sizes.SPARE_WORDS * params.max_vocabulary)
+        model = words * (sizes.word_bytes(params.dimensions) + 256)
+        return PROCESS + _BLOCKS + cpu_slots * (4 * d + 256) + max(counter, model + counter / 16)
 
     def on_card(words: float, columns: int) -> float:
-        touched = min(2 * words, 1024 * slots)
-        return with_context(_BLOCKS + words * (8 * d + 24) + 1024 * slots * 132 + touched * (8 * columns + 4))
+        touched = min(2 * words, card_slots)
+        return with_context(_BLOCKS + words * (8 * d + 24) + card_slots * 132 + touched * (8 * columns + 4))
 
     return Estimate(
         memory=on_host(most, distinct),

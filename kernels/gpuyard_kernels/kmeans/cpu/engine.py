@@ -4,7 +4,6 @@ A pass goes in waves of blocks. After each, its moves are applied in order and i
 released, so the answer does not depend on how long the waves are.
 """
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_kernels.arrays import Doubles, Flags, Floats, Ints, Longs, ceil_div, round_up
+from gpuyard_kernels.arrays import Doubles, Flags, Floats, Ints, Longs
 from gpuyard_kernels.checks import float_type_for
 from gpuyard_kernels.cpu.simd import LANES, aligned_zeros, private_doubles
 from gpuyard_kernels.cpu.threads import ThreadTeam
@@ -52,31 +51,15 @@ from gpuyard_kernels.kmeans.interface import (
 )
 from gpuyard_kernels.memory import is_column_major, row_bytes
 from gpuyard_kernels.settings import Settings
+from gpuyard_kernels.sizes import REPACK_BYTES, ceil_div, cpu_groups, round_up
 
 # A block's rows, in float32, should stay in a core's L2 cache while every group passes over them.
 _BLOCK_VALUES = 2**17
 _MAX_BLOCK_ROWS = 1024
 # Caps the memory that lists the moves.
 _WAVE_ROWS = 2**20
-# Lower bounds get this many bytes, or half of the data's in float32, or four for each row: whichever is most.
-_BOUNDS_BYTES, _LEAST_AFFORDABLE_GROUPS = 2**27, 4
-# Rows with gaps between their values are slow to read, so they are packed if that takes at most this many bytes.
-_REPACK_BYTES = 2**26
 _CHUNK_VALUES = 2**18
 _MAX_PARTS = 64
-
-
-def count_groups(rows: int, columns: int, clusters: int, algorithm: Algorithm) -> int:
-    """How many lower bounds each row keeps between iterations: 0 for Lloyd, and 1 is Hamerly's algorithm.
-
-    A bound costs the same to keep whatever it covers, and one that fails costs its centroids times the columns.
-    The two balance near the root of their product. Even one bound beats Lloyd at every shape that was measured.
-    """
-    if algorithm == "lloyd":
-        return 0
-    wanted = max(math.isqrt(clusters * columns) // 6, 1) if algorithm == "auto" else clusters
-    affordable = max(_BOUNDS_BYTES // (4 * rows), columns // 8, _LEAST_AFFORDABLE_GROUPS)
-    return min(wanted, affordable, ceil_div(clusters, LANES))
 
 
 class CpuEngine:
@@ -99,7 +82,7 @@ class CpuEngine:
 
         self._block_rows = round_up(min(_BLOCK_VALUES // columns + 1, _MAX_BLOCK_ROWS, rows), LANES)
         shape, panel_count = (ceil_div(rows, self._block_rows), self._block_rows), ceil_div(clusters, LANES)
-        groups = count_groups(rows, columns, clusters, algorithm)
+        groups = cpu_groups(rows, columns, clusters, algorithm)
         self._keeps_bounds, self._group_panels = groups > 0, ceil_div(panel_count, max(groups, 1))
         groups, zeros = ceil_div(panel_count, self._group_panels), self._budget.zeros
         self._bounds = Bounds(
@@ -244,7 +227,7 @@ class CpuEngine:
 class CpuTable:
     def __init__(self, points: NDArray[Any], settings: Settings, algorithm: Algorithm) -> None:
         self._settings, self._algorithm, self._budget = settings, algorithm, settings.budget
-        slow = points.strides[1] != points.itemsize and points.nbytes <= _REPACK_BYTES
+        slow = points.strides[1] != points.itemsize and points.nbytes <= REPACK_BYTES
         scattered = self._budget.streams(points) and is_column_major(points)
         if points.dtype not in KINDS or not points.flags.aligned or slow or scattered:
             native = points.dtype.newbyteorder("=")

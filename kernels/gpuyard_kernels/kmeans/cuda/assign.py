@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles, Ints, ceil_div, round_up
+from gpuyard_kernels.arrays import Doubles, Ints
 from gpuyard_kernels.cuda.build import Capability
 from gpuyard_kernels.cuda.card import Card, CardArray
 from gpuyard_kernels.cuda.launcher import BLOCK, WARP, Launcher
 from gpuyard_kernels.kmeans.cuda.update import CROWDED, SCANNED
 from gpuyard_kernels.kmeans.error_bound import FLOOR, TOP_EXPONENT
 from gpuyard_kernels.kmeans.interface import Algorithm
+from gpuyard_kernels.sizes import MAX_CARD_GROUPS, ceil_div, round_up, scan_depth
 
 # Narrower rows would be mostly padding. For wider ones, truncation leaves most rows in doubt.
 TENSOR_COLUMNS = range(17, 2**15)
 # Puts the largest value of the fast space just under 2^15, so that none is too large for fp16.
 WHOLE_SHRINK = 2.0 ** (15 - TOP_EXPONENT)
-_MAX_GROUPS = 32  # As in decide.cu.
 _GROUPING_COLUMNS = 16
 # As in the .cu files.
 ROW_LANES = 8
@@ -46,7 +46,7 @@ class ScanShape:
 
     @property
     def group_width(self) -> int:
-        return round_up(ceil_div(self.pitch, _MAX_GROUPS), self.tile_slots)
+        return round_up(ceil_div(self.pitch, MAX_CARD_GROUPS), self.tile_slots)
 
     def groups(self, algorithm: Algorithm, rows: int) -> int:
         """How many have a bound. A small scan is over before its bounds could be launched."""
@@ -55,7 +55,7 @@ class ScanShape:
 
 
 def tensor_shape(columns: int, clusters: int, capability: Capability, shrink: float) -> ScanShape:
-    depth = round_up(columns, 64)
+    depth = scan_depth(columns, tensor_cores=True)
     held = depth in (64, 128, 256) and capability >= (7, 5)
     nearest = f"scan_tensor_held.nearest_held_{depth}" if held else "scan_tensor_deep.nearest_deep"
     error, dropped = _error(5 * round_up(columns, 32)), math.sqrt(columns) * 2.0**-14
@@ -67,7 +67,7 @@ def portable_shape(columns: int, clusters: int, compact: bool) -> ScanShape:
     # The wide tile is the faster, unless it would be mostly padding.
     slots = 64 if round_up(clusters, 64) < 0.8 * round_up(clusters, 128) else 128
     kernels = (f"scan_portable.nearest_{slots}", "scan_portable.list_contenders")
-    padded = (128, slots, round_up(columns, 8), round_up(clusters, slots))
+    padded = (128, slots, scan_depth(columns, tensor_cores=False), round_up(clusters, slots))
     rounding = (WHOLE_SHRINK if compact else 1.0, _error(2 * columns), math.sqrt(columns) * 2.0**-126)
     return ScanShape(False, compact, *kernels, *padded, *rounding)
 
@@ -110,7 +110,7 @@ class Chunk:
 
 
 class Scratch:
-    """For one batch of rows; `plan.scratch_bytes` is its size."""
+    """For one batch of rows; `sizes.scratch_row_bytes` counts it."""
 
     def __init__(self, card: Card, batch: int, groups: int) -> None:
         self.stride, lines = np.int32(batch), max(groups, 1)
@@ -128,7 +128,7 @@ class Assigner:
     def __init__(
         self, launch: Launcher, shape: ScanShape, vectors: CardArray, centroids: CardArray, groups: int
     ) -> None:
-        """With `groups`, it also keeps what bounds need."""
+        """With `groups`, it also keeps what bounds need. `sizes.assigner_bytes` counts what it takes."""
         self.shape, self._launch, self._vectors, self._centroids = shape, launch, vectors, centroids
         card, clusters, pitch = launch.card, len(centroids), shape.pitch
         launch.load("pack", "decide", "update", "table", shape.nearest.split(".")[0], shape.contenders.split(".")[0])
@@ -140,10 +140,6 @@ class Assigner:
         self._operands = (self._panels, self._bias, np.int32(shape.depth), np.int32(pitch), np.int32(shape.half_rows))
         self._rounding = (np.float32(shape.error), np.float32(shape.dropped))
         self.arrange(np.arange(clusters, dtype=np.int32))
-
-    @staticmethod
-    def size(shape: ScanShape, clusters: int, columns: int, groups: int) -> int:
-        return shape.pitch * (shape.depth * (2 if shape.tensor else 4) + 24) + bool(groups) * 8 * clusters * columns
 
     def arrange(self, order: Ints) -> None:
         """Put the centroids in the slots in this order. Bounds from before mean nothing afterwards."""

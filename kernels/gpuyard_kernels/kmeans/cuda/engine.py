@@ -10,19 +10,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, ceil_div
+from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs
 from gpuyard_kernels.cuda.card import CardArray
 from gpuyard_kernels.cuda.launcher import WARP, Launcher
-from gpuyard_kernels.kmeans.cuda.assign import WHOLE_SHRINK, Assigner, ScanShape, group_nearby, portable_shape
+from gpuyard_kernels.kmeans.cuda.assign import WHOLE_SHRINK, ScanShape, group_nearby, portable_shape
 from gpuyard_kernels.kmeans.cuda.layout import STATE, Layout
 from gpuyard_kernels.kmeans.cuda.plan import Needs, Plan, plan
 from gpuyard_kernels.kmeans.cuda.shards import Shard, ShardedInput, round_robin
 from gpuyard_kernels.kmeans.cuda.update import COUNTERS, CROWDED, MOVED, ClusterSums, wide_value
 from gpuyard_kernels.kmeans.interface import Algorithm, Frame, Means, Seeds, Step, Totals
+from gpuyard_kernels.sizes import assigner_bytes, ceil_div, packed_row_bytes
 
 # Each of a layout's arrays is rounded up to 512 bytes.
 _ROUNDING_BYTES = 24 << 10
-# A row that meets every centroid in float64 costs about this many that the portable kernel decides.
+# A row that is measured against every centroid in float64 costs about this many that the portable kernel decides.
 _CROWDED_COST = 32
 # Once under one row in this many moves, bounds rule out about half of a scan.
 _SETTLED = 20
@@ -203,12 +204,15 @@ class CudaEngine:
         data, frame = self._data, self._frame
         state = 12 + sum(each.itemsize for each in (frame.skipped, frame.weights, frame.stretch) if each is not None)
         groups = shape.groups(self._algorithm, shard.count)
-        packed, chunk = (
-            shape.depth * (2 if shape.half_rows else 4) + 8,
-            data.max_chunk(data.row_bytes + 2 * state),
-        )
+        packed = packed_row_bytes(shape.depth, shape.half_rows)
+        chunk = data.max_chunk(data.row_bytes + 2 * state)
         needs = Needs(shard.count, data.row_bytes, state, packed, groups, self._compact, chunk)
-        room = data.room(shard) - _ROUNDING_BYTES - Assigner.size(shape, self._clusters, self._columns, groups)
+        slot = packed_row_bytes(shape.depth, shape.tensor)
+        room = (
+            data.room(shard)
+            - _ROUNDING_BYTES
+            - assigner_bytes(shape.pitch, slot, self._clusters, self._columns, groups)
+        )
         if not self._sums:
             room -= ClusterSums.size(frame, self._clusters, self._gathers(shard))
         ample = plan(needs, 2**62)

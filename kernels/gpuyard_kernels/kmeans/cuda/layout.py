@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_kernels.arrays import Ints, ceil_div
+from gpuyard_kernels.arrays import Ints
 from gpuyard_kernels.cuda.card import CardArray
 from gpuyard_kernels.cuda.launcher import BLOCK
 from gpuyard_kernels.cuda.strided import describe
 from gpuyard_kernels.kmeans.cuda.assign import ROW_LANES, Assigner, Chunk, ScanShape, Scratch
-from gpuyard_kernels.kmeans.cuda.plan import STRIP, Plan
+from gpuyard_kernels.kmeans.cuda.plan import Plan
 from gpuyard_kernels.kmeans.cuda.shards import Shard, ShardedInput, StreamedArray, chunks_of
 from gpuyard_kernels.kmeans.cuda.update import COUNTERS, MOVED, WIDE_LIMBS, ClusterSums
 from gpuyard_kernels.kmeans.interface import Frame
+from gpuyard_kernels.sizes import STRIP, ceil_div
 
 # What a fit keeps of each row. `counted` is the cluster whose sums hold it.
 STATE = {"labels": np.int32, "counted": np.int32, "distances": np.float32}
@@ -62,7 +63,7 @@ class Layout:
             self.assigner.arrange(order)
 
     def assign(self, sums: ClusterSums | None, compact: bool) -> Iterator[None]:
-        """Label the rows, a chunk at each step. With `sums`, move those that changed between them."""
+        """Label the rows, a chunk at each step. With `sums`, move each row that changed to its new cluster's."""
         launch, counters = self.shard.launch, self._counters if sums is None else sums.counters
         self.assigner.prepare(self._bounded)
         writes = [self.state["labels"], *([self.state["counted"]] if sums else [])]

@@ -2,11 +2,8 @@
 
 from dataclasses import dataclass
 
-from gpuyard_kernels.arrays import round_up
-
-STRIP = 128  # As in common.cuh.
-# Larger batches save no launches worth having.
-_MAX_BATCH, _MAX_PAIRS = 2**21, 2**24
+from gpuyard_kernels import sizes
+from gpuyard_kernels.sizes import STRIP, round_up
 
 
 @dataclass(frozen=True)
@@ -37,11 +34,6 @@ def whole_strips(rows: int) -> int:
     return max(rows // STRIP, 1) * STRIP
 
 
-def scratch_bytes(groups: int) -> int:
-    """For each row of a batch."""
-    return 56 + 16 * max(groups, 1)
-
-
 def plan(needs: Needs, room: int) -> Plan:
     """The fastest that fits: first it gives up the bounds, then the packed rows, and only then streams.
 
@@ -54,16 +46,16 @@ def plan(needs: Needs, room: int) -> Plan:
     for packed, groups in ((True, needs.groups), (True, 0), (False, 0)):
         if not packed and held < needs.raw:
             break
-        fixed = buffers + rows * (held + needs.state + packed * needs.packed + (4 * groups + 4 if groups else 0))
-        each = scratch_bytes(groups) + (not packed) * needs.packed
-        wanted = min(rows, _MAX_BATCH, _MAX_PAIRS // max(groups, 1))
+        fixed = buffers + rows * sizes.resident_row_bytes(held, needs.state, needs.packed if packed else 0, groups)
+        each = sizes.scratch_row_bytes(groups) + (0 if packed else needs.packed)
+        wanted = sizes.batch_rows(needs.rows, groups)
         batch = whole_strips(min(wanted, (room - fixed) // each))
         if fixed + batch * each <= room and 16 * batch >= wanted:
             return Plan(needs.rows, not needs.compact, packed, groups, batch, chunk, fixed + batch * each)
 
-    each = 2 * (needs.raw + needs.state) + needs.packed + scratch_bytes(0)
-    chunk = min(whole_strips(min(needs.max_chunk, _MAX_BATCH, room // (2 * each))), rows)
+    each = sizes.streamed_row_bytes(needs.raw, needs.state, needs.packed)
+    chunk = min(whole_strips(min(needs.max_chunk, sizes.MAX_BATCH, room // (2 * each))), rows)
     packed = held < needs.raw
-    row = held + needs.state + packed * needs.packed
+    row = sizes.resident_row_bytes(held, needs.state, needs.packed if packed else 0, 0)
     kept = min(max(room - chunk * each, 0) // row // STRIP * STRIP, needs.rows)
     return Plan(kept, not needs.compact, packed, 0, chunk, chunk, chunk * each + kept * row)

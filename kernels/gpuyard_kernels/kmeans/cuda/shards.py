@@ -10,14 +10,14 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_kernels.arrays import ceil_div, round_up
 from gpuyard_kernels.cuda.card import Card, CardArray, CardMemoryError, Event, card_of, to_host
 from gpuyard_kernels.cuda.double_buffer import DoubleBuffer
 from gpuyard_kernels.cuda.launcher import Launcher
 from gpuyard_kernels.cuda.strided import card_type_for, describe
-from gpuyard_kernels.kmeans.cuda.plan import STRIP, whole_strips
+from gpuyard_kernels.kmeans.cuda.plan import whole_strips
 from gpuyard_kernels.memory import Budget
 from gpuyard_kernels.settings import Settings
+from gpuyard_kernels.sizes import STRIP, ceil_div, round_up
 
 
 class StreamedArray:
@@ -148,7 +148,7 @@ class Shard:
 
 class ShardedInput:
     def __init__(self, cards: list[Card], points: Any, settings: Settings, outer: "ShardedInput | None") -> None:
-        """`outer` holds the data that `points` are a sample of, and makes way if they do not fit."""
+        """`outer` holds the data that `points` are a sample of, and is evicted if they do not fit."""
         self.settings, self.budget, self.outer = settings, settings.budget, outer
         self.points, self.came_on_card = points, not isinstance(points, np.ndarray)
         self._halvings = 0
@@ -181,7 +181,7 @@ class ShardedInput:
         return room if shard.card.limit is not None else room * 9 // 10
 
     def hold(self, shard: Shard, kept: int, chunk: int) -> StreamedArray:
-        """The share's input, with its first `kept` rows on the card."""
+        """The shard's input, with its first `kept` rows on the card."""
         stale = shard.raw is None or shard.raw.kept != kept or (kept < shard.count and shard.raw.chunk != chunk)
         if self.on_host and stale:
             shard.raw = None

@@ -3,16 +3,17 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_kernels.arrays import Doubles, ceil_div
+from gpuyard_kernels.arrays import Doubles
 from gpuyard_kernels.cuda.launcher import Launcher
 from gpuyard_kernels.kmeans.interface import Frame
+from gpuyard_kernels.sizes import LEAST_LIMBS, ceil_div, sums_bytes
 
 # As in fixed_point.cuh.
 _LIMB_BITS, _WIDE_BASE, WIDE_LIMBS = 30, -1074, 70
 # Sums resolve 2^-240 of a column's largest value, and never less than 2^-110: room for a sentinel beside the data.
-_LEAST_LIMBS, _COARSEST_UNIT = 8, -110
-# Counts of rows that go with the sums: those that moved, and those that met every centroid in float64. The third
-# counts a row once for each group that its bounds did not rule out.
+_COARSEST_UNIT = -110
+# Counts of rows that go with the sums: those that moved, and those measured against every centroid in float64. The
+# third counts a row once for each group that its bounds did not rule out.
 MOVED, CROWDED, SCANNED = range(3)
 COUNTERS = 3
 _INBOX_WORDS = 2**22
@@ -28,7 +29,7 @@ def wide_value(limbs: NDArray[np.uint64]) -> Doubles:
 def _limbs(frame: Frame) -> tuple[NDArray[np.int32], int]:
     """Each column's unit, with the weights' last, and how many limbs a sum has."""
     top = np.frexp(np.append(frame.magnitude, 1.0))[1] + 1
-    limbs = max(_LEAST_LIMBS, ceil_div(int(top.max()) - _COARSEST_UNIT, _LIMB_BITS))
+    limbs = max(LEAST_LIMBS, ceil_div(int(top.max()) - _COARSEST_UNIT, _LIMB_BITS))
     return (top - limbs * _LIMB_BITS).astype(np.int32), limbs
 
 
@@ -47,8 +48,8 @@ class ClusterSums:
     @staticmethod
     def size(frame: Frame, clusters: int, gathers: bool) -> int:
         base, limbs = _limbs(frame)
-        words = clusters * limbs * len(base) + COUNTERS
-        return 8 * (words + gathers * min(words, _INBOX_WORDS) + clusters + len(base))
+        own = sums_bytes(clusters, len(base) - 1, limbs) + 8 * COUNTERS
+        return own + (min(own, 8 * _INBOX_WORDS) if gathers else 0)
 
     def gather(self, other: "ClusterSums") -> None:
         """Add another card's sums. They may change again only once this card has been waited for."""

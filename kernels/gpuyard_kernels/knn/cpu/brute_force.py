@@ -1,4 +1,4 @@
-"""A block of queries against a run of rows, with no distance stored.
+"""Brute force: a block of queries against a run of rows, with no distance stored.
 
 Rows are converted a strip at a time and stay in the first cache while all the block's panels pass from the second.
 A score is the squared distance between two lines, up to a constant of the query. Only a row that scores under the
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles, Floats, Ints, ceil_div, round_up
+from gpuyard_kernels.arrays import Doubles, Floats, Ints
 from gpuyard_kernels.cpu.jit import inlined, kernel
 from gpuyard_kernels.cpu.simd import LANES, aligned_doubles, aligned_zeros
 from gpuyard_kernels.cpu.threads import ThreadTeam, even_part
@@ -28,6 +28,7 @@ from gpuyard_kernels.knn.cpu.rows import Rows, length_of, read_row, true_distanc
 from gpuyard_kernels.knn.cpu.simd import PANEL, SHORTEST, STRIP, lowest_bit, rounding, score_tile, to_line
 from gpuyard_kernels.knn.space import Space, choose_space, sample_rows, spreading_step
 from gpuyard_kernels.knn.task import Task
+from gpuyard_kernels.sizes import ceil_div, round_up
 
 GROUP = 8 * STRIP
 # Up to this many queries, measuring every pair costs less than a tile that is mostly padding.
@@ -38,7 +39,7 @@ _ERROR = 2.0**-19
 _HIGHEST_CUTOFF = 1e37
 # A block's panels should stay in a core's second cache, but fewer queries would not repay converting the rows.
 _BLOCK_VALUES, _LEAST_BLOCK, _MOST_BLOCK = 2**17, 128, 1024
-# With these a batch meets a chunk in about a second, so that progress shows and Ctrl-C is heard.
+# With these a batch is compared with a chunk in about a second, so progress shows and Ctrl-C is heard.
 _CHUNK_VALUES, _THREAD_WORK = 2**26, 2**36
 
 
@@ -159,7 +160,7 @@ def scan(data: Rows, queries: Rows, same: bool, space: Space, step: int, workspa
 
 
 class BruteForce:
-    """Every query meets every row. Threads share out blocks of queries, and the rows too if blocks are too few."""
+    """Threads share out blocks of queries, and the rows too if blocks are too few."""
 
     def __init__(self, task: Task, team: ThreadTeam) -> None:
         self._task, self._team, budget = task, team, task.settings.budget

@@ -1,4 +1,4 @@
-"""A search on the CPU: the data goes by once, a chunk at a time, and all queries meet each chunk in batches."""
+"""A search on the CPU: the data goes by once, a chunk at a time, and batches of queries search each chunk."""
 
 from collections.abc import Iterator
 from contextlib import closing

@@ -109,7 +109,7 @@ def _product(left: Doubles, right: Doubles) -> float:
 
 @kernel
 def offer_by_product(queries: Doubles, own: Longs, rows: Doubles, indices: Longs, share: int, heaps: Neighbors) -> None:
-    """Each query meets its own `share` of the rows, or with 0 all of them, but for the one whose index is its `own`.
+    """Offer each query its `share` of the rows, or with 0 all of them, but for the one whose index is its `own`.
 
     The heaps hold products negated, so that the best is the least. NaN is never less, and so never enters.
     """

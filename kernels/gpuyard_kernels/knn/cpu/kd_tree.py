@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles, Longs, ceil_div
+from gpuyard_kernels.arrays import Doubles, Longs
 from gpuyard_kernels.cpu.jit import inlined, kernel
 from gpuyard_kernels.cpu.simd import aligned_doubles
 from gpuyard_kernels.cpu.threads import ThreadTeam, even_part
@@ -26,11 +26,12 @@ from gpuyard_kernels.knn.cpu.heaps import (
 from gpuyard_kernels.knn.cpu.rows import Rows, length_of, read_row, true_distance
 from gpuyard_kernels.knn.cpu.simd import SUMS, clamp_to_box, sum_of_squared_gaps
 from gpuyard_kernels.knn.task import Task
+from gpuyard_kernels.sizes import TREE_COLUMNS, TREE_QUERY_BYTES, TREE_ROWS, ceil_div, tree_row_bytes
 
 LEAF_ROWS = 64
 MAX_LEVELS = 32
 # It takes this many queries to repay building a tree, and the rows that it takes double with each column.
-_TREE_COLUMNS, _TREE_QUERIES, _TREE_LEAST_ROWS, _TREE_ROWS = 8, 4096, 256, 2**24
+_TREE_QUERIES, _TREE_LEAST_ROWS = 4096, 256
 _WALKS_AT_ONCE, _CELL_LEVELS = 256, 16
 
 
@@ -191,10 +192,10 @@ class KdTreeSearch:
         self._task, self._team, budget = task, team, task.settings.budget
         for array in (task.points, task.queries):
             budget.streams(array)  # A mapped file that fits takes its room before the tree does.
-        # A copy, an index, and a node for every 16 rows at most.
-        row_bytes = 9 * (task.columns + 1)
-        self.chunk_rows = int(min(_TREE_ROWS, (budget.window_bytes + max(budget.room, 0)) / row_bytes + 1))
-        self.batch_rows = min(budget.window_rows(20), team.threads * 2**22 // (task.neighbors + 4 * task.columns))
+        row_bytes = tree_row_bytes(task.columns)
+        self.chunk_rows = int(min(TREE_ROWS, (budget.window_bytes + max(budget.room, 0)) / row_bytes + 1))
+        most_queries = team.threads * 2**22 // (task.neighbors + 4 * task.columns)
+        self.batch_rows = min(budget.window_rows(TREE_QUERY_BYTES), most_queries)
         self._points = np.empty((min(self.chunk_rows, task.rows), task.columns))
         self._indices = np.empty(len(self._points), np.int64)
         nodes = 2 << _levels(len(self._points))
@@ -203,7 +204,7 @@ class KdTreeSearch:
 
     @staticmethod
     def suits(task: Task) -> bool:
-        narrow = task.columns <= _TREE_COLUMNS
+        narrow = task.columns <= TREE_COLUMNS
         return narrow and len(task.queries) >= _TREE_QUERIES and task.rows >= _TREE_LEAST_ROWS << task.columns
 
     def load(self, chunk: Rows) -> None:
@@ -243,7 +244,7 @@ class KdTreeSearch:
         heap = Neighbors(
             aligned_doubles(1, self._task.neighbors).view(np.int64), aligned_doubles(1, self._task.neighbors)
         )
-        return Walk(query[:_TREE_COLUMNS], corner, waiting.view(np.int64), bounds, heap)
+        return Walk(query[:TREE_COLUMNS], corner, waiting.view(np.int64), bounds, heap)
 
 
 def _levels(rows: int) -> int:

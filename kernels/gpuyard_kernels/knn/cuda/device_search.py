@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from gpuyard_kernels.arrays import ceil_div, round_up
 from gpuyard_kernels.cuda.card import Card, CardArray, card_of
 from gpuyard_kernels.cuda.double_buffer import DoubleBuffer
 from gpuyard_kernels.cuda.launcher import WARP, Launcher
 from gpuyard_kernels.cuda.strided import card_type_for, describe
-from gpuyard_kernels.knn.cuda.plan import TILE, Plan
+from gpuyard_kernels.knn.cuda.plan import Plan
 from gpuyard_kernels.knn.space import Space, spreading_step
 from gpuyard_kernels.knn.task import Task
 from gpuyard_kernels.memory import Budget
+from gpuyard_kernels.sizes import KNN_TILE, ceil_div, round_up
 
 FOLDER = Path(__file__).parent
 # As in the .cu files.
@@ -98,7 +98,7 @@ class DeviceSearch:
         self._batch, self._passing = self._new_packed(plan.batch), self._new_packed(plan.chunk)
         self._kept = self._new_kept() if plan.kept else []
         self._wide = card.empty((plan.batch, task.columns), np.float64)
-        self._cutoffs = card.zeros((round_up(plan.batch, TILE),), np.float32)
+        self._cutoffs = card.zeros((round_up(plan.batch, KNN_TILE),), np.float32)
         self._hits = card.empty((plan.batch * plan.span // 8,), np.uint8)
         self._lists, self._theirs = self._new_lists(), self._new_lists() if joins else []
 
@@ -137,8 +137,8 @@ class DeviceSearch:
         # Later chunks start small too: in a sorted file, all of a chunk's rows may pass the cutoffs of those before.
         done, growth = 0, 7 if turn else 1
         while done < count:
-            span = min(max(done * growth, TILE), self._plan.span, round_up(count - done, TILE))
-            blocks = ceil_div(self._size, TILE) * round_up(span // TILE, _TILE_RUN)
+            span = min(max(done * growth, KNN_TILE), self._plan.span, round_up(count - done, KNN_TILE))
+            blocks = ceil_div(self._size, KNN_TILE) * round_up(span // KNN_TILE, _TILE_RUN)
             asked = (batch.lines, batch.terms, self._cutoffs, np.int32(self._size))
             offered = (packed.lines[done:], packed.terms[done:], np.int32(span), depth)
             self._launch(self._filter, blocks * _FILTER_THREADS, *asked, *offered, self._hits, block=_FILTER_THREADS)
@@ -169,15 +169,15 @@ class DeviceSearch:
     def _pack(self, values: CardArray, step: int, packed: Packed, wide: CardArray) -> None:
         source = (*describe(values), np.int64(len(values)), np.int64(step), self._origin, *self._space, *self._modes)
         out = (np.int32(self._plan.depth), packed.lines, packed.terms, packed.readings, wide, self._status)
-        self._launch("pack.pack", round_up(len(values), TILE) * _ROW_LANES, *source, *out)
+        self._launch("pack.pack", round_up(len(values), KNN_TILE) * _ROW_LANES, *source, *out)
 
     def _new_packed(self, rows: int) -> Packed:
-        rows, empty = round_up(rows, TILE), self.card.empty
+        rows, empty = round_up(rows, KNN_TILE), self.card.empty
         return Packed(empty((rows, self._plan.depth), np.float16), empty((rows, 2), np.float32), empty((rows, 2), "f8"))
 
     def _new_kept(self) -> list[Packed]:
         """As parts of four arrays, since each array of its own would be rounded up to whole pages."""
-        count, chunk, padded = self._plan.kept, self._plan.chunk, round_up(self._plan.chunk, TILE)
+        count, chunk, padded = self._plan.kept, self._plan.chunk, round_up(self._plan.chunk, KNN_TILE)
         whole = self._new_packed(count * padded)
         parts = (slice(at * padded, (at + 1) * padded) for at in range(count))
         kept = [Packed(whole.lines[part], whole.terms[part], whole.readings[part]) for part in parts]

@@ -3,16 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gpuyard_kernels.arrays import ceil_div, round_up
+from gpuyard_kernels import sizes
 from gpuyard_kernels.cuda.card import card_of
 from gpuyard_kernels.cuda.strided import card_type_for
 from gpuyard_kernels.knn.task import Task
+from gpuyard_kernels.sizes import KNN_TILE, ceil_div, round_up
 
-TILE = 128  # as in common.cuh
-# Up to this many columns a line is one piece, and tensor cores would multiply mostly padding.
-NARROW = 8
-_MOST_QUERIES, _MOST_VALUES, _MOST_ROWS, _MOST_HIT_BYTES = 2**16, 2**26, 2**22, 2**27
-_LEAST_QUERIES, _TERMS_BYTES = 16, 28
+_LEAST_QUERIES = 16
 # Allocations are rounded up to 512 bytes each.
 _SLACK = 2**14
 
@@ -30,25 +27,24 @@ class Plan:
 
 def make_plan(task: Task, cards: list[int], room: int) -> Plan:
     """The plan for `room` bytes on each card, or the least one if that is too little."""
-    depth = round_up(task.columns, NARROW if task.columns <= NARROW else 32)
+    depth = sizes.line_depth(task.columns)
     sent_row, sent_query = (_sent_bytes(array, cards) for array in (task.points, task.queries))
-    line = 2 * depth + _TERMS_BYTES
+    line = sizes.line_bytes(task.columns)
     row = line + 3 * sent_row
-    query = 3 * sent_query + 8 * task.columns + 16 * task.neighbors * min(len(cards), 2)
+    query = sizes.query_bytes(task.columns, sent_query, task.neighbors, len(cards))
     # Two buffers of pinned memory for each of the two arrays, on each card.
     budget = task.settings.budget
     pinned = budget.window_bytes // (2 * len(cards) if budget.limit else 2)
-    room -= _SLACK + 8 * depth + 2 * TILE * line
+    room -= _SLACK + 8 * depth + 2 * KNN_TILE * line
 
-    most = min(
-        max(room // 3 // (line + query + TILE // 8), _LEAST_QUERIES), pinned // max(sent_query, 1), _MOST_QUERIES
-    )
-    batch = _evenly(len(task.queries), min(most, budget.window_rows(16 * task.neighbors)), 1)
-    most = min(max(room // 16 // row, TILE), pinned // max(sent_row, 1), _MOST_VALUES // depth, _MOST_ROWS)
+    fitting = max(room // 3 // (line + query + KNN_TILE // 8), _LEAST_QUERIES)
+    most = min(fitting, sizes.most_queries(sent_query, task.neighbors, pinned, budget.window_bytes))
+    batch = _evenly(len(task.queries), most, 1)
+    most = min(max(room // 16 // row, KNN_TILE), sizes.most_chunk_rows(task.columns, sent_row, pinned))
     chunk = _evenly(task.rows, most, len(cards))
-    padded = round_up(chunk, TILE)
-    span = min(max(min(room // 16, _MOST_HIT_BYTES) * 8 // batch // TILE, 1) * TILE, padded)
-    size = round_up(batch, TILE) * line + batch * (query + span // 8) + padded * line + 3 * chunk * sent_row
+    padded = round_up(chunk, KNN_TILE)
+    span = min(max(min(room // 16, sizes.MAX_HIT_BYTES) * 8 // batch // KNN_TILE, 1) * KNN_TILE, padded)
+    size = round_up(batch, KNN_TILE) * line + batch * (query + span // 8) + padded * line + 3 * chunk * sent_row
 
     kept_bytes = padded * line + chunk * sent_row * (task.settings.precision == "fp32")
     wanted = ceil_div(task.rows, chunk * len(cards)) if batch < len(task.queries) else 0
