@@ -21,7 +21,7 @@ _njit: Any = numba.njit
 def _digest_sources(algorithm: str) -> str:
     """Of what an algorithm's kernels may inline or take constants from. None takes anything from another's."""
     package = Path(__file__).parent.parent
-    sources = [*package.glob("cpu/*.py"), package / "checks.py"]
+    sources = [*package.glob("cpu/*.py"), package / "checks.py", package / "sizes.py"]
     for pattern in ("cpu/*.py", "error_bound.py", "space.py", "method.py"):
         sources += (package / algorithm).glob(pattern)
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()[:12]

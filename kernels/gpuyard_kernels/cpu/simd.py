@@ -129,6 +129,16 @@ class Emitter:
         with cgutils.for_range(self.b, stop, start=start) as loop:
             yield loop.index
 
+    def each_vector(self, columns: Value, lanes: int, body: Callable[[Value, Value], None]) -> None:
+        """Emit `body(start, mask)` for each run of `lanes` columns. Only a last, partial run has a mask."""
+        b = self.b
+        with self.loop(I64(0), b.udiv(columns, I64(lanes))) as vector:
+            body(b.mul(vector, I64(lanes)), None)
+        rest = b.urem(columns, I64(lanes))
+        with b.if_then(b.icmp_signed(">", rest, I64(0))):
+            inside = b.icmp_signed("<", self.constant(I32, range(lanes)), self.splat(b.trunc(rest, I32), lanes))
+            body(b.sub(columns, rest), inside)
+
 
 @intrinsic
 def claim(_: Any, counter: Any) -> Any:

@@ -245,10 +245,8 @@ class CpuTable:
         for rows in self._budget.windows(self._points, skipped):
             points = self._points[rows]
             count = min(ceil_div(points.size, _CHUNK_VALUES), ceil_div(len(points), 256), _MAX_PARTS)
-            parts, mask = (
-                np.empty((count, 5, self.columns)),
-                np.empty(0, np.uint8) if skipped is None else skipped[rows],
-            )
+            parts = np.empty((count, 5, self.columns))
+            mask = np.empty(0, np.uint8) if skipped is None else skipped[rows]
             self._team.run(partial(_moments, describe(points), space, mask, np.zeros(1, int), parts), 32 * points.size)
             merged = np.array([Moments.merge(np.concatenate([merged, parts]))])
         return Moments(*merged[0])

@@ -30,7 +30,7 @@ _MAX_SQUARES = 2**23
 _UNSEEDED = np.float32(2.0**126)
 
 
-class Sample(NamedTuple):
+class _PackedSample(NamedTuple):
     panels: Floats
     weights: Floats
     closest: Floats  # the squared distance to the nearest seed
@@ -55,7 +55,7 @@ def _cost(weights: Floats, closest: Floats, squares: Floats) -> float:
 
 
 @kernel
-def _draw(sample: Sample, draws: Doubles, running: Doubles, drawn: Longs, points: Floats) -> None:
+def _draw(sample: _PackedSample, draws: Doubles, running: Doubles, drawn: Longs, points: Floats) -> None:
     """Draw candidates in two steps: a stretch of rows by its cost, then a row within it."""
     weights, closest = sample.weights, sample.closest
     total = 0.0
@@ -87,7 +87,7 @@ def _measure(panels: Floats, points: Floats, squares: Floats, member: int, membe
 
 @kernel
 def _choose(
-    sample: Sample, drawn: Longs, when_drawn: Floats, squares: Floats, seeds: Longs, done: int, batch: int
+    sample: _PackedSample, drawn: Longs, when_drawn: Floats, squares: Floats, seeds: Longs, done: int, batch: int
 ) -> int:
     """Add up to `batch` seeds, each from its own share of the candidates. Returns how many there are then."""
     trials, closest, owners = len(drawn) // batch, sample.closest, sample.owners
@@ -112,7 +112,7 @@ def choose_seeds(source: Source, space: Space, team: ThreadTeam, rows: Longs, we
     (clusters, trials), size, columns = draws.shape, len(rows), source.columns
     panels = aligned_zeros(ceil_div(size, LANES), columns, LANES)
     _pack(source, space, rows, np.empty(columns), aligned_zeros(round_up(columns, LANES)), panels)
-    sample = Sample(panels, weights, np.full(size, _UNSEEDED), np.zeros(size, np.int32))
+    sample = _PackedSample(panels, weights, np.full(size, _UNSEEDED), np.zeros(size, np.int32))
     max_batch = max(1, min(_MAX_BATCH, _MAX_SQUARES // (size * trials), columns // 16))
     squares = aligned_zeros(max_batch * trials, round_up(size, LANES) | LANES)
     running, seeds = np.empty(ceil_div(size, _STRETCH)), np.empty(clusters, np.int64)

@@ -181,12 +181,7 @@ def _convert(e: Emitter, transform: Callable[[Value, Value], Value]) -> list[Val
         b.store(e.lanewise("fmuladd", value, value, b.load(norm)), norm)
         b.store(e.lanewise("fmuladd", gap, gap, b.load(square)), square)
 
-    with e.loop(I64(0), b.udiv(columns, I64(LANES))) as vector:
-        convert(b.mul(vector, I64(LANES)), None)
-    rest = b.urem(columns, I64(LANES))
-    with b.if_then(b.icmp_signed(">", rest, I64(0))):
-        inside = b.icmp_signed("<", e.constant(I32, range(LANES)), e.splat(b.trunc(rest, I32)))
-        convert(b.sub(columns, rest), inside)
+    e.each_vector(columns, LANES, convert)
     # Both sums at once: each round halves the lanes of both.
     left, right = b.load(norm), b.load(square)
     for half in (8, 4, 2, 1):

@@ -25,16 +25,6 @@ SHORTEST = 2.0**-48
 _FLOATS, _SUMS, _SHORTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES), ir.IntType(16)
 
 
-def _each_vector(e: Emitter, columns: Value, body: Callable[[Value, Value], None]) -> None:
-    """Emit `body(start, mask)` for each run of SUMS columns. Only a last, partial run has a mask."""
-    b = e.b
-    with e.loop(I64(0), b.udiv(columns, I64(SUMS))) as vector:
-        body(b.mul(vector, I64(SUMS)), None)
-    rest = b.urem(columns, I64(SUMS))
-    with b.if_then(b.icmp_signed(">", rest, I64(0))):
-        body(b.sub(columns, rest), b.icmp_signed("<", e.constant(I32, range(SUMS)), e.splat(b.trunc(rest, I32), SUMS)))
-
-
 def clamped(e: Emitter, value: Value, low: Value, high: Value) -> Value:
     value = e.b.select(e.b.fcmp_ordered("<", value, high), value, high)
     return e.b.select(e.b.fcmp_ordered(">", value, low), value, low)
@@ -63,7 +53,7 @@ def _summing(term: Callable[[Emitter, Value, Value, Value], Value]) -> Callable[
                 value = term(e, _doubles(e, left, start, mask), _doubles(e, right, start, mask), e.splat(scale, SUMS))
                 e.b.store(e.b.fadd(e.b.load(sums), value), sums)
 
-            _each_vector(e, columns, add)
+            e.each_vector(columns, SUMS, add)
             return _ordered_total(e, e.b.load(sums))
 
         return types.float64(left, right, types.int64, types.float64), emit
@@ -102,7 +92,7 @@ def widen(_: Any, row: Any, ahead: Any, columns: Any, out: Any) -> Any:
             b.store(b.select(b.fcmp_ordered(">", sizes, b.load(peak)), sizes, b.load(peak)), peak)
             b.store(b.fadd(b.load(total), sizes), total)
 
-        _each_vector(e, columns, copy)
+        e.each_vector(columns, SUMS, copy)
         largest = e.call(f"llvm.vector.reduce.fmax.v{SUMS}f64", F64, b.load(peak), fastmath=("nnan",))
         unordered = b.bitcast(b.fcmp_unordered("uno", b.load(total), b.load(total)), ir.IntType(SUMS))
         missing = b.icmp_unsigned("!=", unordered, unordered.type(0))
@@ -126,7 +116,7 @@ def clamp_to_box(_: Any, row: Any, low: Any, high: Any, columns: Any, out: Any) 
                 start,
             )
 
-        _each_vector(e, columns, clamp)
+        e.each_vector(columns, SUMS, clamp)
 
     return types.void(row, low, high, types.int64, out), emit
 
@@ -165,11 +155,7 @@ def to_line(_: Any, row: Any, origin: Any, width: Any, gain: Any, spare: Any, li
         with e.loop(I64(0), b.udiv(width, I64(LANES))) as vector:
             start = b.mul(vector, I64(LANES))
             whole = b.fptosi(e.lanewise("rint", b.fmul(e.load(spare, start), inverse)), _SUMS)
-            e.store(
-                b.trunc(whole, ir.VectorType(_SHORTS, LANES)),
-                line,
-                b.udiv(start, I64(2)),
-            )
+            e.store(b.trunc(whole, ir.VectorType(_SHORTS, LANES)), line, b.udiv(start, I64(2)))
             b.store(b.add(b.load(exact), b.mul(whole, whole)), exact)
         square = b.sitofp(e.call(f"llvm.vector.reduce.add.v{LANES}i32", I32, b.load(exact)), F32)
         return context.make_tuple(b, signature.return_type, [scale, b.fmul(b.fmul(square, scale), scale)])
