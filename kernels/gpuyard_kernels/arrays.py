@@ -1,4 +1,4 @@
-"""Names for the arrays that the kernels pass around, and picking the largest values of one that comes in chunks."""
+"""Names for the arrays that the kernels pass around, the rounding of their sizes, and a chunked top-k."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,6 +12,14 @@ Ints = NDArray[np.int32]
 Longs = NDArray[np.int64]
 Offsets = NDArray[np.uint32]
 Flags = NDArray[np.uint8]
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    return ceil_div(count, size) * size
 
 
 def largest(scores: Iterable[tuple[slice, Any]], count: int, above: float = 0.0) -> Longs:

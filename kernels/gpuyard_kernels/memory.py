@@ -16,8 +16,8 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import DTypeLike, NDArray
 
-from gpuyard_kernels.arrays import Longs
-from gpuyard_kernels.sizes import MAX_WINDOW, round_up
+from gpuyard_core.kernel_sizes import MAX_WINDOW
+from gpuyard_kernels.arrays import Longs, round_up
 
 # Touching one byte of a file can map this much around it.
 _FOLIO = 2**21

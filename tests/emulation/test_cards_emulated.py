@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from gpuyard_kernels import kmeans
+from gpuyard_kernels.arrays import ceil_div, round_up
 from gpuyard_kernels.cuda import build
 from gpuyard_kernels.cuda.card import Card
 from gpuyard_kernels.kmeans.cuda.assign import ScanShape, portable_shape, tensor_shape
 from gpuyard_kernels.kmeans.cuda.table import TENSOR_CORES
-from gpuyard_kernels.sizes import ceil_div, round_up
 from tests.emulation import emulator
 from tests.emulation.compiler import compile_for_cpu
 from tests.kernels.kmeans_card_cases import (

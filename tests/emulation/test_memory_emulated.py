@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from gpuyard_kernels import knn, sizes
+from gpuyard_core import kernel_sizes
+from gpuyard_kernels import knn
 from gpuyard_kernels.cuda import capacity
 from gpuyard_kernels.cuda.card import Card, CardMemoryError
 from tests.kernels.kmeans_card_cases import STREAMED, assert_same_bits, short_fit
@@ -39,8 +40,8 @@ def test_a_fit_that_streams_stays_within_its_limit_in_pages_at_the_first_try(mac
 
 def test_the_chunks_that_a_search_keeps_are_not_each_rounded_up(machine, monkeypatch):
     machine.install(61)
-    monkeypatch.setattr(sizes, "_MAX_CHUNK_ROWS", 128)
-    monkeypatch.setattr(sizes, "_MAX_QUERIES", 1)
+    monkeypatch.setattr(kernel_sizes, "_MAX_CHUNK_ROWS", 128)
+    monkeypatch.setattr(kernel_sizes, "_MAX_QUERIES", 1)
     points, allocations = blobs(1280, 3), []
     for rows in (256, 1280):
         before = machine.allocations
@@ -57,8 +58,8 @@ def test_a_host_that_cannot_pin_large_buffers_gets_smaller_ones(machine):
 
 
 def test_a_card_that_uses_the_hosts_memory_counts_the_page_cache_as_free(machine, monkeypatch, tmp_path):
-    sizes = {"MemTotal": 128, "MemFree": 1, "MemAvailable": 108, "Active(file)": 107}
-    (tmp_path / "meminfo").write_text("".join(f"{name}:  {size * MIB} kB\n" for name, size in sizes.items()))
+    kernel_sizes = {"MemTotal": 128, "MemFree": 1, "MemAvailable": 108, "Active(file)": 107}
+    (tmp_path / "meminfo").write_text("".join(f"{name}:  {size * MIB} kB\n" for name, size in kernel_sizes.items()))
     monkeypatch.setattr(capacity, "MEMINFO", tmp_path / "meminfo")
     machine.install(80, 80, memory=GIB)
     machine.cards[1].integrated = True

@@ -1,4 +1,4 @@
-"""What the CUDA path must do beyond cases.py. The emulated cards and real ones both run these."""
+"""What the CUDA path must do beyond kmeans_cases.py. The emulated cards and real ones both run these."""
 
 import numpy as np
 import pytest

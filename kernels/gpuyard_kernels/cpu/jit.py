@@ -10,6 +10,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 
+from gpuyard_core import kernel_sizes
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels allocate nothing, so they need no reference counts, which would be atomics in their inner loops.
@@ -21,7 +23,7 @@ _njit: Any = numba.njit
 def _digest_sources(algorithm: str) -> str:
     """Of what an algorithm's kernels may inline or take constants from. None takes anything from another's."""
     package = Path(__file__).parent.parent
-    sources = [*package.glob("cpu/*.py"), package / "checks.py", package / "sizes.py"]
+    sources = [*package.glob("cpu/*.py"), package / "checks.py", Path(kernel_sizes.__file__)]
     for pattern in ("cpu/*.py", "error_bound.py", "space.py", "method.py"):
         sources += (package / algorithm).glob(pattern)
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()[:12]

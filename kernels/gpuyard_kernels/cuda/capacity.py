@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuyard_kernels.sizes import CARD_PAGE, MAX_PAGE_ROUNDING, round_up
+from gpuyard_core.kernel_sizes import CARD_PAGE, MAX_PAGE_ROUNDING
+from gpuyard_kernels.arrays import round_up
 
 # The driver gives whole pages to an array of more than half a page. Smaller ones share pages.
 _SMALL, _ALIGNMENT = CARD_PAGE // 2, 512

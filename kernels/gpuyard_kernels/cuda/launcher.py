@@ -5,10 +5,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from gpuyard_kernels.arrays import ceil_div
 from gpuyard_kernels.cuda import build
 from gpuyard_kernels.cuda.card import Card
 from gpuyard_kernels.cuda.watchdog import Watchdog
-from gpuyard_kernels.sizes import ceil_div
 
 WARP = 32
 BLOCK = 256

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuyard_core.kernel_sizes import centroid_bytes
 from gpuyard_kernels.arrays import Doubles
 from gpuyard_kernels.checks import check_choice, check_flag, check_whole
 from gpuyard_kernels.cpu.jit import single_threaded_blas
@@ -19,7 +20,6 @@ from gpuyard_kernels.kmeans.interface import Algorithm, Frame
 from gpuyard_kernels.kmeans.lloyd import Init, OnCheckpoint, OnIteration, Run
 from gpuyard_kernels.kmeans.multi_node import MultiNodeTable
 from gpuyard_kernels.settings import Device, Metric, Precision, check_settings, open_points, to_host_array
-from gpuyard_kernels.sizes import centroid_bytes
 from gpuyard_kernels.standardizing import OneHot, check_one_hot
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from gpuyard_core.kernel_sizes import REFINING_ROWS_PER_CLUSTER, SEEDING_ROWS_PER_CLUSTER
 from gpuyard_kernels.arrays import Doubles, largest
 from gpuyard_kernels.kmeans import checkpoint, refinement, seeding
 from gpuyard_kernels.kmeans.checkpoint import Checkpoint, FinishedRestart, LloydState, Progress
@@ -16,7 +17,6 @@ from gpuyard_kernels.kmeans.preprocessing import take_filled
 from gpuyard_kernels.kmeans.sampling import Sampler
 from gpuyard_kernels.memory import Budget
 from gpuyard_kernels.settings import Settings
-from gpuyard_kernels.sizes import REFINING_ROWS_PER_CLUSTER, SEEDING_ROWS_PER_CLUSTER
 
 Init = Literal["kmeans++", "afkmc2", "random"]
 OnIteration = Callable[[int, int, float], object]

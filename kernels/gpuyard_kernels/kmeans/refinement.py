@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles, Ints
+from gpuyard_kernels.arrays import Doubles, Ints, ceil_div
 from gpuyard_kernels.kmeans.cpu.ward import Clusters, join_cheapest, summarize
 from gpuyard_kernels.kmeans.sampling import Sample
-from gpuyard_kernels.sizes import ceil_div
 
 _WORK = 2**31
 _MIN_CYCLES = 1

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs
+from gpuyard_core.kernel_sizes import sample_size
+from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, ceil_div
 from gpuyard_kernels.kmeans.backends import open_table
 from gpuyard_kernels.kmeans.cpu.seeding import Shares, add_masses, pick_stratified
 from gpuyard_kernels.kmeans.interface import LEAST_WEIGHT, Frame, Table, onto_sphere, weighted_chunks
 from gpuyard_kernels.kmeans.preprocessing import take_filled
 from gpuyard_kernels.memory import Budget
 from gpuyard_kernels.settings import Settings
-from gpuyard_kernels.sizes import ceil_div, sample_size
 
 # Candidates that greedy k-means++ tries for each seed; both paths compute them eight at a time.
 TRIALS = 8

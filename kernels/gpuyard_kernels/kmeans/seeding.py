@@ -4,14 +4,13 @@ import math
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles, Ints, Longs, largest
+from gpuyard_kernels.arrays import Doubles, Ints, Longs, ceil_div, largest
 from gpuyard_kernels.kmeans.cpu.seeding import run_chains
 from gpuyard_kernels.kmeans.cpu.ward import Clusters, join_cheapest, summarize
 from gpuyard_kernels.kmeans.interface import Engine, Frame, Table, weighted_chunks
 from gpuyard_kernels.kmeans.preprocessing import take_filled
 from gpuyard_kernels.kmeans.sampling import TRIALS, Sample
 from gpuyard_kernels.memory import Budget
-from gpuyard_kernels.sizes import ceil_div
 
 # Past this many rows * seeds * columns, k-means++ cuts the sample into cells and seeds each on its own.
 _WHOLE_SAMPLE_WORK = 2**29

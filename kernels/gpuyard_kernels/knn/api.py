@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from gpuyard_core.kernel_sizes import MAX_NEIGHBORS, NARROW
 from gpuyard_kernels import checks
 from gpuyard_kernels.cpu.jit import single_threaded_blas
 from gpuyard_kernels.cuda.card import card_of, is_on_card, open_cards, to_host
@@ -18,7 +19,6 @@ from gpuyard_kernels.knn.selftest import TENSOR_CORES
 from gpuyard_kernels.knn.task import Task
 from gpuyard_kernels.memory import STREAMED
 from gpuyard_kernels.settings import Device, Metric, Precision, check_settings, open_points
-from gpuyard_kernels.sizes import MAX_NEIGHBORS, NARROW
 from gpuyard_kernels.standardizing import OneHot, check_one_hot
 
 

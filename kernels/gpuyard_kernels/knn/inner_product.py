@@ -11,12 +11,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from gpuyard_core.kernel_sizes import MAX_NEIGHBORS, SPARE_CANDIDATES
 from gpuyard_kernels.arrays import Doubles, Longs
 from gpuyard_kernels.cpu.threads import ThreadTeam, even_part
 from gpuyard_kernels.knn.cpu.heaps import Neighbors, offer_by_product, sort_heaps
 from gpuyard_kernels.knn.rescaling import BLOCK_BYTES, blocks, complete_rows, converted
 from gpuyard_kernels.knn.task import Task
-from gpuyard_kernels.sizes import MAX_NEIGHBORS, SPARE_CANDIDATES
 
 # What a product can lose to underflow.
 _UNDERFLOW = 1e-300

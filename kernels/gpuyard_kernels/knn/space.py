@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles
+from gpuyard_kernels.arrays import Doubles, ceil_div, round_up
 from gpuyard_kernels.checks import MAX_MAGNITUDE
 from gpuyard_kernels.cpu.simd import LANES
-from gpuyard_kernels.sizes import ceil_div, round_up
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = 255, 2**16
 

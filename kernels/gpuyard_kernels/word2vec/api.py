@@ -13,14 +13,14 @@ from typing import Any, Literal
 
 import numpy as np
 
+from gpuyard_core.kernel_sizes import STEP_WORDS, word_bytes
 from gpuyard_kernels import checks
-from gpuyard_kernels.arrays import Floats, Longs
+from gpuyard_kernels.arrays import Floats, Longs, ceil_div
 from gpuyard_kernels.cpu.jit import single_threaded_blas
 from gpuyard_kernels.cpu.threads import ThreadTeam
 from gpuyard_kernels.cuda.card import open_cards
 from gpuyard_kernels.errors import BadInputError, DivergedError
 from gpuyard_kernels.settings import Device, Settings, check_settings
-from gpuyard_kernels.sizes import STEP_WORDS, ceil_div, word_bytes
 from gpuyard_kernels.word2vec import checkpoint
 from gpuyard_kernels.word2vec.checkpoint import Checkpoint, Losses
 from gpuyard_kernels.word2vec.cpu.engine import CpuEngine

@@ -12,10 +12,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_kernels import sizes
+from gpuyard_core import kernel_sizes
 from gpuyard_kernels.arrays import Floats, Ints, Offsets
 
-TILE = sizes.WORD_TILE
+TILE = kernel_sizes.WORD_TILE
 # A step has hundreds of gradients for a common word. Where they agree, their sum would overshoot and then diverge.
 _REACH = 24.0
 
@@ -31,15 +31,15 @@ class Shape(NamedTuple):
 
     @property
     def span(self) -> int:
-        return sizes.tile_span(self.window)
+        return kernel_sizes.tile_span(self.window)
 
     @property
     def drawn(self) -> int:
-        return sizes.tile_noise_words(self.negative)
+        return kernel_sizes.tile_noise_words(self.negative)
 
     @property
     def slots(self) -> int:
-        return sizes.tile_slots(self.window, self.negative)
+        return kernel_sizes.tile_slots(self.window, self.negative)
 
     @property
     def reach(self) -> float:

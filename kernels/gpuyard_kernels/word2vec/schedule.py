@@ -4,8 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Longs
-from gpuyard_kernels.sizes import ceil_div
+from gpuyard_kernels.arrays import Longs, ceil_div
 from gpuyard_kernels.word2vec.cpu.sampling import subsample
 from gpuyard_kernels.word2vec.method import TILE, Block, Shape, StepSizes
 from gpuyard_kernels.word2vec.vocabulary import Corpus

@@ -5,10 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Floats, Offsets
+from gpuyard_kernels.arrays import Floats, Offsets, ceil_div
 from gpuyard_kernels.cuda.card import open_cards
 from gpuyard_kernels.errors import CudaError
-from gpuyard_kernels.sizes import ceil_div
 from gpuyard_kernels.word2vec import reference
 from gpuyard_kernels.word2vec.cuda.engine import CardEngine
 from gpuyard_kernels.word2vec.method import TILE, Block, Engine, Shape, StepSizes, noise_table

@@ -12,9 +12,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuyard_core.kernel_sizes import SPARE_WORDS
 from gpuyard_kernels.arrays import Flags, Ints, Longs, Offsets
 from gpuyard_kernels.errors import BadInputError
-from gpuyard_kernels.sizes import SPARE_WORDS
 from gpuyard_kernels.word2vec.cpu import tokenizer
 from gpuyard_kernels.word2vec.cpu.tokenizer import GAP, JOINER, LETTER, LINE_END, LONGEST_WORD, WORDS, Table
 

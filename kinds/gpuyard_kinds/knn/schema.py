@@ -12,9 +12,9 @@ from gpuyard_core.data.source import Source
 from gpuyard_core.data.tables.columns import find_columns
 from gpuyard_core.errors import BadInputError, InvalidError
 from gpuyard_core.formatting import counted
+from gpuyard_core.kernel_sizes import MAX_NEIGHBORS
 from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming, files_of, preview_encoded
 from gpuyard_core.validation import Request
-from gpuyard_kernels.sizes import MAX_NEIGHBORS
 from gpuyard_kinds.shared import footprint
 from gpuyard_kinds.shared.networks.schema import ColumnName
 

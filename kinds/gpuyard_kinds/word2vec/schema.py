@@ -9,6 +9,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from gpuyard_core import kernel_sizes
 from gpuyard_core.data.datasets.corpus import preview_text
 from gpuyard_core.data.datasets.corpus_fields import choose_fields, preview_fields
 from gpuyard_core.data.options import Names
@@ -18,7 +19,6 @@ from gpuyard_core.formatting import counted
 from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming, files_of
 from gpuyard_core.units import MIB
 from gpuyard_core.validation import Request
-from gpuyard_kernels import sizes
 from gpuyard_kinds.shared.footprint import PROCESS, with_context
 
 _LONGEST_WORD = 100  # bytes
@@ -107,13 +107,15 @@ def _examine(params: Word2vecParams, sources: Mapping[str, Sequence[Source]]) ->
 
 def footprint_of(params: Word2vecParams, length: float, distinct: float, most: float, likely: float) -> Estimate:
     """For a text of `length` words, whose vocabulary has at `most` so many, and is unlikely to be under `likely`."""
-    d = sizes.round_up(params.dimensions, 16)
-    tile = sizes.tile_slots(params.window, params.negative)
-    cpu_slots, card_slots = (tile * sizes.STEP_WORDS[device] // sizes.WORD_TILE for device in ("cpu", "gpu"))
+    d = kernel_sizes.padded(params.dimensions, 16)
+    tile = kernel_sizes.tile_slots(params.window, params.negative)
+    cpu_slots, card_slots = (
+        tile * kernel_sizes.STEP_WORDS[device] // kernel_sizes.WORD_TILE for device in ("cpu", "gpu")
+    )
 
     def on_host(words: float, distinct: float) -> float:
-        counter = 160 * min(2 * distinct, sizes.SPARE_WORDS * params.max_vocabulary)
-        model = words * (sizes.word_bytes(params.dimensions) + 256)
+        counter = 160 * min(2 * distinct, kernel_sizes.SPARE_WORDS * params.max_vocabulary)
+        model = words * (kernel_sizes.word_bytes(params.dimensions) + 256)
         return PROCESS + _BLOCKS + cpu_slots * (4 * d + 256) + max(counter, model + counter / 16)
 
     def on_card(words: float, columns: int) -> float:

@@ -13,14 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, Offsets
+from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, Offsets, ceil_div, round_up
 from gpuyard_kernels.cpu.jit import inlined, kernel
 from gpuyard_kernels.cpu.simd import LANES, aligned_zeros, claim, pick_where_at_most, private_doubles
 from gpuyard_kernels.kmeans.cpu.rows import Source, Space, read_fast_row, read_row, true_square, weight_of
 from gpuyard_kernels.kmeans.cpu.simd import KEY_SLACK, TILE_ROWS, nearest_in_panels, products_with_panel
 from gpuyard_kernels.kmeans.cpu.spatial_order import neighbours_together
 from gpuyard_kernels.kmeans.error_bound import FLOOR, relative_error
-from gpuyard_kernels.sizes import ceil_div, round_up
 
 # A product with one of these outweighs a float32 rounding or two, in the direction that keeps a bound true.
 UP = np.float32(1 + 2.0**-22)

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_kernels.arrays import Doubles, Flags, Floats, Ints, Longs
+from gpuyard_core.kernel_sizes import REPACK_BYTES, cpu_groups
+from gpuyard_kernels.arrays import Doubles, Flags, Floats, Ints, Longs, ceil_div, round_up
 from gpuyard_kernels.checks import float_type_for
 from gpuyard_kernels.cpu.simd import LANES, aligned_zeros, private_doubles
 from gpuyard_kernels.cpu.threads import ThreadTeam
@@ -51,7 +52,6 @@ from gpuyard_kernels.kmeans.interface import (
 )
 from gpuyard_kernels.memory import is_column_major, row_bytes
 from gpuyard_kernels.settings import Settings
-from gpuyard_kernels.sizes import REPACK_BYTES, ceil_div, cpu_groups, round_up
 
 # A block's rows, in float32, should stay in a core's L2 cache while every group passes over them.
 _BLOCK_VALUES = 2**17

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_kernels.arrays import Doubles, Flags, Floats, Longs
+from gpuyard_kernels.arrays import Doubles, Flags, Floats, Longs, round_up
 from gpuyard_kernels.cpu.jit import inlined, kernel, reduction
 from gpuyard_kernels.cpu.simd import (
     LANES,
@@ -24,7 +24,6 @@ from gpuyard_kernels.cpu.simd import (
     halves_at,
 )
 from gpuyard_kernels.kmeans.cpu.simd import convert_in_float32, convert_in_float64, round_to_halves
-from gpuyard_kernels.sizes import round_up
 
 # A ROUNDED row is in the fast space already, as float16 times its stretch.
 FLOAT, DOUBLE, HALF, BYTE, ROUNDED = range(5)

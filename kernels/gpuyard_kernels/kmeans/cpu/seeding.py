@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs
+from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, ceil_div, round_up
 from gpuyard_kernels.cpu.jit import kernel, reduction
 from gpuyard_kernels.cpu.simd import LANES, aligned_zeros
 from gpuyard_kernels.cpu.threads import ThreadTeam
@@ -21,7 +21,6 @@ from gpuyard_kernels.kmeans.cpu.rows import Source, Space, read_fast_row
 from gpuyard_kernels.kmeans.cpu.simd import TILE_ROWS, squares_to_panel
 from gpuyard_kernels.kmeans.cpu.ward import squared_gap
 from gpuyard_kernels.kmeans.interface import Seeds
-from gpuyard_kernels.sizes import ceil_div, round_up
 
 _STRETCH = 256
 _MAX_BATCH = 16

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles, Ints
+from gpuyard_core.kernel_sizes import MAX_CARD_GROUPS, scan_depth
+from gpuyard_kernels.arrays import Doubles, Ints, ceil_div, round_up
 from gpuyard_kernels.cuda.build import Capability
 from gpuyard_kernels.cuda.card import Card, CardArray
 from gpuyard_kernels.cuda.launcher import BLOCK, WARP, Launcher
 from gpuyard_kernels.kmeans.cuda.update import CROWDED, SCANNED
 from gpuyard_kernels.kmeans.error_bound import FLOOR, TOP_EXPONENT
 from gpuyard_kernels.kmeans.interface import Algorithm
-from gpuyard_kernels.sizes import MAX_CARD_GROUPS, ceil_div, round_up, scan_depth
 
 # Narrower rows would be mostly padding. For wider ones, truncation leaves most rows in doubt.
 TENSOR_COLUMNS = range(17, 2**15)
@@ -110,7 +110,7 @@ class Chunk:
 
 
 class Scratch:
-    """For one batch of rows; `sizes.scratch_row_bytes` counts it."""
+    """For one batch of rows; `kernel_sizes.scratch_row_bytes` counts it."""
 
     def __init__(self, card: Card, batch: int, groups: int) -> None:
         self.stride, lines = np.int32(batch), max(groups, 1)
@@ -128,7 +128,7 @@ class Assigner:
     def __init__(
         self, launch: Launcher, shape: ScanShape, vectors: CardArray, centroids: CardArray, groups: int
     ) -> None:
-        """With `groups`, it also keeps what bounds need. `sizes.assigner_bytes` counts what it takes."""
+        """With `groups`, it also keeps what bounds need. `kernel_sizes.assigner_bytes` counts what it takes."""
         self.shape, self._launch, self._vectors, self._centroids = shape, launch, vectors, centroids
         card, clusters, pitch = launch.card, len(centroids), shape.pitch
         launch.load("pack", "decide", "update", "table", shape.nearest.split(".")[0], shape.contenders.split(".")[0])

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs
+from gpuyard_core.kernel_sizes import assigner_bytes, packed_row_bytes
+from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, ceil_div
 from gpuyard_kernels.cuda.card import CardArray
 from gpuyard_kernels.cuda.launcher import WARP, Launcher
 from gpuyard_kernels.kmeans.cuda.assign import WHOLE_SHRINK, ScanShape, group_nearby, portable_shape
@@ -19,7 +20,6 @@ from gpuyard_kernels.kmeans.cuda.plan import Needs, Plan, plan
 from gpuyard_kernels.kmeans.cuda.shards import Shard, ShardedInput, round_robin
 from gpuyard_kernels.kmeans.cuda.update import COUNTERS, CROWDED, MOVED, ClusterSums, wide_value
 from gpuyard_kernels.kmeans.interface import Algorithm, Frame, Means, Seeds, Step, Totals
-from gpuyard_kernels.sizes import assigner_bytes, ceil_div, packed_row_bytes
 
 # Each of a layout's arrays is rounded up to 512 bytes.
 _ROUNDING_BYTES = 24 << 10

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_kernels.arrays import Ints
+from gpuyard_core.kernel_sizes import STRIP
+from gpuyard_kernels.arrays import Ints, ceil_div
 from gpuyard_kernels.cuda.card import CardArray
 from gpuyard_kernels.cuda.launcher import BLOCK
 from gpuyard_kernels.cuda.strided import describe
@@ -15,7 +16,6 @@ from gpuyard_kernels.kmeans.cuda.plan import Plan
 from gpuyard_kernels.kmeans.cuda.shards import Shard, ShardedInput, StreamedArray, chunks_of
 from gpuyard_kernels.kmeans.cuda.update import COUNTERS, MOVED, WIDE_LIMBS, ClusterSums
 from gpuyard_kernels.kmeans.interface import Frame
-from gpuyard_kernels.sizes import STRIP, ceil_div
 
 # What a fit keeps of each row. `counted` is the cluster whose sums hold it.
 STATE = {"labels": np.int32, "counted": np.int32, "distances": np.float32}

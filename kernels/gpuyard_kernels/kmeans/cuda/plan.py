@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from gpuyard_kernels import sizes
-from gpuyard_kernels.sizes import STRIP, round_up
+from gpuyard_core import kernel_sizes
+from gpuyard_core.kernel_sizes import STRIP
+from gpuyard_kernels.arrays import round_up
 
 
 @dataclass(frozen=True)
@@ -46,16 +47,18 @@ def plan(needs: Needs, room: int) -> Plan:
     for packed, groups in ((True, needs.groups), (True, 0), (False, 0)):
         if not packed and held < needs.raw:
             break
-        fixed = buffers + rows * sizes.resident_row_bytes(held, needs.state, needs.packed if packed else 0, groups)
-        each = sizes.scratch_row_bytes(groups) + (0 if packed else needs.packed)
-        wanted = sizes.batch_rows(needs.rows, groups)
+        fixed = buffers + rows * kernel_sizes.resident_row_bytes(
+            held, needs.state, needs.packed if packed else 0, groups
+        )
+        each = kernel_sizes.scratch_row_bytes(groups) + (0 if packed else needs.packed)
+        wanted = kernel_sizes.batch_rows(needs.rows, groups)
         batch = whole_strips(min(wanted, (room - fixed) // each))
         if fixed + batch * each <= room and 16 * batch >= wanted:
             return Plan(needs.rows, not needs.compact, packed, groups, batch, chunk, fixed + batch * each)
 
-    each = sizes.streamed_row_bytes(needs.raw, needs.state, needs.packed)
-    chunk = min(whole_strips(min(needs.max_chunk, sizes.MAX_BATCH, room // (2 * each))), rows)
+    each = kernel_sizes.streamed_row_bytes(needs.raw, needs.state, needs.packed)
+    chunk = min(whole_strips(min(needs.max_chunk, kernel_sizes.MAX_BATCH, room // (2 * each))), rows)
     packed = held < needs.raw
-    row = sizes.resident_row_bytes(held, needs.state, needs.packed if packed else 0, 0)
+    row = kernel_sizes.resident_row_bytes(held, needs.state, needs.packed if packed else 0, 0)
     kept = min(max(room - chunk * each, 0) // row // STRIP * STRIP, needs.rows)
     return Plan(kept, not needs.compact, packed, 0, chunk, chunk, chunk * each + kept * row)

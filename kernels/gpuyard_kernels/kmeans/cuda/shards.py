@@ -10,6 +10,8 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuyard_core.kernel_sizes import STRIP
+from gpuyard_kernels.arrays import ceil_div, round_up
 from gpuyard_kernels.cuda.card import Card, CardArray, CardMemoryError, Event, card_of, to_host
 from gpuyard_kernels.cuda.double_buffer import DoubleBuffer
 from gpuyard_kernels.cuda.launcher import Launcher
@@ -17,7 +19,6 @@ from gpuyard_kernels.cuda.strided import card_type_for, describe
 from gpuyard_kernels.kmeans.cuda.plan import whole_strips
 from gpuyard_kernels.memory import Budget
 from gpuyard_kernels.settings import Settings
-from gpuyard_kernels.sizes import STRIP, ceil_div, round_up
 
 
 class StreamedArray:

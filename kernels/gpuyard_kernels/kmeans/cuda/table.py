@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpuyard_kernels.arrays import Doubles, Flags, Longs
+from gpuyard_core.kernel_sizes import STRIP
+from gpuyard_kernels.arrays import Doubles, Flags, Longs, ceil_div
 from gpuyard_kernels.cuda.card import Card, CardArray, card_of, open_cards
 from gpuyard_kernels.cuda.strided import describe
 from gpuyard_kernels.cuda.variants import Variant
@@ -27,7 +28,6 @@ from gpuyard_kernels.kmeans.cuda.shards import Shard, ShardedInput, StreamedArra
 from gpuyard_kernels.kmeans.cuda.update import WIDE_LIMBS, wide_value
 from gpuyard_kernels.kmeans.interface import Algorithm, Frame, Moments
 from gpuyard_kernels.settings import Settings
-from gpuyard_kernels.sizes import STRIP, ceil_div
 
 TENSOR_CORES = Variant("k-means' tensor-core kernel", (7, 0), selftest.check_tensor_cores)
 _TAKEN_VALUES = 2**21

@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_kernels.arrays import Doubles
+from gpuyard_core.kernel_sizes import LEAST_LIMBS, sums_bytes
+from gpuyard_kernels.arrays import Doubles, ceil_div
 from gpuyard_kernels.cuda.launcher import Launcher
 from gpuyard_kernels.kmeans.interface import Frame
-from gpuyard_kernels.sizes import LEAST_LIMBS, ceil_div, sums_bytes
 
 # As in fixed_point.cuh.
 _LIMB_BITS, _WIDE_BASE, WIDE_LIMBS = 30, -1074, 70

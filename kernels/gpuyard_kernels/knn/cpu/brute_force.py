@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles, Floats, Ints
+from gpuyard_kernels.arrays import Doubles, Floats, Ints, ceil_div, round_up
 from gpuyard_kernels.cpu.jit import inlined, kernel
 from gpuyard_kernels.cpu.simd import LANES, aligned_doubles, aligned_zeros
 from gpuyard_kernels.cpu.threads import ThreadTeam, even_part
@@ -28,7 +28,6 @@ from gpuyard_kernels.knn.cpu.rows import Rows, length_of, read_row, true_distanc
 from gpuyard_kernels.knn.cpu.simd import PANEL, SHORTEST, STRIP, lowest_bit, rounding, score_tile, to_line
 from gpuyard_kernels.knn.space import Space, choose_space, sample_rows, spreading_step
 from gpuyard_kernels.knn.task import Task
-from gpuyard_kernels.sizes import ceil_div, round_up
 
 GROUP = 8 * STRIP
 # Up to this many queries, measuring every pair costs less than a tile that is mostly padding.

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Doubles, Longs
+from gpuyard_core.kernel_sizes import TREE_COLUMNS, TREE_QUERY_BYTES, TREE_ROWS, tree_row_bytes
+from gpuyard_kernels.arrays import Doubles, Longs, ceil_div
 from gpuyard_kernels.cpu.jit import inlined, kernel
 from gpuyard_kernels.cpu.simd import aligned_doubles
 from gpuyard_kernels.cpu.threads import ThreadTeam, even_part
@@ -26,7 +27,6 @@ from gpuyard_kernels.knn.cpu.heaps import (
 from gpuyard_kernels.knn.cpu.rows import Rows, length_of, read_row, true_distance
 from gpuyard_kernels.knn.cpu.simd import SUMS, clamp_to_box, sum_of_squared_gaps
 from gpuyard_kernels.knn.task import Task
-from gpuyard_kernels.sizes import TREE_COLUMNS, TREE_QUERY_BYTES, TREE_ROWS, ceil_div, tree_row_bytes
 
 LEAF_ROWS = 64
 MAX_LEVELS = 32

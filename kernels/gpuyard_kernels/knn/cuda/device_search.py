@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from gpuyard_core.kernel_sizes import KNN_TILE
+from gpuyard_kernels.arrays import ceil_div, round_up
 from gpuyard_kernels.cuda.card import Card, CardArray, card_of
 from gpuyard_kernels.cuda.double_buffer import DoubleBuffer
 from gpuyard_kernels.cuda.launcher import WARP, Launcher
@@ -14,7 +16,6 @@ from gpuyard_kernels.knn.cuda.plan import Plan
 from gpuyard_kernels.knn.space import Space, spreading_step
 from gpuyard_kernels.knn.task import Task
 from gpuyard_kernels.memory import Budget
-from gpuyard_kernels.sizes import KNN_TILE, ceil_div, round_up
 
 FOLDER = Path(__file__).parent
 # As in the .cu files.

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gpuyard_kernels import sizes
+from gpuyard_core import kernel_sizes
+from gpuyard_core.kernel_sizes import KNN_TILE
+from gpuyard_kernels.arrays import ceil_div, round_up
 from gpuyard_kernels.cuda.card import card_of
 from gpuyard_kernels.cuda.strided import card_type_for
 from gpuyard_kernels.knn.task import Task
-from gpuyard_kernels.sizes import KNN_TILE, ceil_div, round_up
 
 _LEAST_QUERIES = 16
 # Allocations are rounded up to 512 bytes each.
@@ -27,23 +28,23 @@ class Plan:
 
 def make_plan(task: Task, cards: list[int], room: int) -> Plan:
     """The plan for `room` bytes on each card, or the least one if that is too little."""
-    depth = sizes.line_depth(task.columns)
+    depth = kernel_sizes.line_depth(task.columns)
     sent_row, sent_query = (_sent_bytes(array, cards) for array in (task.points, task.queries))
-    line = sizes.line_bytes(task.columns)
+    line = kernel_sizes.line_bytes(task.columns)
     row = line + 3 * sent_row
-    query = sizes.query_bytes(task.columns, sent_query, task.neighbors, len(cards))
+    query = kernel_sizes.query_bytes(task.columns, sent_query, task.neighbors, len(cards))
     # Two buffers of pinned memory for each of the two arrays, on each card.
     budget = task.settings.budget
     pinned = budget.window_bytes // (2 * len(cards) if budget.limit else 2)
     room -= _SLACK + 8 * depth + 2 * KNN_TILE * line
 
     fitting = max(room // 3 // (line + query + KNN_TILE // 8), _LEAST_QUERIES)
-    most = min(fitting, sizes.most_queries(sent_query, task.neighbors, pinned, budget.window_bytes))
+    most = min(fitting, kernel_sizes.most_queries(sent_query, task.neighbors, pinned, budget.window_bytes))
     batch = _evenly(len(task.queries), most, 1)
-    most = min(max(room // 16 // row, KNN_TILE), sizes.most_chunk_rows(task.columns, sent_row, pinned))
+    most = min(max(room // 16 // row, KNN_TILE), kernel_sizes.most_chunk_rows(task.columns, sent_row, pinned))
     chunk = _evenly(task.rows, most, len(cards))
     padded = round_up(chunk, KNN_TILE)
-    span = min(max(min(room // 16, sizes.MAX_HIT_BYTES) * 8 // batch // KNN_TILE, 1) * KNN_TILE, padded)
+    span = min(max(min(room // 16, kernel_sizes.MAX_HIT_BYTES) * 8 // batch // KNN_TILE, 1) * KNN_TILE, padded)
     size = round_up(batch, KNN_TILE) * line + batch * (query + span // 8) + padded * line + 3 * chunk * sent_row
 
     kept_bytes = padded * line + chunk * sent_row * (task.settings.precision == "fp32")

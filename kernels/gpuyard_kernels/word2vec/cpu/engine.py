@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Floats, Offsets
+from gpuyard_kernels.arrays import Floats, Offsets, ceil_div, round_up
 from gpuyard_kernels.cpu.simd import LANES, aligned_zeros
 from gpuyard_kernels.cpu.threads import ThreadTeam
-from gpuyard_kernels.sizes import ceil_div, round_up
 from gpuyard_kernels.word2vec.cpu import steps, task_counters
 from gpuyard_kernels.word2vec.cpu.layout import lay_out
 from gpuyard_kernels.word2vec.method import TILE, Block, Shape, StepSizes

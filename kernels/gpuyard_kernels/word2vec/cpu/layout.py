@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Floats, Longs
+from gpuyard_kernels.arrays import Floats, Longs, round_up
 from gpuyard_kernels.cpu.simd import LANES
-from gpuyard_kernels.sizes import round_up
 from gpuyard_kernels.word2vec.cpu.simd import GROUP
 from gpuyard_kernels.word2vec.method import TILE, Shape
 

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuyard_kernels.arrays import Floats, Offsets
+from gpuyard_kernels.arrays import Floats, Offsets, ceil_div, round_up
 from gpuyard_kernels.cuda.card import Card, CardMemoryError
 from gpuyard_kernels.cuda.launcher import WARP, Launcher
-from gpuyard_kernels.sizes import ceil_div, round_up
 from gpuyard_kernels.word2vec.method import TILE, Block, Shape, StepSizes
 
 FOLDER = Path(__file__).parent

@@ -1,25 +1,20 @@
 """How many bytes the kernels take, and the limits on their batches.
 
-The kernels plan with these formulas, and the server estimates a job's memory from them when it is submitted. So this
-module imports nothing but the standard library.
+The kernels plan with these formulas, and the server estimates a job's memory from them when it is submitted. The
+server loads no kernel and the kernels need no server, so this module imports nothing but the standard library.
 """
 
 import math
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def round_up(count: int, size: int) -> int:
-    return ceil_div(count, size) * size
-
 
 # The most of an array that one step of a pass reads.
 MAX_WINDOW = 2**26
 # The driver gives a large array whole pages, and no plan has more than 32 large arrays.
 CARD_PAGE = 2 << 20
 MAX_PAGE_ROUNDING = 32 * CARD_PAGE
+
+
+def padded(count: int, multiple: int) -> int:
+    return multiple * math.ceil(count / multiple)
 
 
 # k-means, on the host.
@@ -61,7 +56,7 @@ def cpu_groups(rows: int, columns: int, clusters: int, algorithm: str) -> int:
         return 0
     wanted = max(math.isqrt(clusters * columns) // 6, 1) if algorithm == "auto" else clusters
     affordable = max(_BOUNDS_BYTES // (4 * rows), columns // 8, _LEAST_AFFORDABLE_GROUPS)
-    return min(wanted, affordable, ceil_div(clusters, _PANEL_CENTROIDS))
+    return min(wanted, affordable, math.ceil(clusters / _PANEL_CENTROIDS))
 
 
 # k-means, on a card.
@@ -75,7 +70,7 @@ MAX_BATCH, _MAX_PAIRS = 2**21, 2**24
 
 def scan_depth(columns: int, tensor_cores: bool) -> int:
     """The columns, padded as a scan reads them."""
-    return round_up(columns, 64 if tensor_cores else 8)
+    return padded(columns, 64 if tensor_cores else 8)
 
 
 def packed_row_bytes(depth: int, is_half: bool) -> int:
@@ -99,7 +94,7 @@ def streamed_row_bytes(raw: int, state: int, packed: int) -> int:
 
 
 def batch_rows(rows: int, groups: int) -> int:
-    return min(round_up(rows, STRIP), MAX_BATCH, _MAX_PAIRS // max(groups, 1))
+    return min(padded(rows, STRIP), MAX_BATCH, _MAX_PAIRS // max(groups, 1))
 
 
 def assigner_bytes(slots: int, packed: int, clusters: int, columns: int, groups: int) -> int:
@@ -138,7 +133,7 @@ def tree_row_bytes(columns: int) -> int:
 
 
 def line_depth(columns: int) -> int:
-    return round_up(columns, NARROW if columns <= NARROW else 32)
+    return padded(columns, NARROW if columns <= NARROW else 32)
 
 
 def line_bytes(columns: int) -> int:
@@ -171,7 +166,7 @@ SPARE_WORDS = 4
 
 def tile_span(window: int) -> int:
     """A tile's words with those on either side."""
-    return WORD_TILE + round_up(2 * window, 4)
+    return WORD_TILE + padded(2 * window, 4)
 
 
 def tile_noise_words(negative: int) -> int:
@@ -185,4 +180,4 @@ def tile_slots(window: int, negative: int) -> int:
 
 def word_bytes(dimensions: int) -> int:
     """A word's two padded rows of the model, and on the host the two copies that saving a checkpoint takes."""
-    return 3 * 8 * round_up(dimensions, 16)
+    return 3 * 8 * padded(dimensions, 16)
