@@ -1,9 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Lint and the quick tests need only the `check` extra. An environment that has all of `dev` is kept whole.
+INSTALLED := $(or $(wildcard .venv/installed),.venv/installed-check)
+
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo chaos test tools warm lint bench constraints images local-images wheels
+.PHONY: install check demo chaos test tools warm lint bench constraints images local-images wheels
 
 install: .venv/installed
 	@scripts/get-redis .venv
@@ -12,8 +15,10 @@ install: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpuyard needs Python 3.11 or newer. Name one with: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml constraints.txt | .venv/bin/pip
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+.venv/installed: EXTRA := dev
+.venv/installed-check: EXTRA := check
+.venv/installed .venv/installed-check: pyproject.toml constraints.txt | .venv/bin/pip
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[$(EXTRA)]'
 	@# pip would use one core, and compile the libraries' tests too. Some files are for a newer Python.
 	@$(BIN)/python -m compileall -qq -j 0 -x '/site-packages/.*/tests?/' .venv/lib || true
 	touch $@
@@ -27,6 +32,17 @@ demo: .venv/installed-demo
 	@scripts/get-redis .venv
 	$(BIN)/python examples/demo.py
 
+# Lint and the quick tests. It needs no PyTorch, browser, root or engine. tests/conftest.py says which tests are slow.
+check: $(INSTALLED)
+	@scripts/get-redis .venv
+	@$(MAKE) --no-print-directory --jobs 3 --keep-going --output-sync lint quick-acceptance quick-unit quick-rest
+
+quick-acceptance quick-unit: quick-%: warm
+	$(BIN)/pytest --quiet --timeout 300 -m 'not slow' tests/$*
+
+quick-rest: warm
+	$(BIN)/pytest --quiet --timeout 300 -m 'not slow' --ignore tests/acceptance --ignore tests/unit
+
 test: install tools
 	@echo "Each part prints when it has ended."
 	@$(MAKE) --no-print-directory --jobs 4 --keep-going --output-sync warm $(PARTS:%=test-%)
@@ -35,7 +51,7 @@ tools: | .venv/bin/pip
 	@scripts/get-tools .venv
 
 # Compiles the sources and the CPU kernels once, for the hundreds of processes that the tests start.
-warm: .venv/installed
+warm: $(INSTALLED)
 	@$(BIN)/python -m compileall -q api client core kernels kinds worker
 	@$(BIN)/python -c 'from gpuyard_kinds.runners import warm; warm()'
 
@@ -59,13 +75,16 @@ $(PARTS:%=test-%): test-%:
 
 $(patsubst %,test-%,$(filter-out compose nvrtc,$(PARTS))): warm
 # An idle thread of BLAS or OpenMP otherwise spins, on a core that another part could use.
-test-%: export OPENBLAS_THREAD_TIMEOUT := 4
-test-%: export OMP_WAIT_POLICY := passive
+test check $(PARTS:%=test-%): export OPENBLAS_THREAD_TIMEOUT := 4
+test check $(PARTS:%=test-%): export OMP_WAIT_POLICY := passive
 
-lint: .venv/installed
+# Without PyTorch, all that comes from it has the type Any, and these checks would report its every use.
+MYPY_WITHOUT_TORCH := --allow-subclassing-any --allow-untyped-decorators --no-warn-return-any --no-warn-unused-ignores
+
+lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
+	$(BIN)/mypy $(if $(wildcard .venv/lib/*/site-packages/torch),,$(MYPY_WITHOUT_TORCH))
 	$(BIN)/lint-imports
 
 chaos: install

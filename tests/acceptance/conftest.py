@@ -3,6 +3,13 @@ import pytest
 from tests.support import Yard
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_itemcollected(item):
+    """A test that starts a server or workers of its own takes seconds."""
+    if {"yard", "patient"} & set(item.fixturenames):
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):
     """A stack with one worker, for tests that harm neither."""

@@ -14,6 +14,7 @@ import pytest
 
 from scripts.images.engine import BuildError, require_engine
 from tests.support.git_clone import Clone
+from tests.support.programs import need_slow_mark
 
 # Bake targets that are built and tried beside the light ones, as in "worker-cuda12 worker-cuda13-torch team".
 HEAVY = os.environ.get("GPUYARD_TEST_IMAGES", "").split()
@@ -22,6 +23,7 @@ HEAVY = os.environ.get("GPUYARD_TEST_IMAGES", "").split()
 @cache
 def engine():
     """Without one the test is skipped, and in CI it fails."""
+    need_slow_mark("an engine")
     try:
         require_engine()
     except BuildError as error:
