@@ -1,4 +1,4 @@
-# What needs public registries, much disk or a kubelet. .ci/run has the other checks.
+# What needs public registries, much disk or a kubelet. tests.yml runs the other checks.
 name: containers
 
 on:

@@ -93,6 +93,7 @@ def test_token_is_made_listed_and_revoked(shared):
     assert shared.cli("workers", GPUYARD_TOKEN=token).returncode == 2
 
 
+@pytest.mark.slow
 def test_kernels_build_needs_no_card(shared, tmp_path):
     assert shared.cli("kernels", "build", "--arch", "37,90", "--out", tmp_path).returncode == 0
     assert {path.suffixes[-2] for path in tmp_path.glob("*.cubin")} == {".sm_37", ".sm_90"}

@@ -213,6 +213,7 @@ def test_users_script_runs_isolated_or_not_at_all(yard, tmp_path):
     assert "Building" not in again.logs()
 
 
+@pytest.mark.slow
 def test_requirements_are_installed_once_for_each_owner(shared, tmp_path):
     wanted = {"requirements": ["--no-index", str(wheel(tmp_path))]}
     other = Client(shared.url, shared.new_token("trusted"))

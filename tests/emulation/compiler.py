@@ -1,15 +1,14 @@
-"""Compiles a .cu file for the CPU. The libraries are kept between runs, under a digest of all that went into them."""
+"""Compiles a .cu file for the CPU."""
 
-import hashlib
 import platform
 import subprocess
-import uuid
+from functools import cache
 from pathlib import Path
 
 from gpuyard_kernels.cuda import build
+from tests.support.build_cache import cached
 
 _HEADERS = [Path(__file__).with_name(name) for name in ("cuda_on_cpu.h", "ptx_on_cpu.h")]
-_FOLDER = Path(__file__).with_name("__pycache__")
 _COMMAND = [
     *("g++", "-std=c++17", "-O2", "-march=native", "-fno-strict-aliasing", "-shared", "-fPIC", "-Wl,-Bsymbolic"),
     *("-Wall", "-Werror", "-Wno-unknown-pragmas", "-Wno-parentheses", "-Wno-maybe-uninitialized", "-Wno-psabi"),
@@ -29,12 +28,17 @@ def compile_for_cpu(source: Path, capability=(8, 0)) -> Path:
     program = "".join(f'#include "{path}"\n' for path in _HEADERS) + source.read_text()
     program += "".join(f"EXPORT_KERNEL({name})\n" for name in build.kernel_names(source))
     command = [*_COMMAND, f"-D__CUDA_ARCH__={major}{minor}0"]
-    inputs = [platform.node(), *command, source.read_text(), *headers.values(), *map(Path.read_text, _HEADERS)]
-    library = _FOLDER / f"{source.stem}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}.so"
-    if not library.exists():
-        _FOLDER.mkdir(exist_ok=True)
-        partial = _FOLDER / uuid.uuid4().hex
-        folders = [f"-I{folder}" for folder in (source.parent, Path(build.__file__).parent)]
-        subprocess.run([*command, *folders, "-x", "c++", "-", "-o", partial], input=program, text=True, check=True)
-        partial.replace(library)
-    return library
+    folders = [f"-I{folder}" for folder in (source.parent, Path(build.__file__).parent)]
+
+    def make(library):
+        subprocess.run([*command, *folders, "-x", "c++", "-", "-o", library], input=program, text=True, check=True)
+
+    inputs = [_compiler(), *command, source.read_text(), *headers.values(), *map(Path.read_text, _HEADERS)]
+    return cached(f"{source.stem}.so", inputs, make)
+
+
+@cache
+def _compiler():
+    """Its version, and what -march=native means on this processor."""
+    questions = (["--version"], ["-march=native", "-Q", "--help=target"])
+    return [subprocess.check_output(["g++", *question]) for question in questions]

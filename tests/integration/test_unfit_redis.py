@@ -67,6 +67,7 @@ def program(path, introduction):
     return str(path)
 
 
+@pytest.mark.slow
 def test_server_and_doctor_refuse_a_cluster(tmp_path):
     with started(tmp_path, "--cluster-enabled", "yes", "--cluster-port", str(free_port())) as url:
         refused = Yard(tmp_path).cli("server", "--port", "0", GPUYARD_REDIS_URL=url)
@@ -85,6 +86,7 @@ def test_sentinel_is_refused(tmp_path, database):
         check(f"{url}/{database}")
 
 
+@pytest.mark.slow
 def test_replica_is_refused_by_servers_and_workers_and_a_running_server_says_so(tmp_path):
     with Yard(tmp_path).up("--no-worker") as yard, answering() as primary:
         yard.redis().replicaof("127.0.0.1", primary.rpartition(":")[2])

@@ -1,11 +1,11 @@
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from gpuyard_kernels.cuda import build, nvrtc
 from gpuyard_kernels.errors import CudaError
+from tests.support.build_cache import build_cubins
 
 ARCHITECTURES = [37, 50, 60, 70, 75, 80, 86, 89, 90, 100, 120]
 SOURCE = next(source for source in build.sources() if source.match("kmeans/cuda/table.cu"))
@@ -19,14 +19,7 @@ def private_cache(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="module")
 def prebuilt(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cubins")
-
-    def run(architectures):
-        command = ["-m", "gpuyard_kernels.cuda.build", "--arch", ",".join(map(str, architectures)), "--out", folder]
-        subprocess.run([sys.executable, *command], check=True)
-
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(run, (ARCHITECTURES[::2], ARCHITECTURES[1::2])))
+    build_cubins(ARCHITECTURES, folder := tmp_path_factory.mktemp("cubins"))
     return folder
 
 

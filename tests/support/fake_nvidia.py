@@ -2,15 +2,13 @@
 
 import json
 import os
-import shutil
 import subprocess
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from pathlib import Path
 
 from gpuyard_kernels.cuda import build
 from tests.emulation.compiler import compile_for_cpu
+from tests.support.build_cache import build_cubins
 
 GIB = 2**30
 NOT_SUPPORTED, DRIVER_NOT_LOADED, GPU_IS_LOST, VERSION_MISMATCH, UNKNOWN = 3, 9, 15, 18, 999
@@ -56,13 +54,6 @@ class RawModule(emulator.RawModule):
 """
 
 
-@cache
-def _cubins():
-    folder = tempfile.TemporaryDirectory()
-    build.build([80], Path(folder.name))
-    return folder
-
-
 class Host:
     def __init__(self, folder):
         self.folder = folder / "nvidia"
@@ -104,6 +95,6 @@ class Host:
             for source, library in zip(build.sources(), pool.map(compile_for_cpu, build.sources()), strict=True):
                 (self.folder / f"{source.parents[1].name}_{source.stem}.so").symlink_to(library)
         (self.folder / "cupy.py").write_text(_CUPY)
-        shutil.copytree(_cubins().name, self.folder / "cubins")
+        build_cubins([80], self.folder / "cubins")
         self.variables["GPUYARD_KERNELS"] = str(self.folder / "cubins")
         return self.folder / "cubins"

@@ -6,8 +6,8 @@ from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_kinds.cnn.schema import CnnParams, read_labelled
 
-# On a busy host it would fail a test for drawing its examples slowly.
-settings.register_profile("loaded", settings.default, suppress_health_check=[HealthCheck.too_slow])
+# On a busy host it would fail a test for drawing or running its examples slowly.
+settings.register_profile("loaded", settings.default, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("loaded")
 
 

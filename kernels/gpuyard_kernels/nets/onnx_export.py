@@ -1,7 +1,7 @@
 """A trained network as an ONNX file that takes raw values: its preprocessing is part of its graph."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -25,7 +25,7 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
 # Old enough for every runtime in use.
 _OPSETS, _IR_VERSION = {"": 17, "ai.onnx.ml": 2}, 8
 _ZERO, _ONE = np.zeros(1, np.float32).squeeze(), np.ones(1, np.float32).squeeze()
-Operand = str | NDArray[Any] | Tensor
+Operand: TypeAlias = str | NDArray[Any] | Tensor
 
 
 class Graph:
