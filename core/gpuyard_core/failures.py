@@ -36,6 +36,8 @@ class Failure(BaseModel):
 
 @dataclass(frozen=True)
 class Rule:
+    # For the manual. A failure's own message has the particulars.
+    cause: str
     remedy: str
     # `retry` is up to max_attempts. `move` rules out hardware like that which failed: see placement/retries.py.
     then: Literal["fail", "retry", "retry_once", "move"] = "fail"
@@ -49,6 +51,7 @@ class Rule:
 # Where one error shows the signs of several, as when NCCL reports a lack of memory, the first here wins.
 RULES: dict[Code, Rule] = {
     "gpu_fault": Rule(
+        "The card had an Xid or ECC error, was lost, or failed its self-test.",
         "Have the card looked at: `gpuyard doctor` on that worker, and Xid lines in `dmesg`.",
         "retry",
         (
@@ -61,6 +64,7 @@ RULES: dict[Code, Rule] = {
         needs_gpu=True,
     ),
     "wrong_arch": Rule(
+        'The job has no code for its card, as in "no kernel image is available".',
         "Build the code for this card, or say what it was built for in resources.archs.",
         "move",
         (
@@ -72,6 +76,7 @@ RULES: dict[Code, Rule] = {
         needs_gpu=True,
     ),
     "driver_too_old": Rule(
+        "The job's CUDA is newer than the driver supports.",
         "Update that worker's driver, use a build for an older CUDA, or set resources.min_cuda.",
         "move",
         (
@@ -84,6 +89,7 @@ RULES: dict[Code, Rule] = {
         needs_gpu=True,
     ),
     "out_of_memory": Rule(
+        "The host's memory was full, or the job used more than its `memory`.",
         "Use less memory, or ask for more with resources.memory.",
         "move",
         (
@@ -93,6 +99,7 @@ RULES: dict[Code, Rule] = {
         "The job ran out of host memory",
     ),
     "gpu_out_of_memory": Rule(
+        "The card's memory was full, or the job used more than its share.",
         "Use smaller batches, or ask for a larger card with resources.gpu_memory.",
         "move",
         (
@@ -104,6 +111,7 @@ RULES: dict[Code, Rule] = {
         needs_gpu=True,
     ),
     "crashed": Rule(
+        "A signal ended the process, or a CUDA error such as an illegal access did.",
         "Read the stack trace. For a CUDA error, CUDA_LAUNCH_BLOCKING=1 shows the call at fault.",
         "retry_once",
         (
@@ -116,12 +124,14 @@ RULES: dict[Code, Rule] = {
         needs_gpu=True,
     ),
     "disk_full": Rule(
+        "The worker's disk was full.",
         "Free some space in the worker's home folder, or ask for more with resources.disk.",
         "move",
         (r"No space left on device|Disk quota exceeded",),
         "The job ran out of disk space",
     ),
     "network": Rule(
+        "The ranks of a gang lost touch with each other, over NCCL, gloo or InfiniBand.",
         "Check the links between the workers. NCCL_DEBUG=INFO shows which one NCCL used.",
         "retry",
         (
@@ -133,15 +143,39 @@ RULES: dict[Code, Rule] = {
         ),
         "The job's processes lost touch with each other",
     ),
-    "bad_input": Rule("Correct the file or the parameter that the message names, and submit again."),
-    "environment": Rule("Correct the requirements, the conda environment or the image, and submit again."),
-    "exit_code": Rule("Read the job's log, correct the command or the code, and submit again."),
-    "worker_lost": Rule("Read that worker's log, and check its host for a lack of memory or a reboot.", "retry"),
-    "too_large": Rule("Keep fewer or smaller files, or have the server's limit raised."),
-    "diverged": Rule("Lower the learning rate, or standardize the inputs."),
-    "timeout": Rule("Raise timeout, or leave it out."),
-    "dependency_failed": Rule("Get the job that it waited for to succeed, then submit this one again."),
-    "internal": Rule("This is a fault in gpuyard. Report it, with the job's log."),
+    "bad_input": Rule(
+        "The data does not fit the job. The message names the file, the line and the column.",
+        "Correct the file or the parameter that the message names, and submit again.",
+    ),
+    "environment": Rule(
+        "The job's packages could not be installed, or its image could not be pulled or started.",
+        "Correct the requirements, the conda environment or the image, and submit again.",
+    ),
+    "exit_code": Rule(
+        "The command ended with a status other than 0.",
+        "Read the job's log, correct the command or the code, and submit again.",
+    ),
+    "worker_lost": Rule(
+        "The worker's lease on the job expired, or the worker handed the job back.",
+        "Read that worker's log, and check its host for a lack of memory or a reboot.",
+        "retry",
+    ),
+    "too_large": Rule(
+        "The outputs are past their limit or cannot be read, or the job has too many processes.",
+        "Keep fewer or smaller files, or have the server's limit raised.",
+    ),
+    "diverged": Rule(
+        "The training loss is not finite, or has grown a hundredfold.",
+        "Lower the learning rate, or standardize the inputs.",
+    ),
+    "timeout": Rule("An attempt ran for longer than the job's `timeout`.", "Raise timeout, or leave it out."),
+    "dependency_failed": Rule(
+        "A job that this one waited for failed or was cancelled.",
+        "Get the job that it waited for to succeed, then submit this one again.",
+    ),
+    "internal": Rule(
+        "Something happened that no other code describes.", "This is a fault in gpuyard. Report it, with the job's log."
+    ),
 }
 _SIGNS = {code: re.compile("|".join(rule.signs), re.IGNORECASE) for code, rule in RULES.items() if rule.signs}
 _TRACEBACK = "Traceback (most recent call last)"

@@ -54,11 +54,16 @@ _Prefixes = Annotated[list[Annotated[str, AfterValidator(_bucket_folder)]], NoDe
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="GPUYARD_", env_ignore_empty=True, extra="ignore")
+    model_config = SettingsConfigDict(
+        env_prefix="GPUYARD_", env_ignore_empty=True, extra="ignore", use_attribute_docstrings=True
+    )
 
     home: Path = Field(default_factory=_home)
+    """The folder for gpuyard's state. On Linux it is ~/.local/share/gpuyard by default."""
     worker_redis_url: _RedisUrl | None = None
+    """Redis as workers reach it, if not as the server does. With no password in it, the server supplies the user."""
     log_format: Literal["text", "json"] = "text"
+    """With `json`, each line of the log is one object."""
 
     @classmethod
     def load(cls) -> Self:
@@ -86,26 +91,47 @@ class Settings(BaseSettings):
 
 class ServerSettings(Settings):
     redis_url: _RedisUrl
+    """The server's Redis, as redis://:PASSWORD@HOST:PORT/0 or with rediss://. `gpuyard up` sets it."""
     redis_ca: FilePath | None = None
+    """A certificate to trust for rediss://. The server gives it to workers too."""
     public_url: str | None = Field(None, pattern=r"^https?://[^\s/]+\S*$")
+    """The server's URL in the command that joins a worker. By default, the one at which the admin reaches it."""
     tls_cert: FilePath | None = None
+    """A certificate, in PEM. With it the API speaks TLS."""
     tls_key: FilePath | None = None
+    """The key of that certificate."""
     storage: Annotated[str, AfterValidator(_storage)] | None = None
+    """Where files are kept: a folder, or s3://BUCKET/FOLDER. By default, `storage` in the server's home."""
     s3_inputs: _Prefixes = []
+    """The s3:// prefixes from which every user may take inputs, separated by commas."""
     s3_public_endpoint: str | None = Field(None, pattern=r"^https?://")
+    """The endpoint that presigned URLs name, if clients do not reach S3 where the server does."""
     s3_direct_from: Size = 32 * MIB
+    """Files of this size or more travel straight to and from S3, by presigned URLs."""
     admin_token: _Secret | None = None
+    """The first admin token, of at least 24 characters. By default, a new one in the home's `admin-token`."""
     worker_token: _Secret | None = None
+    """A token with the role `worker`, of at least 24 characters."""
     monitor_token: _Secret | None = None
+    """A token with the role `monitor`, of at least 24 characters."""
     pools: Annotated[list[Pool], AfterValidator(_distinct)] = []
+    """The declared pools, as a JSON list. The last server to start decides."""
     service_account: Path | None = None
+    """The folder of a Kubernetes service account, with which the server sets `pod-deletion-cost` on busy workers."""
     lease_seconds: Duration = Field(30, ge=1)
+    """How long a silent worker keeps its jobs. At least 1."""
     retention: Period | None = None
+    """Ended jobs and unused uploads are deleted after this long. It needs a unit, as in 30d."""
     max_upload: Size = 1024 * GIB
+    """The largest file, or folder, that a user may send."""
     max_outputs: Size = 1024 * GIB
+    """The largest total of an attempt's outputs, for each rank."""
     max_queued: int = Field(100_000, ge=1)
+    """How many jobs one owner may have in the queue."""
     max_rate: float = Field(500, gt=0, allow_inf_nan=False)
+    """How many requests one token may make in a second."""
     max_waits: int = Field(2000, ge=1)
+    """How many waits and followed logs one owner may have open at a time."""
 
     @property
     def redis(self) -> RedisAddress:
@@ -118,13 +144,24 @@ class ServerSettings(Settings):
 
 class WorkerSettings(Settings):
     cache_size: Size = 50 * GIB
+    """The limit of each of the worker's three caches: inputs, environments and pulled images."""
     keep_free_percent: int = Field(0, ge=0, le=100)
+    """While less of the disk than this is free, the worker removes cached inputs and environments that no job uses."""
     shared_host: DirectoryPath | None = None
+    """A folder. Workers that are given the same one divide their host's cores and memory by their numbers of cards."""
     grace_seconds: Duration = 10
+    """The grace period: how long a job that is being stopped has between SIGTERM and SIGKILL."""
     quarantine_seconds: Duration = 60
+    """How long a quarantined card waits before it is first tested again."""
     max_log: Size = 64 * MIB
+    """How much of an attempt's log is kept."""
     max_processes: int = Field(4096, ge=1)
+    """How many processes an attempt may have."""
     shared_images: Annotated[list[str], NoDecode, _AS_WORDS] = []
+    """Private or local images that the role `user` may run, with their tags: patterns, separated by commas."""
     silence_seconds: Duration = Field(10, ge=1)
+    """How long a gang waits for a rank that sends no heartbeat."""
     collective_seconds: Duration = 300
+    """How long a built-in kind in a gang waits for a rank that hangs while its worker still answers."""
     sysfs: Path = Path("/sys")
+    """Where the worker reads the state of InfiniBand."""

@@ -18,11 +18,11 @@ class Resources(Request):
     device: Device = "auto"
     """`auto` takes a GPU if an online worker or a pool could run the job on one, and else the CPU."""
     gpus: int | None = Field(None, ge=0, le=64)
-    """How many cards on each worker."""
+    """How many cards on each worker. By default one, if the job runs on a GPU."""
     nodes: int = Field(1, ge=1, le=64)
-    """How many workers, which start together. All else here is for each of them."""
+    """How many workers, which start together. Every other resource is for each of them."""
     gpu_memory: Size | None = None
-    """Memory on each card."""
+    """Memory on each card. A built-in kind estimates it, and streams its data if it is given less."""
     share: bool = False
     """Share the card with other jobs that share, each within its `gpu_memory`."""
     archs: Annotated[list[Arch], BeforeValidator(as_list)] = Field([], max_length=32)
@@ -34,9 +34,9 @@ class Resources(Request):
     gpu_model: Annotated[list[Text], BeforeValidator(as_list)] = Field([], max_length=32)
     """Card models, any of which will do."""
     cpus: int | None = Field(None, ge=1, le=4096)
-    """Cores. By default a GPU job gets its cards' share, and a built-in kind on the CPU those that are free."""
+    """Cores. By default a GPU job gets its cards' share, a script one, and a built-in kind those that are free."""
     memory: Size | None = None
-    """Host memory. A job that uses more is stopped."""
+    """Host memory. A job that uses more is stopped. By default a built-in kind books its own estimate."""
     disk: Size | None = None
     """Scratch space, besides that for the inputs."""
     mounts: Annotated[list[Name], BeforeValidator(as_list)] = Field([], max_length=32)
@@ -79,18 +79,19 @@ class Spec(Request):
     params: dict[str, Any] = {}
     """The kind's parameters."""
     resources: Resources = Resources()
+    """The hardware that the job needs."""
     priority: int = Field(0, ge=-1000, le=1000)
     """Orders an owner's own jobs: higher starts first."""
     timeout: Duration | None = None
-    """How long an attempt may run."""
+    """How long each attempt's command or computation may run."""
     after: Annotated[list[Name], BeforeValidator(as_list)] = Field([], max_length=1000)
     """Jobs that must succeed first."""
     max_attempts: int = Field(3, ge=1, le=100)
-    """Counts only the attempts that the job itself may have brought down."""
+    """How often to try the job. Only attempts that the job itself may have brought down count."""
     wait_for_hardware: bool = False
     """Wait, in place of being refused, when no known worker could run the job."""
     resume: Name | None = None
-    """A job whose last checkpoint this one starts with."""
+    """A job of the same kind, whose last checkpoint this one starts with."""
     git: Git | None = None
     """The commit that the code is from. The SDK and `gpuyard run` fill it in."""
 
