@@ -6,7 +6,7 @@ INSTALLED := $(or $(wildcard .venv/installed),.venv/installed-check)
 
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install check demo chaos test tools warm lint bench constraints images local-images wheels
+.PHONY: install check docs demo chaos test tools warm lint bench constraints images local-images wheels
 
 install: .venv/installed
 	@scripts/get-redis .venv
@@ -86,6 +86,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy $(if $(wildcard .venv/lib/*/site-packages/torch),,$(MYPY_WITHOUT_TORCH))
 	$(BIN)/lint-imports
+
+# Fills in the generated parts of docs/reference. A test fails while they are out of date.
+docs: $(INSTALLED)
+	$(BIN)/python -m scripts.reference
 
 chaos: install
 	$(BIN)/python -m tests.chaos

@@ -16,7 +16,8 @@ from pydantic import BaseModel, ByteSize
 from typer.main import get_command
 
 import gpuyard
-from gpuyard.cli import app, flags
+from gpuyard.cli import app
+from gpuyard.sdk.spec_fields import SPEC_FIELDS
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.failures import RULES
 from gpuyard_core.kinds import KINDS
@@ -30,6 +31,7 @@ _PART = re.compile(r"(<!-- generated: (\w+) ?(\w*) -->\n).*?(<!-- end -->)", re.
 _MODELS: dict[str, type[BaseModel]] = {"spec": Spec, "resources": Resources, "sweep": SweepSpec, "tables": TableOptions}
 _SETTINGS = {"both": Settings, "server": ServerSettings, "worker": WorkerSettings}
 _TYPE_NAMES = {"boolean": "true or false", "string": "text", "array": "list", "object": "mapping"}
+_METAVARS = {"str": "TEXT", "int": "N", "int range": "N", "file": "FILE", "dir": "DIR", "path": "PATH"}
 _NEXT_STEPS = {"fail": "fails", "retry": "is retried", "retry_once": "is retried once", "move": "moves"}
 
 Schema = Mapping[str, Any]
@@ -121,17 +123,25 @@ def all_commands(group: Any = None, path: str = "gpuyard") -> Iterator[tuple[str
             yield f"{path} {name}", command
 
 
+def _untyped(spelling: str) -> str:
+    """Typer's "--limit <int range>" as "--limit N", and its "JOB <str>" as "JOB"."""
+    name, _, type_name = spelling.removesuffix(">").partition(" <")
+    if not type_name or not name.startswith("-"):
+        return name
+    return f"{name} {_METAVARS.get(type_name, type_name)}"
+
+
 def _flags(command: Any, keys: Collection[str] | None = None) -> list[tuple[str, str]]:
     """The rows that --help shows, or those of them that have these keys."""
     context = command.make_context("", [], resilient_parsing=True)
     records = [
         each.get_help_record(context) for each in command.params if each.help and (not keys or each.name in keys)
     ]
-    return [(f"`{name}`", " ".join(words.split())) for name, words in records if name != "--json"]
+    return [(f"`{_untyped(name)}`", " ".join(words.split())) for name, words in records if name != "--json"]
 
 
 def _job_flags() -> list[tuple[str, str]]:
-    return _flags(dict(all_commands())["gpuyard run"], [flag.key for flag in flags.COMMON])
+    return _flags(dict(all_commands())["gpuyard run"], [field.place.replace(".", "_") for field in SPEC_FIELDS])
 
 
 def job_flags(_: str) -> str:
@@ -144,15 +154,17 @@ def commands(_: str) -> str:
         # What `submit` takes depends on the server's kinds, so the page describes it by hand.
         if path == "gpuyard submit":
             continue
-        usage = [path, *command.collect_usage_pieces(command.make_context("", [], resilient_parsing=True))[1:]]
-        usage += ["[--json]" for each in command.params if "--json" in each.opts]
-        parts += [f"## {path}", f"`{' '.join(usage)}`", inspect.cleandoc(command.help)]
+        _, *arguments = command.collect_usage_pieces(command.make_context("", [], resilient_parsing=True))
+        usage = " ".join([path, *arguments]).replace("{", "").replace("}", "")
+        if any("--json" in each.opts for each in command.params):
+            usage += " [--json]"
+        parts += [f"## {path}", f"`{usage}`", inspect.cleandoc(command.help)]
         rows = _flags(command)
         if own := [row for row in rows if row not in shared]:
             parts.append(_table(("Argument or flag", "Meaning"), own))
         if own != rows:
-            lacking = [name.split()[0].strip("`") for name, words in shared if (name, words) not in rows]
-            but = f", except {', '.join(map(_literal, lacking))}" if lacking else ""
+            lacking = [name for name, words in shared if (name, words) not in rows]
+            but = f", except {', '.join(lacking)}" if lacking else ""
             parts.append(f"It also takes the [job flags](#job-flags){but}.")
     return "\n\n".join(parts)
 

@@ -63,7 +63,7 @@ def predicted(run, folder, data):
 
 def as_documented(folder, table, monkeypatch):
     """What the example in the docs makes of a table."""
-    docs = (Path(__file__).parents[2] / "docs/training.md").read_text()
+    docs = (Path(__file__).parents[2] / "docs/how-to/use-a-trained-model.md").read_text()
     monkeypatch.chdir(folder)
     table.to_csv("new-customers.csv", index=False)
     exec(

@@ -88,7 +88,7 @@ def test_job_that_had_no_card_cannot_have_failed_on_one():
 
 def test_manual_lists_every_code_with_its_remedy():
     rows = re.findall(
-        r"^\| `(\w+)` \|.*\| (.*) \|$", (Path(__file__).parents[2] / "docs/failures.md").read_text(), re.M
+        r"^\| `(\w+)` \|.*\| (.*) \|$", (Path(__file__).parents[2] / "docs/reference/failures.md").read_text(), re.M
     )
     assert dict(rows) == {code: RULES[code].remedy for code in get_args(Code)}
 

@@ -73,7 +73,7 @@ def fit(
     resume: Mapping[str, Any] | None = None,
     gang: Gang | None = None,
 ) -> Fit:
-    """Cluster the rows of `points`, which are never modified. docs/kernels.md describes each parameter.
+    """Cluster the rows of `points`, which are never modified. docs/reference/kernels.md describes each parameter.
 
     The fit starts from `centroids` if they are given, else as `init` says. `refine`, which is on unless they are
     given, first moves centroids from where they help least to where the error is largest. The fit stops after

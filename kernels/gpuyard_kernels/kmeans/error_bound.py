@@ -1,4 +1,4 @@
-"""How far a float32 distance can be from the float64 one. docs/kernels.md derives it.
+"""How far a float32 distance can be from the float64 one. docs/internals/kmeans.md derives it.
 
 For a row y and a centroid c in the frame's fast space, the squared distance computed in float32 is within
 `relative_error(columns) * (|y|^2 + |c|^2) + FLOOR` of the true one.

@@ -1,4 +1,4 @@
-"""The largest inner products, by way of a Euclidean search. docs/knn.md derives the bound.
+"""The largest inner products, by way of a Euclidean search. docs/internals/knn.md derives the bound.
 
 Rows are shrunk into the unit ball and lifted onto the unit sphere by one more column, and queries get length 1. The
 nearest lifted row then has the largest product. Lifting rounds, so it only proposes candidates: they are measured on

@@ -1,4 +1,4 @@
-"""The fast space, in which distances get their lower bounds. docs/knn.md derives them.
+"""The fast space, in which distances get their lower bounds. docs/internals/knn.md derives them.
 
 It is `(row - origin) * gain` held within 2^48 of 0. Holding values in can only shorten a
 distance, so a space chosen from a few rows is right for all rows, and the data needs no pass of its own.

@@ -1,4 +1,4 @@
-"""What either device computes. docs/word2vec.md gives the reasons.
+"""What either device computes. docs/internals/word2vec.md gives the reasons.
 
 A *tile* is 16 words in a row, their neighbours, and the noise words that they share. A *step* is a run of tiles whose
 gradients are all taken from the same model, and then applied. A *block* is a run of steps that the host prepares.

@@ -1,4 +1,4 @@
-"""The `word2vec` kind's schema, its checks at submit and its memory. docs/word2vec.md derives the estimates."""
+"""The `word2vec` kind's schema, its checks at submit, and its memory as docs/internals/word2vec.md derives it."""
 
 import math
 import re

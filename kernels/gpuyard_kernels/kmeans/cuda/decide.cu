@@ -1,4 +1,5 @@
-// From scores to labels that are float64's, and the bounds that let later scans skip rows. docs/cuda.md derives them.
+// From scores to labels that are float64's, and the bounds that let later scans skip rows.
+// docs/internals/kmeans.md derives them.
 //
 // `bounds` is [1 + group][bound_stride]: first a distance that the row's centroid is within, and then, for each group
 // of slots, one that all its other centroids are beyond. Every rounding of a bound is outwards.

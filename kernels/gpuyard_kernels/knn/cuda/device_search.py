@@ -89,7 +89,7 @@ class DeviceSearch:
         self._filter = "filter_tensor.mark_on_tensor_cores" if tensor_cores else "filter_portable.mark_portably"
         self._rounded = task.settings.precision == "fp16"
         self._modes = (np.int32(task.cosine), np.int32(self._rounded))
-        # docs/knn.md derives the error. A tensor core's sums truncate.
+        # docs/internals/knn.md derives the error. A tensor core's sums truncate.
         roundings = ((3 if tensor_cores else 1) * plan.depth + 16) * 2.0**-24
         self._space = (np.float64(space.gain), np.float64(min(roundings * (1 + 2 * roundings), 0.99)))
         self._origin, self._status = card.upload(space.origin), card.zeros((2,), np.int32)
