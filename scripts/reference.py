@@ -29,6 +29,7 @@ from gpuyard_core.units import MIB
 PAGES = Path(__file__).parents[1] / "docs" / "reference"
 _PART = re.compile(r"(<!-- generated: (\w+) ?(\w*) -->\n).*?(<!-- end -->)", re.DOTALL)
 _MODELS: dict[str, type[BaseModel]] = {"spec": Spec, "resources": Resources, "sweep": SweepSpec, "tables": TableOptions}
+_ROOT_COMMAND = get_command(app)
 _SETTINGS = {"both": Settings, "server": ServerSettings, "worker": WorkerSettings}
 _TYPE_NAMES = {"boolean": "true or false", "string": "text", "array": "list", "object": "mapping"}
 _METAVARS = {"str": "TEXT", "int": "N", "int range": "N", "file": "FILE", "dir": "DIR", "path": "PATH"}
@@ -114,9 +115,9 @@ def failures(_: str) -> str:
     return _table(("Code", "Cause", "The job", "Remedy"), rows)
 
 
-def all_commands(group: Any = None, path: str = "gpuyard") -> Iterator[tuple[str, Any]]:
+def all_commands(group: Any = _ROOT_COMMAND, path: str = "gpuyard") -> Iterator[tuple[str, Any]]:
     """Each command with the words that call it, such as "gpuyard token create"."""
-    for name, command in (group or get_command(app)).commands.items():
+    for name, command in group.commands.items():
         if hasattr(command, "commands"):
             yield from all_commands(command, f"{path} {name}")
         else:

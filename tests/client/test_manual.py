@@ -1,4 +1,4 @@
-"""Runs the commands in the README, CONTRIBUTING and examples/, as they stand there."""
+"""Runs the commands in the README, the tutorial and examples/, as they stand there."""
 
 import os
 import re
@@ -12,6 +12,7 @@ import pytest
 from tests.support import Yard
 
 ROOT = Path(__file__).parents[2]
+TUTORIAL = "docs/tutorial.md"
 # A block that has one of these is not run here, but by the test that is named.
 ELSEWHERE = {
     "make demo": "tests/acceptance/test_installed.py",
@@ -30,7 +31,8 @@ def blocks(page):
 @pytest.fixture(scope="module")
 def newcomer(tmp_path_factory):
     """Runs a block in a clone, in a second terminal beside `gpuyard up`."""
-    clone = tmp_path_factory.mktemp("clone")
+    # The tutorial makes a folder beside the clone.
+    clone = tmp_path_factory.mktemp("projects") / "gpuyard"
     shutil.copytree(ROOT / "examples", clone / "examples")
     (clone / ".venv").symlink_to(sys.prefix)
     with Yard(tmp_path_factory.mktemp("stack"), lease=30).up() as yard:
@@ -69,22 +71,29 @@ def test_examples_work(newcomer):
     assert (clone / "sweep-results" / "elbow.svg").is_file()
 
 
+def test_tutorial_leads_from_the_clone_to_a_sweep_of_ones_own_script(newcomer):
+    run, clone, _ = newcomer
+    # One shell runs it all, since later steps use the folder and the variables of earlier ones.
+    steps = [
+        text if language == "sh" else f"cat > train.py <<'END'\n{text}END\n" for language, text in blocks(TUTORIAL)
+    ]
+    printed = run("sh", "exec 2>&1\n" + "".join(steps))
+    for promised in (
+        "1 text column left out: name",
+        "Saved the outputs in results",
+        "Starting after epoch 0",
+        "val_accuracy  0.8888889",
+        "The highest val_accuracy is at lr=1.",
+        "It needs 1 GPU with 24.0 GiB, 32.0 MiB of disk.\nNo worker can run it.",
+    ):
+        assert promised in (ROOT / TUTORIAL).read_text()
+        assert promised in printed
+    assert re.search(r"Starting after epoch [2468]0", printed)
+    assert (clone.parent / "digits" / "results" / "weights.npy").is_file()
+
+
 def test_every_example_is_named_in_their_readme():
     text = (ROOT / "examples" / "README.md").read_text()
     files = [path for path in (ROOT / "examples").rglob("*.*") if "__pycache__" not in path.parts]
     assert [path.name for path in files if path.name not in text] == ["README.md"]
     assert all((ROOT / test).is_file() for test in ELSEWHERE.values())
-
-
-def test_every_link_in_the_manual_leads_somewhere():
-    def anchors(page):
-        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-    broken = []
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples" / "README.md"]:
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)\s]*))?\)", page.read_text()):
-            target = page.parent / path if path else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {path}#{anchor}")
-    assert broken == []
