@@ -33,6 +33,7 @@ from gpuyard_api.routes import (
     tokens,
 )
 from gpuyard_api.server import Server
+from gpuyard_core.kinds import KINDS
 from gpuyard_core.settings import ServerSettings
 
 _GROUPS = [
@@ -68,6 +69,8 @@ def serve() -> Flask:
     own.handlers, own.propagate = [], True
     # Else every client that fails its TLS handshake would leave a traceback.
     gevent.get_hub().NOT_ERROR += (ssl.SSLError, ConnectionError)
+    for sentence in (*KINDS.failures().values(), *KINDS.clashes()):
+        logging.getLogger("gpuyard.server").warning("%s", sentence)
     authenticator = Authenticator(server)
     loops = [server.changes.listen, authenticator.watch, Dispatcher(server).run]
     loops.append(partial(server.reclaimer.run, server.settings.retention))

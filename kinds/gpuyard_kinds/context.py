@@ -22,11 +22,11 @@ from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted
 from gpuyard_core.job import Point, Progress
-from gpuyard_core.kinds.base import files_of
+from gpuyard_core.kinds import PROCESS
+from gpuyard_core.kinds.input_files import files_of
 from gpuyard_core.units import MIB
 from gpuyard_kernels import errors
 from gpuyard_kernels.gang import Gang
-from gpuyard_kinds.shared.footprint import PROCESS
 from gpuyard_kinds.task import BuiltIn
 
 M = TypeVar("M", bound=Matrix)

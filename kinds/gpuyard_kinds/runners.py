@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import Any, Protocol, cast
 
 from gpuyard_core.kinds import KINDS
+from gpuyard_core.kinds.registry import OWN_KINDS
 from gpuyard_kinds import report
 from gpuyard_kinds.context import Context
 
 
 class Runner(Protocol):
     def warm(self) -> None:
-        """Loads what `run` will need, starting no thread and leaving CUDA alone. Not asked of a kind on PyTorch."""
+        """Loads what `run` will need, starting no thread and leaving CUDA alone. Only `warm` below asks."""
 
     def run(self, context: Context) -> dict[str, Any]:
         """Writes the outputs, and returns the job's result."""
@@ -21,8 +22,8 @@ def runner(kind: str) -> Runner:
 
 
 def warm() -> None:
-    """Not PyTorch, which would count against every job's memory. A job that needs it loads it."""
-    for name, kind in KINDS.items():
-        if kind.on_kernels:
+    """Not PyTorch or another package's kind, which would count against every job's memory. Their jobs load them."""
+    for name in OWN_KINDS:
+        if KINDS[name].gpu == "kernels":
             runner(name).warm()
     report.compile_templates()

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from gpuyard_core.data.source import Source
-from gpuyard_core.kinds import KINDS
+from gpuyard_core.kinds import KINDS, InputFiles
 from gpuyard_core.spec import Spec
 from gpuyard_kinds.context import Context
 from gpuyard_kinds.runners import runner
@@ -52,7 +52,7 @@ def examine(within, kind, **given):
     params = (
         KINDS[kind].complete(Spec(kind=kind, inputs=dict.fromkeys(inputs, "f"), params={"seed": 0, **given})).params
     )
-    return KINDS[kind].examine(KINDS[kind].params(**params), inputs), inputs, params
+    return KINDS[kind].examine(KINDS[kind].params(**params), InputFiles(inputs)), inputs, params
 
 
 def run(within, kind, **given):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gpuyard_core.errors import GpuyardError
 from gpuyard_core.failures import failure
-from gpuyard_core.kinds import KINDS
+from gpuyard_core.kinds import KINDS, InputFiles
 from gpuyard_core.placement.fleet import Booking, Fleet
 from gpuyard_core.placement.match import settle_device
 from gpuyard_core.placement.plan import Queued, plan
@@ -92,7 +92,9 @@ def test_pool_grows_to_the_whole_gang_and_one_that_cannot_refuses_it():
 def test_each_card_of_an_lstm_is_counted_a_whole_replica(source):
     text = {"data": [source("to be or not to be\n" * 500, "t.txt")]}
     given = {"kind": "lstm", "params": {"hidden": 2048, "layers": 3}, "inputs": {"data": "f" * 64}}
-    one, four = (KINDS["lstm"].needs(Spec(**given, resources={"gpus": n}), text, True, [])[0] for n in (1, 4))
+    one, four = (
+        KINDS["lstm"].needs(Spec(**given, resources={"gpus": n}), InputFiles(text), True, [])[0] for n in (1, 4)
+    )
     assert four.gpu_memory == one.gpu_memory > 4 * 4 * 80_000_000
     assert four.memory > 3 * one.memory
 

@@ -4,8 +4,9 @@ import csv
 import json
 import re
 import shlex
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from io import StringIO
 from typing import Any
 
@@ -96,17 +97,19 @@ def _quoted_if_need_be(text: str) -> str:
 
 
 def fields_of(kind_name: str, more_inputs: Collection[str] = ()) -> list[Field]:
-    """A script takes inputs of any name. It is offered `data`, and those in `more_inputs`."""
+    """A kind that takes inputs of any name is offered `data`, and those in `more_inputs`."""
     kind = KINDS[kind_name]
     inputs = [
         Field(f"inputs.{name}", "file", each.description, each.required, usual=each.usual)
         for name, each in kind.inputs.items()
     ]
-    for name in () if kind.built_in else dict.fromkeys(["data", *more_inputs]):
-        if name not in kind.inputs:
-            inputs.append(Field(f"inputs.{name}", "file", f"The script finds it at `$GPUYARD_INPUTS/{name}`."))
+    for name in dict.fromkeys(["data", *more_inputs]):
+        if kind.free_inputs and name not in kind.inputs:
+            where = f"The script finds it at `$GPUYARD_INPUTS/{name}`." if kind.is_command else ""
+            inputs.append(Field(f"inputs.{name}", "file", where))
     own = (field for field in _of_model(Spec, "") if field.place not in _NOT_TYPED)
-    return [*inputs, *_of_model(kind.params, "params."), _SWEEP, *own, *_of_model(Resources, "resources.")]
+    params: type[BaseModel] = kind.params
+    return [*inputs, *_of_model(params, "params."), _SWEEP, *own, *_of_model(Resources, "resources.")]
 
 
 def to_spec(kind: str, typed: Mapping[str, str]) -> dict[str, Any]:
@@ -131,8 +134,9 @@ def from_spec(spec: Spec) -> dict[str, str]:
     return typed
 
 
-def _of_model(model: type[BaseModel], prefix: str) -> Iterator[Field]:
-    schema = model.model_json_schema()
+@cache
+def _of_model(model: type[BaseModel], prefix: str) -> list[Field]:
+    schema, fields = model.model_json_schema(), []
     for name, described in schema["properties"].items():
         shape = described.get("anyOf", [described])[0]
         choices = ("yes", "no") if shape.get("type") == "boolean" else tuple(shape.get("enum", ()))
@@ -140,4 +144,5 @@ def _of_model(model: type[BaseModel], prefix: str) -> Iterator[Field]:
         field = Field(prefix + name, entry, described.get("description", ""), name in schema.get("required", ()))
         if shape.get("type") == "array" and not field.required and described.get("default") != []:
             field = replace(field, empty=_EMPTY_LIST)
-        yield replace(field, default=field.show(described.get("default")), choices=choices)
+        fields.append(replace(field, default=field.show(described.get("default")), choices=choices))
+    return fields

@@ -48,7 +48,7 @@ def job_page(job_id: str) -> Any:
         timeline=charts.timeline(job),
         charts=charts.of_jobs({job_id: _series(job_id)}),
         log_start=max(0, current().store.logs.length(job_id) - _LOG_SHOWN),
-        built_in=KINDS[job.kind].built_in,
+        is_command=job.kind in KINDS and KINDS[job.kind].is_command,
     )
 
 

@@ -30,7 +30,7 @@ def submit_page() -> Response:
     if like := request.args.get("like"):
         # Also for an admin, since the form would show the values in `env`.
         spec = current().store.jobs.get(like, caller().owner).job.spec
-        kind, typed, inputs = KINDS[spec.kind], form.from_spec(spec), list(spec.inputs)
+        kind, typed, inputs = find_kind(spec.kind), form.from_spec(spec), list(spec.inputs)
     names = {}
     for place in (place for place in typed if place.startswith("inputs.")):
         with suppress(NotFoundError):

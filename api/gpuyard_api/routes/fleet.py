@@ -10,8 +10,7 @@ from pydantic import BaseModel, Field
 from gpuyard_api.auth.caller import PEOPLE, caller
 from gpuyard_api.http.routing import Routes
 from gpuyard_api.server import current
-from gpuyard_core.kinds import KINDS
-from gpuyard_core.kinds.base import Input
+from gpuyard_core.kinds import KINDS, Input
 from gpuyard_core.placement.fleet import Worker
 from gpuyard_core.store.connection import moment
 from gpuyard_core.store.usage import Usage, read_usage
@@ -49,7 +48,9 @@ class UsageQuery(Query):
 class KindInfo(BaseModel):
     name: str
     description: str
-    built_in: bool
+    built_in: bool = Field(description="The opposite of `is_command`.")
+    is_command: bool = Field(description="Whether a job is a command, which gets its inputs' folders as they are.")
+    reports_progress: bool = Field(description="Whether a job is better followed by its progress than by its log.")
     inputs: Mapping[str, Input]
     params: dict[str, Any]
     outputs: Mapping[str, str]
@@ -82,7 +83,10 @@ def get_usage(query: UsageQuery) -> Usage:
 @routes.add("GET /v1/kinds")
 def list_kinds() -> KindList:
     """Each kind's inputs, the JSON Schema of its parameters, and its outputs"""
-    items = [KindInfo(**{**vars(kind), "params": kind.params.model_json_schema()}) for kind in KINDS.values()]
+    items = [
+        KindInfo(**vars(k) | {"params": k.params_schema}, is_command=k.is_command, built_in=not k.is_command)
+        for k in KINDS.values()
+    ]
     return KindList(items=items)
 
 

@@ -33,12 +33,17 @@ def spec_bodies(spec: Any) -> dict[str, Any]:
     return {"application/json": spec, "multipart/form-data": form}
 
 
+def _named_for_kind(name: str, params: type[BaseModel]) -> type[BaseModel]:
+    """The OpenAPI document goes by the names of classes, and two packages may both call theirs Params."""
+    return type(f"{name.capitalize()}Params", (params,), {"__doc__": params.__doc__})
+
+
 _SPEC = {
     "allOf": [Spec],
     "oneOf": [
         {
-            "properties": {"kind": {"const": name}, "params": kind.params},
-            "required": ["params"] * any(field.is_required() for field in kind.params.model_fields.values()),
+            "properties": {"kind": {"const": name}, "params": _named_for_kind(name, kind.params)},
+            "required": ["params"] if "required" in kind.params_schema else [],
         }
         for name, kind in KINDS.items()
     ],

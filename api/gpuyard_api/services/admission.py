@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -13,7 +14,7 @@ from pydantic import BaseModel, Field
 
 from gpuyard_api.server import Server
 from gpuyard_api.services import contents
-from gpuyard_api.services.inputs import Resolved, pin, resolve, saved_by
+from gpuyard_api.services.inputs import Found, find_inputs, pin, saved_by
 from gpuyard_api.services.why import of_proposal
 from gpuyard_api.storage.base import Incoming
 from gpuyard_core.data.datasets.description import Description
@@ -34,6 +35,7 @@ from gpuyard_core.validation import validate
 
 log = logging.getLogger("gpuyard.server")
 Parts = Mapping[str, Sequence[tuple[str, Incoming]]]
+Checked = tuple[NewJob, Mapping[str, Description]]
 _MOST_SWEEP_BYTES = 16 * MIB
 
 
@@ -64,9 +66,9 @@ class Submission:
         idempotency = Idempotency(key, self._fingerprint()) if key else None
         if idempotency and (earlier := jobs.repeated(owner, idempotency)):
             return earlier
-        new, fleet = [job for job, _ in self._check()], self._server.store.workers.placeable()
+        new = [job for job, _ in self._check()]
         for job in new:
-            if not job.spec.wait_for_hardware and (why := refusal(job.needs, fleet)):
+            if not job.spec.wait_for_hardware and (why := refusal(job.needs, self._workers)):
                 summary = f"With {assignments(job.sweep.values)}: {why.summary}" if job.sweep else why.summary
                 raise NoWorkerError(summary, fields={"resources": summary}, workers=why.model_dump()["workers"])
         for file, incoming in self._attached.values():
@@ -89,24 +91,25 @@ class Submission:
 
     def dry_run(self) -> DryRun:
         checked = self._check()
-        job, found = max(checked, key=lambda pair: (pair[0].needs.gpu_floor, pair[0].needs.memory))
+        job, descriptions = max(checked, key=lambda pair: (pair[0].needs.gpu_floor, pair[0].needs.memory))
         why = of_proposal(self._server, job.spec, job.needs, self._caller)
-        return DryRun(jobs=len(checked), needs=job.needs, why=why, inputs=found.descriptions)
+        return DryRun(jobs=len(checked), needs=job.needs, why=why, inputs=descriptions)
 
-    def _check(self) -> list[tuple[NewJob, Resolved]]:
+    def _check(self) -> list[Checked]:
         kind, spec = find_kind(self._spec.kind), self._spec
+        self._workers = self._server.store.workers.placeable()
         self._attach(spec)
         pin(self._server, spec)
         if not isinstance(spec, SweepSpec):
             return [self._resolve(kind.complete(spec))]
-        points, checked = spec.points(), list[tuple[NewJob, Resolved]]()
+        points, checked = spec.points(), list[Checked]()
         plain, sweep_id = Spec(**spec.model_dump(exclude={"sweep", "rank_by"})), f"sweep-{new_id()}"
         if len(points) * len(plain.model_dump_json()) > _MOST_SWEEP_BYTES:
             raise InvalidError({"sweep": f"its jobs' specs together take more than {format_bytes(_MOST_SWEEP_BYTES)}"})
         for values in points:
             with _naming(values):
                 own = kind.complete(plain.model_copy(update={"params": kind.vary(plain.params, values)}))
-                shown = {name: own.params[name] for name in values} if kind.built_in else values
+                shown = values if kind.is_command else {name: own.params[name] for name in values}
                 checked.append(
                     self._resolve(own, SweepPoint(id=sweep_id, values=shown, rank_by=spec.rank_by), plain.params)
                 )
@@ -115,17 +118,20 @@ class Submission:
                 plain.params = {**plain.params, "seed": own.params["seed"]}
         return checked
 
-    def _resolve(
-        self, spec: Spec, sweep: SweepPoint | None = None, given: Mapping[str, Any] | None = None
-    ) -> tuple[NewJob, Resolved]:
+    def _resolve(self, spec: Spec, sweep: SweepPoint | None = None, given: Mapping[str, Any] | None = None) -> Checked:
         """`given` are the parameters before a sweep's values were put in."""
-        arriving = {file.id: (file, incoming.path) for file, incoming in self._attached.values()}
-        found = resolve(self._server, spec, self._caller.owner, self._caller.role, self._caller.sees, arriving)
+        found = self._found
+        needs, descriptions = found.assess(spec, self._caller.role, self._workers)
         trees = {f"input:{number}": Tree(manifest=manifest) for number, manifest in enumerate(found.manifests)}
         if spec.resume:
             trees |= saved_by(self._server, spec, found.inputs, self._caller.sees)
         title = _title(spec, given or spec.params, found.inputs)
-        return NewJob(spec, found.needs, found.inputs, title, sweep, trees), found
+        return NewJob(spec, needs, found.inputs, title, sweep, trees), descriptions
+
+    @cached_property
+    def _found(self) -> Found:
+        arriving = {file.id: (file, incoming.path) for file, incoming in self._attached.values()}
+        return find_inputs(self._server, self._spec, self._caller.owner, self._caller.sees, arriving)
 
     def _attach(self, spec: Spec) -> None:
         for name, uploads in self._parts.items():

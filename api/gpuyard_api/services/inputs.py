@@ -1,7 +1,7 @@
 """Finds the files that a spec names, and what a job on them needs: at submit, or once the awaited jobs have ended."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -20,9 +20,9 @@ from gpuyard_core.errors import BadInputError, ConflictError, InvalidError, NotF
 from gpuyard_core.failures import failure
 from gpuyard_core.formatting import suggest
 from gpuyard_core.job import Stored, Tree
-from gpuyard_core.kinds import KINDS
-from gpuyard_core.kinds.base import Input, blaming
+from gpuyard_core.kinds import Input, InputFiles, blaming, find_kind
 from gpuyard_core.logs import JobLog
+from gpuyard_core.placement.fleet import Worker
 from gpuyard_core.placement.needs import Needs, round_up
 from gpuyard_core.spec import S3, TREE, Spec
 from gpuyard_core.store.jobs import Inputs, JobRecord
@@ -34,13 +34,24 @@ _MOST_LINKED = 10_000
 
 
 @dataclass(frozen=True)
-class Resolved:
+class Found:
+    """The files that a spec names, which are the same for each job of a sweep."""
+
     # None until every awaited job has succeeded.
     inputs: Inputs | None
-    needs: Needs
-    descriptions: Mapping[str, Description]
+    sources: InputFiles | None
+    # The size of the folders that a command gets whole.
+    in_folders: int
     # Of the folders that were sent for it.
     manifests: list[Stored]
+
+    def assess(self, spec: Spec, role: Role, workers: Sequence[Worker]) -> tuple[Needs, Mapping[str, Description]]:
+        """What a job on them needs, and how each input was read."""
+        assess = partial(find_kind(spec.kind).needs, spec, self.sources, role != "user", workers)
+        needs, descriptions = off_loop(assess) if self.sources else assess()
+        if self.in_folders:
+            needs = needs.model_copy(update={"disk": round_up(needs.disk + self.in_folders)})
+        return needs, descriptions
 
 
 def pin(server: Server, spec: Spec) -> None:
@@ -59,11 +70,11 @@ def pin(server: Server, spec: Spec) -> None:
         spec.inputs[name] = found if isinstance(spec.inputs[name], str) else files
 
 
-def resolve(
-    server: Server, spec: Spec, owner: str, role: Role, sees: str | None, arriving: Mapping[str, tuple[Stored, Path]]
-) -> Resolved:
+def find_inputs(
+    server: Server, spec: Spec, owner: str, sees: str | None, arriving: Mapping[str, tuple[Stored, Path]]
+) -> Found:
     """`arriving` are files that are not yet in storage."""
-    kind = KINDS[spec.kind]
+    kind = find_kind(spec.kind)
     awaited = {job_id: _awaited(server, spec, job_id, sees) for job_id in spec.awaited()}
     manifests: list[Stored] = []
 
@@ -96,18 +107,15 @@ def resolve(
                     sources[name].append(Source(file.name, arriving[reference][1]))
                 elif file.folder is None:
                     sources[name].append(server.files.source(file))
-                elif kind.built_in:
-                    sources[name] += _data_files(server, file, kind.inputs[name], len(references) > 1)
+                elif not kind.is_command:
+                    sources[name] += _data_files(server, file, kind.input(name), len(references) > 1)
                 elif file.folder == "" and (size := size_if_recent(file)) is not None:
                     in_folders += size
                 else:
                     in_folders += _size_of(server, file.model_dump_json())
-    ready = all(record.job.state == "succeeded" for record in awaited.values())
-    assess = partial(kind.needs, spec, sources if ready else None, role != "user", server.store.workers.placeable())
-    needs, descriptions = off_loop(assess) if sources else assess()
-    if in_folders and ready:
-        needs = needs.model_copy(update={"disk": round_up(needs.disk + in_folders)})
-    return Resolved(inputs if ready else None, needs, descriptions, manifests)
+    if all(record.job.state == "succeeded" for record in awaited.values()):
+        return Found(inputs, InputFiles(sources), in_folders, manifests)
+    return Found(None, None, 0, manifests)
 
 
 def _output(server: Server, record: JobRecord, name: str) -> Stored:
@@ -133,7 +141,7 @@ def _entries(tree: StoredTree, folder: Stored) -> Iterator[Entry]:
 
 @lru_cache(maxsize=64)
 def _size_of(server: Server, record: str) -> int:
-    """Of a folder. Each of a sweep's jobs asks, and a manifest may have millions of lines."""
+    """Of a folder. Each of a sweep's jobs that has waited asks, and a manifest may have millions of lines."""
     tree = StoredTree(server, folder := Stored.model_validate_json(record))
     return off_loop(lambda: sum(entry.size for entry in _entries(tree, folder)))
 
@@ -159,11 +167,9 @@ def saved_by(server: Server, spec: Spec, inputs: Inputs | None, sees: str | None
         raise InvalidError({"resume": f"job {spec.resume} has no checkpoint"})
     if earlier.job.kind != spec.kind:
         raise InvalidError({"resume": f"job {spec.resume} is of the kind {earlier.job.kind}"})
-    # A script can judge its own checkpoint. A built-in kind would go on with another problem's state.
-    if KINDS[spec.kind].built_in and (earlier.job.spec.params, _checksums(earlier.inputs)) != (
-        spec.params,
-        _checksums(inputs),
-    ):
+    # A script can judge its own checkpoint. Any other kind would go on with another problem's state.
+    is_same = earlier.job.spec.params == spec.params and _checksums(earlier.inputs) == _checksums(inputs)
+    if not (is_same or find_kind(spec.kind).is_command):
         remedy = f"keep its inputs and its parameters, the seed too, or run: gpuyard retry {spec.resume} --resume"
         raise InvalidError({"resume": f"job {spec.resume} solved another problem; {remedy}"})
     return {name: tree for name, tree in earlier.trees.items() if name.startswith("saved")}
@@ -184,8 +190,9 @@ def admit(server: Server, job_id: str) -> None:
                 return jobs.turn_away(
                     job_id, failure("dependency_failed", f"It waited for job {other.id}, which {how}.")
                 )
-        resolved = resolve(server, record.job.spec, record.job.owner, record.role, None, {})
-        jobs.admit(job_id, resolved.inputs or {}, resolved.needs)
+        found = find_inputs(server, record.job.spec, record.job.owner, None, {})
+        needs, _ = found.assess(record.job.spec, record.role, server.store.workers.placeable())
+        jobs.admit(job_id, found.inputs or {}, needs)
     except (InvalidError, NotFoundError) as error:
         jobs.turn_away(job_id, failure("bad_input", str(error)))
     except (RedisError, StorageUnavailableError):

@@ -58,7 +58,9 @@ def _of_jobs(tallies: Tallies) -> Iterator[Metric]:
 
 
 def _of_queue(snapshot: Snapshot) -> Iterator[Metric]:
-    depths = (([kind], sum(lane.size for lane in snapshot.lanes if lane.needs.kind == kind)) for kind in KINDS)
+    # Jobs may still wait whose kind is gone from the server.
+    kinds = dict.fromkeys([*KINDS, *(lane.needs.kind for lane in snapshot.lanes)])
+    depths = (([kind], sum(lane.size for lane in snapshot.lanes if lane.needs.kind == kind)) for kind in kinds)
     yield _gauge("queue_depth", "Jobs that wait for a worker.", ["kind"], depths)
     longest = max((snapshot.fleet.now - waiting.since for waiting in snapshot.queue), default=0)
     yield _gauge("queue_longest_wait_seconds", "Of the jobs that are next in their line.", [], [([], longest)])

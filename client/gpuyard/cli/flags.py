@@ -75,7 +75,8 @@ def fields_of(kind: Mapping[str, Any]) -> Iterator[Field]:
             text += " Required."
         elif schema.get("default") not in (None, [], {}):
             text += f" Default: {schema['default']}."
-        yield Field(f"params.{name}", _JSON_TYPES[shape["type"]], text, metavar="|".join(shape.get("enum", ())))
+        choices = "|".join(map(str, shape.get("enum", ())))
+        yield Field(f"params.{name}", _JSON_TYPES[shape.get("type", "string")], text, metavar=choices)
 
 
 def with_flags(fields: Sequence[Field], *others: Parameter) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -79,7 +79,7 @@ def leaving_it_running(its_id: str) -> Iterator[None]:
 
 
 def follower_of(kind: str, client: Client) -> Follow:
-    return follow_progress if client.kinds[kind]["built_in"] else follow_log
+    return follow_progress if client.kinds.get(kind, {}).get("reports_progress") else follow_log
 
 
 def follow_log(job: Job, stream: TextIO) -> None:

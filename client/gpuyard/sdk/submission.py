@@ -71,7 +71,7 @@ class _SubmitForm:
         paths = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100
         top = Path(os.path.commonpath([path.parent for path in paths]))
         # With one partition, the folder that all lie in is still a column.
-        while keeps_folders and "=" in top.name and self._kind()["built_in"]:
+        while keeps_folders and "=" in top.name and not self._kind()["is_command"]:
             top = top.parent
         names = [path.relative_to(top).as_posix() for path in paths] if keeps_folders else self._flat_names(paths)
         return upload_files(self._connection, dict(zip(names, paths, strict=True)), top.name or name)
@@ -79,18 +79,18 @@ class _SubmitForm:
     def _needs_folders(self, name: str, is_from_glob: bool) -> bool:
         """A folder's name may be the class of the images in it."""
         kind = self._kind()
-        return bool(kind["inputs"].get(name, {}).get("images") or (is_from_glob and not kind["built_in"]))
+        return bool(kind["inputs"].get(name, {}).get("images") or (is_from_glob and kind["is_command"]))
 
     def _flat_names(self, paths: Sequence[Path]) -> list[str]:
         """Numbered if they are not distinct, or if a built-in kind would pass some over or reorder them."""
         names = [path.name for path in paths]
         is_read_so = names == sorted(names, key=natural_order) and not any(re.match(r"[._]", name) for name in names)
-        if len(set(names)) == len(names) and (is_read_so or not self._kind()["built_in"]):
+        if len(set(names)) == len(names) and (is_read_so or self._kind()["is_command"]):
             return names
         return [f"{at:04}-{name[-50:]}" for at, name in enumerate(names)]
 
     def _kind(self) -> Mapping[str, Any]:
-        return self._connection.kinds.get(str(self._spec.get("kind")), {"inputs": {}, "built_in": True})
+        return self._connection.kinds.get(str(self._spec.get("kind")), {"inputs": {}, "is_command": False})
 
     def _send_ahead(self, name: str, value: Any) -> str:
         if name == "code" and is_folder(value):

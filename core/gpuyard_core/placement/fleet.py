@@ -59,6 +59,7 @@ class Worker(BaseModel):
     labels: dict[str, str] = {}
     mounts: list[str] = []
     kinds: list[str]
+    cannot: dict[str, str] = Field({}, description="For each kind that is installed on it and does not load, why.")
     lacks: dict[Feature, str] = Field({}, description="For each feature that it lacks, why.")
     driver: str | None = None
     cuda: str | None = Field(None, description="The newest CUDA that its driver supports.")

@@ -135,7 +135,7 @@ def _best_seen(seen: Sequence[Worker]) -> Worker | None:
 
 def _as_declared(pool: Pool) -> Worker:
     possible = pool.capabilities()
-    on_kernels = [name for name, kind in KINDS.items() if kind.on_kernels]
+    on_kernels = [name for name, kind in KINDS.items() if kind.gpu == "kernels"]
     cannot = dict.fromkeys(on_kernels, "its image has no CUDA build.") if pool.build == "cpu" else {}
     kinds = [name for name, kind in KINDS.items() if pool.torch or not kind.needs_torch]
     cards = [
@@ -145,7 +145,7 @@ def _as_declared(pool: Pool) -> Worker:
             capability=possible[-1],
             possible=possible,
             memory=pool.gpu_memory or UNKNOWN,
-            kinds=[kind for kind in kinds if kind not in cannot],
+            kinds=[kind for kind in kinds if KINDS[kind].gpu and kind not in cannot],
             torch_problem=None if pool.torch else f"it {NO_TORCH}",
             cannot=cannot,
         )

@@ -37,7 +37,7 @@ def able_cards(needs: Needs, worker: Worker) -> list[Card] | Misfit:
     faults = [misfit for misfit in faults if misfit.code != "gpu_model"] or faults
     reasons = " ".join(dict.fromkeys(misfit.message for misfit in faults))
     if not able:
-        return _never(faults[0].code, reasons)
+        return _check_kind(needs, worker) or _never(faults[0].code, reasons)
     if len(able) < needs.gpus:
         there = f"only {len(able)} of its {len(worker.gpus)} would do: {reasons}" if faults else f"it has {len(able)}."
         return _never("gpus", f"needs {counted(needs.gpus, 'GPU')}; {there}")
@@ -64,11 +64,18 @@ def _never(code: str, message: str) -> Misfit:
     return Misfit("never", code, message)
 
 
-def _check_host(needs: Needs, worker: Worker) -> Misfit | None:
+def _check_kind(needs: Needs, worker: Worker) -> Misfit | None:
     if {"torch", "distributed"} & set(needs.features) and "torch" in worker.lacks:
         return _never("kind", worker.lacks["torch"])
     if needs.kind not in worker.kinds:
-        return _never("kind", f"does not run {needs.kind} jobs.")
+        absent = f"does not have the kind {needs.kind}. Install its package there, and restart the worker."
+        return _never("kind", worker.cannot.get(needs.kind, absent))
+    return None
+
+
+def _check_host(needs: Needs, worker: Worker) -> Misfit | None:
+    if misfit := _check_kind(needs, worker):
+        return misfit
     for key, value in needs.labels.items():
         if worker.labels.get(key) != value:
             there = f"it has {key}={worker.labels[key]}" if key in worker.labels else f"it has no label {key}"

@@ -60,7 +60,7 @@ def rank(newest_first: Iterable[Job], rank_by: str | None) -> Sweep | None:
         return None
     done, counts = [trial for trial in trials if trial.state == "succeeded"], Counter(trial.state for trial in trials)
     ended = not (counts["queued"] or counts["running"])
-    elbow, bends = _find_elbow(KINDS[job.kind].elbow, done)
+    elbow, bends = _find_elbow(KINDS[job.kind].elbow if job.kind in KINDS else None, done)
     names = list(dict.fromkeys(name for trial in done for name in trial.result))
     differing = [name for name in names if len({trial.result.get(name) for trial in done}) > 1]
     asked, remark = rank_by or point.rank_by or "", ""

@@ -15,7 +15,8 @@ from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError, InvalidError
 from gpuyard_core.formatting import counted
-from gpuyard_core.kinds.base import Estimate, Input, Kind, blaming
+from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, blaming
+from gpuyard_core.kinds.input_files import reading_fields
 from gpuyard_core.validation import Request
 from gpuyard_kinds.shared.networks import schema as networks
 from gpuyard_kinds.shared.networks.schema import BatchSize, ClassChoice, ColumnName, Sizes, TrainingParams
@@ -74,13 +75,14 @@ def estimate_of(shape: Shape, channels: Sequence[int], after: Sequence[int], bat
     return networks.of_network(parameters, activations, batch_size, count, row_bytes, 0)
 
 
-def _examine(params: CnnParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:
+def _examine(params: CnnParams, sources: InputFiles) -> Estimate:
     if "test_labels" in sources and "test" not in sources:
         raise InvalidError({"inputs.test": "is required with test_labels"})
-    images = read_labelled("data", sources, params, None, preview=True)
+    reading = reading_fields(params, "target", "shape")
+    images = sources.read_once(read_labelled, "data", dict(sources), reading, None, True)
     inputs = {"data": described(images)}
     if "test" in sources:
-        inputs["test"] = described(read_labelled("test", sources, params, images.shape, preview=True))
+        inputs["test"] = described(sources.read_once(read_labelled, "test", dict(sources), reading, images.shape, True))
     after = [*params.hidden, max(100, len(images.target.classes()) if images.target else 0)]
     count = sum(each.rows for each in inputs.values())
     return replace(estimate_of(images.shape, params.channels, after, params.batch_size, count), inputs=inputs)
@@ -104,6 +106,6 @@ CNN = Kind(
     outputs={**networks.NET_OUTPUTS, "model.onnx": "The same model, for any ONNX runtime."},
     examine=_examine,
     run="gpuyard_kinds.cnn.run",
-    needs_torch=True,
+    gpu="torch",
     in_gangs=True,
 )

@@ -1,6 +1,5 @@
 """The `kmeans` kind's schema, and its checks at submit."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -9,10 +8,10 @@ from pydantic import Field
 from gpuyard_core.data.datasets.description import describe
 from gpuyard_core.data.datasets.one_hot import read_points
 from gpuyard_core.data.options import Names, TableOptions
-from gpuyard_core.data.source import Source
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.formatting import counted
-from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming, files_of, look_at, preview_encoded
+from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, Seeded, blaming
+from gpuyard_core.kinds.input_files import files_of, preview_encoded, reading_fields
 from gpuyard_core.validation import Request
 from gpuyard_kinds.shared import footprint
 
@@ -49,9 +48,9 @@ class KmeansParams(TableOptions, Seeded, _Fit):
     """The columns of numbers or categories to use. By default, all that hold numbers and do not number the rows."""
 
 
-def _examine(params: KmeansParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:
+def _examine(params: KmeansParams, sources: InputFiles) -> Estimate:
     with blaming("data"):
-        matrix = preview_encoded(sources["data"], params)
+        matrix = sources.read_once(preview_encoded, sources["data"], reading_fields(params))
     inputs, faults = {"data": (data := matrix.described())}, {}
     if data.rows_exact and params.clusters > data.rows:
         rows = f"{counted(data.rows, 'row')} of {files_of(sources['data'])}"
@@ -59,13 +58,12 @@ def _examine(params: KmeansParams, sources: Mapping[str, Sequence[Source]]) -> E
     # The first rows of a large file may not show all its categories.
     if "centroids" in sources and not (matrix.categories and matrix.total_rows):
         with blaming("centroids"):
-            start = inputs["centroids"] = read_points(
-                sources["centroids"], params.for_other_inputs(), True, matrix
-            ).described()
+            points = sources.read_once(read_points, sources["centroids"], params.for_other_inputs(), True, matrix)
+        start = inputs["centroids"] = points.described()
         if start.rows_exact and (fault := start_fault(files_of(sources["centroids"]), start.rows, params.clusters)):
             faults["inputs.centroids"] = fault
     if "weights" in sources:
-        found = inputs["weights"] = describe(look_at("weights", sources, params.for_other_inputs()))
+        found = inputs["weights"] = describe(sources.preview_table("weights", params.for_other_inputs()))
         wanted = data.rows if data.rows_exact and found.rows_exact else found.rows
         if fault := weights_fault(files_of(sources["weights"]), (found.rows, found.width), wanted):
             faults["inputs.weights"] = fault
@@ -110,6 +108,7 @@ KMEANS = Kind(
     },
     examine=_examine,
     run="gpuyard_kinds.kmeans.run",
+    gpu="kernels",
     in_gangs=True,
     elbow=("clusters", "inertia"),
 )

@@ -8,7 +8,7 @@ from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.tables.columns import fold
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted
-from gpuyard_core.kinds.base import preview_encoded
+from gpuyard_core.kinds.input_files import preview_encoded
 from gpuyard_kernels import knn
 from gpuyard_kinds import report
 from gpuyard_kinds.context import Context

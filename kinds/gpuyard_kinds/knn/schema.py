@@ -1,6 +1,6 @@
 """The `knn` kind's schema, and its checks at submit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -13,7 +13,8 @@ from gpuyard_core.data.tables.columns import find_columns
 from gpuyard_core.errors import BadInputError, InvalidError
 from gpuyard_core.formatting import counted
 from gpuyard_core.kernel_sizes import MAX_NEIGHBORS
-from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming, files_of, preview_encoded
+from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, Seeded, blaming
+from gpuyard_core.kinds.input_files import files_of, preview_encoded, reading_fields
 from gpuyard_core.validation import Request
 from gpuyard_kinds.shared import footprint
 from gpuyard_kinds.shared.networks.schema import ColumnName
@@ -58,15 +59,15 @@ def named_id(sources: Sequence[Source], params: KnnParams) -> str | None:
     return find_columns(sources[0].name, seen.columns, [params.id], "id")[0].name
 
 
-def _examine(params: KnnParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:
+def _examine(params: KnnParams, sources: InputFiles) -> Estimate:
     for_data, for_queries = params.reading("queries" in sources)
     with blaming("data"):
-        named_id(sources["data"], params)
-        matrix = preview_encoded(sources["data"], for_data)
+        sources.read_once(named_id, sources["data"], reading_fields(params, "id"))
+        matrix = sources.read_once(preview_encoded, sources["data"], reading_fields(for_data))
     inputs, queries = {"data": (data := matrix.described())}, None
     if "queries" in sources:
         with blaming("queries"):
-            asked = preview_encoded(sources["queries"], for_queries, like=matrix)
+            asked = sources.read_once(preview_encoded, sources["queries"], for_queries, matrix)
         if matrix.categories and matrix.total_rows:
             # What seems a new category may be in the rest of the data.
             asked = replace(asked, further_categories=matrix.further_categories, notes=[])
@@ -96,4 +97,5 @@ KNN = Kind(
     },
     examine=_examine,
     run="gpuyard_kinds.knn.run",
+    gpu="kernels",
 )

@@ -1,14 +1,12 @@
 """The `lstm` kind's schema, and its checks at submit."""
 
-from collections.abc import Mapping, Sequence
-
 from pydantic import Field
 
 from gpuyard_core.data.datasets.corpus import preview_text
-from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted
-from gpuyard_core.kinds.base import Estimate, Input, Kind, blaming, files_of
+from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, blaming
+from gpuyard_core.kinds.input_files import files_of
 from gpuyard_core.validation import Request
 from gpuyard_kinds.shared.networks import schema as networks
 from gpuyard_kinds.shared.networks.schema import BatchSize, TrainingParams
@@ -45,9 +43,9 @@ def check_text(file: str, length: int, different: int, params: LstmParams) -> No
         raise BadInputError(f"{file} has only one character, over and over, so there is nothing to learn")
 
 
-def _examine(params: LstmParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:
+def _examine(params: LstmParams, sources: InputFiles) -> Estimate:
     with blaming("data"):
-        preview = preview_text(sources["data"])
+        preview = sources.read_once(preview_text, sources["data"])
         if preview.whole:
             check_text(files_of(sources["data"]), preview.length, len(set(preview.start)), params)
     alphabet, hidden, length = min(MOST_CHARACTERS, 2 * len(set(preview.start))), params.hidden, params.sequence_length
@@ -65,6 +63,6 @@ LSTM = Kind(
     outputs={**networks.NET_OUTPUTS, "sample.txt": "Text that the model has made up."},
     examine=_examine,
     run="gpuyard_kinds.lstm.run",
-    needs_torch=True,
+    gpu="torch",
     in_gangs=True,
 )

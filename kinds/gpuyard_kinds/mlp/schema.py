@@ -16,7 +16,8 @@ from gpuyard_core.data.tables.columns import fold
 from gpuyard_core.data.tables.dates import Dates
 from gpuyard_core.data.tables.tallies import MOST_CATEGORIES
 from gpuyard_core.errors import BadInputError
-from gpuyard_core.kinds.base import Estimate, Input, Kind, blaming
+from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, blaming
+from gpuyard_core.kinds.input_files import reading_fields
 from gpuyard_core.validation import Request
 from gpuyard_kinds.shared.models import read_model
 from gpuyard_kinds.shared.models.networks import Activation, RbmModel
@@ -106,11 +107,12 @@ def read_dates(examples: Examples, usual: Sequence[bool | None]) -> list[tuple[N
     return found
 
 
-def _examine(params: MlpParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:
+def _examine(params: MlpParams, sources: InputFiles) -> Estimate:
+    reading = reading_fields(params, "target", "types")
     with blaming("pretrained"):
         pretrained = read_pretrained(sources)
     with blaming("data"):
-        examples, target = read_training(sources["data"], params, pretrained, preview=True)
+        examples, target = sources.read_once(read_training, sources["data"], reading, pretrained, True)
         # The first rows may not show every class, so only too many are certain.
         if len(target.classes()) > 2:
             params.check_against(len(target.classes()))
@@ -119,7 +121,8 @@ def _examine(params: MlpParams, sources: Mapping[str, Sequence[Source]]) -> Esti
     inputs, stored = {"data": networks.described(examples)}, networks.table_bytes(examples)
     if "test" in sources:
         with blaming("test"):
-            test, _ = read_test(sources["test"], params, examples.model_columns(), target.cells is None, preview=True)
+            columns, numeric = examples.model_columns(), target.cells is None
+            test, _ = sources.read_once(read_test, sources["test"], reading, columns, numeric, True)
         inputs["test"], stored = networks.described(test), stored + 2 * networks.table_bytes(test)
     numbers = 2 * sum(column.width for column in examples.numbers) + _DATE_INPUTS * len(examples.dates)
     bases = min(_BASIS_INPUTS, 64 * len(examples.numbers)) + (_BASIS_INPUTS if examples.dates else 0)
@@ -148,6 +151,6 @@ MLP = Kind(
     outputs={**networks.NET_OUTPUTS, "model.onnx": "The same model, for any ONNX runtime."},
     examine=_examine,
     run="gpuyard_kinds.mlp.run",
-    needs_torch=True,
+    gpu="torch",
     in_gangs=True,
 )

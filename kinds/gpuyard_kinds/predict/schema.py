@@ -1,7 +1,7 @@
 """The `predict` kind's schema, and its checks at submit."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -9,11 +9,13 @@ from pydantic import Field
 
 from gpuyard_core.data.datasets.examples import Examples, read_examples_like
 from gpuyard_core.data.datasets.labelled_images import ImageOptions, Images, read_images
+from gpuyard_core.data.datasets.one_hot import Encoded
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.formatting import listed
-from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming, preview_encoded
+from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, Seeded, blaming
+from gpuyard_core.kinds.input_files import preview_encoded, reading_fields
 from gpuyard_core.validation import Request
 from gpuyard_kinds.cnn import schema as cnn
 from gpuyard_kinds.shared import footprint
@@ -63,7 +65,11 @@ def read_pixels(sources: Sequence[Source], params: PredictParams, model: CnnMode
     return read_images(sources, ImageOptions(params, preview, model.target, required=False, shape=model.shape))
 
 
-def _examine(params: PredictParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:
+def _preview_points(sources: Sequence[Source], params: PredictParams, model: KmeansModel) -> Encoded:
+    return preview_encoded(sources, params.reading_for(model), like=model.as_matrix())
+
+
+def _examine(params: PredictParams, sources: InputFiles) -> Estimate:
     with blaming("model"):
         model = read_model(file := sources["model"][0])
     if params.threshold and not (isinstance(model, Classifier) and len(model.classes or ()) == 2):
@@ -76,24 +82,25 @@ def _examine(params: PredictParams, sources: Mapping[str, Sequence[Source]]) -> 
         faults["inputs.data"] = f"is required: {whose}, which is applied to new data"
     if faults:
         raise InvalidError(faults)
+    data, reading = sources["data"], reading_fields(params)
     if isinstance(model, KmeansModel):
         with blaming("data"):
-            matrix = preview_encoded(sources["data"], params.reading_for(model), like=model.as_matrix())
+            matrix = sources.read_once(_preview_points, data, reading, model)
         estimate = footprint.of_prediction(footprint.Rows.of(matrix), model.clusters, model.metric)
         return replace(estimate, inputs={"data": matrix.described()})
     with blaming("data"):
         if isinstance(model, CnnModel):
-            shown = cnn.described(read_pixels(sources["data"], params, model, preview=True))
+            shown = cnn.described(sources.read_once(read_pixels, data, reading, model, True))
             estimate = cnn.estimate_of(model.shape, model.channels, [*model.hidden, len(model.classes)], 1, shown.rows)
             return replace(estimate, inputs={"data": shown})
-        shown = networks.described(examples := read_rows(sources["data"], params, model, preview=True))
+        shown = networks.described(examples := sources.read_once(read_rows, data, reading, model, True))
     made = model.hidden[-1] if isinstance(model, RbmModel) else len(model.classes or ())
     stored, weights = networks.table_bytes(examples) + 8 * made * shown.rows, file.size // 4
     estimate = networks.of_network(weights, 4 * math.isqrt(weights), 1, shown.rows, 8 * shown.width, stored)
     return replace(estimate, inputs={"data": shown})
 
 
-def _examine_writing(params: PredictParams, sources: Mapping[str, Sequence[Source]], model: LstmModel) -> Estimate:
+def _examine_writing(params: PredictParams, sources: InputFiles, model: LstmModel) -> Estimate:
     (file,) = sources["model"]
     unread = f"is not for {file.name}: a model of lstm reads no data, and goes on from `prompt`"
     faults = {f"params.{name}": unread for name in params.changed_of(TableOptions)}
@@ -129,5 +136,6 @@ PREDICT = Kind(
     },
     examine=_examine,
     run="gpuyard_kinds.predict.run",
+    gpu="kernels",
     title=lambda params: params.get("prompt"),
 )

@@ -1,6 +1,5 @@
 """The `rbm` kind's schema, and its checks at submit."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated
 
@@ -8,8 +7,7 @@ from pydantic import Field
 
 from gpuyard_core.data.datasets.description import describe
 from gpuyard_core.data.options import TableOptions
-from gpuyard_core.data.source import Source
-from gpuyard_core.kinds.base import Estimate, Input, Kind, look_at
+from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind
 from gpuyard_core.validation import Request
 from gpuyard_kinds.shared import footprint
 from gpuyard_kinds.shared.networks import schema as networks
@@ -29,8 +27,8 @@ class RbmParams(TableOptions, TrainingParams, _Shape):
     """Parameters of the rbm kind."""
 
 
-def _examine(params: RbmParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:
-    matrix = look_at("data", sources, params)
+def _examine(params: RbmParams, sources: InputFiles) -> Estimate:
+    matrix = sources.preview_table("data", params)
     rows, sizes = footprint.Rows.of(matrix), [matrix.values.shape[1], *params.hidden]
     stored, activations = rows.stored + 4 * rows.length * sizes[-1], (1 + params.cd_steps) * sum(sizes)
     estimate = networks.of_network(
@@ -47,6 +45,6 @@ RBM = Kind(
     outputs={**networks.NET_OUTPUTS, "features.npy": "Each row's features in the last layer, from 0 to 1."},
     examine=_examine,
     run="gpuyard_kinds.rbm.run",
-    needs_torch=True,
+    gpu="torch",
     in_gangs=True,
 )

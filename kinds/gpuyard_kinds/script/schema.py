@@ -1,16 +1,15 @@
 """The `script` kind's schema."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gpuyard_core.data.formats.code_archive import unpacked_size
-from gpuyard_core.data.source import Source
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.formatting import command_line, format_value
-from gpuyard_core.kinds.base import Estimate, Input, Kind, blaming
+from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, blaming
 from gpuyard_core.placement.needs import Feature
 from gpuyard_core.units import Image
 from gpuyard_core.validation import Request, validate
@@ -75,9 +74,9 @@ class ScriptParams(Request):
         return self.conda if self.conda and self.conda.startswith("/") and "\n" not in self.conda else None
 
 
-def _examine(params: ScriptParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:
+def _examine(params: ScriptParams, sources: InputFiles) -> Estimate:
     with blaming("code"):
-        return Estimate(disk=sum(map(unpacked_size, sources.get("code", ()))))
+        return Estimate(disk=sum(sources.read_once(unpacked_size, code) for code in sources.get("code", ())))
 
 
 def _features(params: ScriptParams) -> list[Feature]:
@@ -111,11 +110,14 @@ SCRIPT = Kind(
     },
     examine=_examine,
     run=None,
+    gpu="own",
+    runs_users_code=True,
+    reports_progress=False,
+    free_inputs=True,
     features=_features,
     image=lambda params: params.image,
     in_gangs=True,
     on_workers_build=lambda params: params.requirements is None and not (params.conda or params.image),
-    built_in=False,
     title=lambda params: command_line(map(str, params["command"])),
     vary=_vary,
 )

@@ -13,12 +13,10 @@ import numpy as np
 from gpuyard_core import kernel_sizes as sizes
 from gpuyard_core.data.datasets.one_hot import Encoded
 from gpuyard_core.data.tables.matrix import Matrix
-from gpuyard_core.kinds.base import Estimate
+from gpuyard_core.kinds import PROCESS, Estimate
 from gpuyard_core.placement.needs import CUDA_CONTEXT
 from gpuyard_core.units import KIB, MIB
 
-# A job's process with its code loaded, and the buffers of its readers, threads and reports.
-PROCESS = 288 * MIB
 # Beside the least that a card needs, so that the chunks which stream through are worth a launch.
 _CHUNKS = 64 * MIB
 _CELL = 16

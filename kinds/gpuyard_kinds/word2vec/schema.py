@@ -4,22 +4,23 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import Field
 
 from gpuyard_core import kernel_sizes
-from gpuyard_core.data.datasets.corpus import preview_text
+from gpuyard_core.data.datasets.corpus import TextPreview, preview_text
 from gpuyard_core.data.datasets.corpus_fields import choose_fields, preview_fields
 from gpuyard_core.data.options import Names
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.formatting import counted
-from gpuyard_core.kinds.base import Estimate, Input, Kind, Seeded, blaming, files_of
+from gpuyard_core.kinds import PROCESS, Estimate, Input, InputFiles, Kind, Seeded, blaming
+from gpuyard_core.kinds.input_files import files_of
 from gpuyard_core.units import MIB
 from gpuyard_core.validation import Request
-from gpuyard_kinds.shared.footprint import PROCESS, with_context
+from gpuyard_kinds.shared.footprint import with_context
 
 _LONGEST_WORD = 100  # bytes
 _JOINERS = "'\u200c\u200d-"  # The hyphen comes last, where a class of characters takes it as itself.
@@ -89,12 +90,16 @@ def _refuse_unusable(params: Word2vecParams, files: str, lines: list[list[str]],
     raise InvalidError({"inputs.data": fault}, code="bad_input")
 
 
-def _examine(params: Word2vecParams, sources: Mapping[str, Sequence[Source]]) -> Estimate:
+def _preview_lines(files: Sequence[Source], text_fields: list[str], tokens: str) -> tuple[TextPreview, list[list[str]]]:
+    preview = preview_text(files)
+    if fields := choose_fields(files_of(files), preview, text_fields):
+        preview = preview_fields(preview, fields)
+    return preview, split_lines(preview.start, tokens)
+
+
+def _examine(params: Word2vecParams, sources: InputFiles) -> Estimate:
     with blaming("data"):
-        preview = preview_text(sources["data"])
-        if fields := choose_fields(files_of(sources["data"]), preview, params.text_fields):
-            preview = preview_fields(preview, fields)
-    lines = split_lines(preview.start, params.tokens)
+        preview, lines = sources.read_once(_preview_lines, sources["data"], params.text_fields, params.tokens)
     counts = Counter(word for line in lines for word in line)
     if preview.whole:
         _refuse_unusable(params, files_of(sources["data"]), lines, counts)
@@ -145,4 +150,5 @@ WORD2VEC = Kind(
     },
     examine=_examine,
     run="gpuyard_kinds.word2vec.run",
+    gpu="kernels",
 )

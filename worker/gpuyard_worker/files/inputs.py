@@ -40,7 +40,7 @@ class InputFetcher:
                 self._link_file(file, path)
                 sources.setdefault(name, []).append(Source(file.name, path))
                 continue
-            described, among_others = KINDS[self._record.job.kind].inputs[name], len(self._record.inputs[name]) > 1
+            described, among_others = KINDS[self._record.job.kind].input(name), len(self._record.inputs[name]) > 1
             with self.entries(file) as entries:
                 chosen, passed_over = choose_files(file.name, entries, described.images, described.shards, among_others)
             notes += passed_over

@@ -9,6 +9,7 @@ from contextlib import suppress
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.placement.cuda import too_old
 from gpuyard_core.placement.fleet import Card, CardState
+from gpuyard_worker.inventory.kinds import working_kinds
 from gpuyard_worker.inventory.readings import CardReading, TestResult, fallback_note
 
 _LONGEST_QUARANTINE = 3600
@@ -94,7 +95,7 @@ class CardHealth:
             f"this worker's kernels failed their self-test on {reading.name} ({passed.kernel_fault}). Rebuild them."
         )
         usable = state in ("ok", "quarantined")
-        on_kernels = [name for name, kind in KINDS.items() if kind.on_kernels]
+        on_kernels = [name for name, kind in KINDS.items() if kind.gpu == "kernels"]
         cannot = dict.fromkeys(on_kernels, why) if (why := self.build_problem or failed) and usable else {}
         unable = [*cannot, *(name for name, kind in KINDS.items() if kind.needs_torch and self.torch_problem)]
         return Card(
@@ -111,7 +112,7 @@ class CardHealth:
             torch_context=self.torch_context,
             state=state,
             problem=problem,
-            kinds=[kind for kind in KINDS if kind not in unable and usable],
+            kinds=[name for name in working_kinds() if usable and KINDS[name].gpu and name not in unable],
             torch_problem=self.torch_problem,
             cannot=cannot,
             notes=[*passed.notes, *self.variants_off.values()],

@@ -28,6 +28,7 @@ from gpuyard_worker.files.input_cache import InputCache
 from gpuyard_worker.files.worker_folder import LEAST_DISK, WorkerFolder
 from gpuyard_worker.gang.fabric import Fabric, allow_locking
 from gpuyard_worker.inventory.host import SharedHost, host_cpus, host_memory, own_cgroup
+from gpuyard_worker.inventory.kinds import broken_kinds, working_kinds
 from gpuyard_worker.inventory.monitor import GpuMonitor, choose_hardware
 from gpuyard_worker.options import WorkerOptions, build, has_torch
 from gpuyard_worker.processes.launcher import Launcher
@@ -220,7 +221,8 @@ class Node:
             memory=int(self._memory * (share or 1)),
             disk=disk // step * step,
             labels=self._options.labels,
-            kinds=[name for name, kind in KINDS.items() if has_torch() or not kind.needs_torch],
+            kinds=[name for name in working_kinds() if has_torch() or not KINDS[name].needs_torch],
+            cannot=broken_kinds(),
             mounts=sorted(self._options.mounts),
             lacks={feature: reason for feature, reason in lacks.items() if reason},
             driver=monitor.reading.driver,

@@ -18,7 +18,7 @@ from pydantic import (
 from gpuyard_core.data.datasets.description import Description, describe
 from gpuyard_core.data.datasets.examples import Examples
 from gpuyard_core.errors import BadInputError, InvalidError
-from gpuyard_core.kinds.base import Estimate, Seeded
+from gpuyard_core.kinds import Estimate, Seeded
 from gpuyard_core.units import GIB, MIB
 from gpuyard_core.validation import Request
 from gpuyard_kinds.shared.models.networks import Units

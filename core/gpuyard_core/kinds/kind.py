@@ -1,27 +1,26 @@
 """What every kind declares."""
 
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from functools import cached_property
+from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 
-from gpuyard_core.data.datasets.description import Description, preview_matrix
-from gpuyard_core.data.datasets.one_hot import Encoded, read_encoded
-from gpuyard_core.data.options import TableOptions
-from gpuyard_core.data.source import Source
-from gpuyard_core.data.tables.columns import find_columns
-from gpuyard_core.data.tables.matrix import Matrix
-from gpuyard_core.errors import BadInputError, InvalidError
-from gpuyard_core.formatting import listed, suggest
+from gpuyard_core.data.datasets.description import Description
+from gpuyard_core.errors import InvalidError
+from gpuyard_core.formatting import suggest
+from gpuyard_core.kinds.input_files import InputFiles
 from gpuyard_core.placement.fleet import UNKNOWN, Worker
 from gpuyard_core.placement.needs import CUDA_CONTEXT, Feature, Needs, round_up
 from gpuyard_core.spec import Spec
+from gpuyard_core.units import MIB
 from gpuyard_core.validation import Request, validate
 
 P = TypeVar("P", bound=Request)
+# A job's process with its code loaded, and the buffers of its readers, threads and reports.
+PROCESS = 288 * MIB
 
 
 class Seeded(Request):
@@ -61,18 +60,23 @@ class Kind(Generic[P]):
     params: type[P]
     outputs: Mapping[str, str]
     # Checks the parameters against the start of each input, and raises InvalidError where they cannot go together.
-    examine: Callable[[P, Mapping[str, Sequence[Source]]], Estimate]
+    examine: Callable[[P, InputFiles], Estimate]
     # The name of the module with its `run(context)`, which only workers import. None if the job is a command.
     run: str | None
+    # What it uses a card through: gpuyard's kernels, PyTorch, or code of its own. With None it runs on the CPU.
+    gpu: Literal["kernels", "torch", "own"] | None = None
+    # Whether a job can make it run code of the user's choice. Only a command can be isolated for that.
+    runs_users_code: bool = False
+    # Whether a client that follows a job should show its progress, in place of its log.
+    reports_progress: bool = True
+    # Whether it takes inputs of any name, besides those in `inputs`.
+    free_inputs: bool = False
     features: Callable[[P], list[Feature]] = lambda _: []
     image: Callable[[P], str | None] = lambda _: None
-    needs_torch: bool = False
     # Whether it can run on several nodes, and for a kind on PyTorch also on several cards.
     in_gangs: bool = False
     # Whether it runs on the worker's own packages.
     on_workers_build: Callable[[P], bool] = lambda _: True
-    # Any other kind runs the user's own code, and takes inputs of any name.
-    built_in: bool = True
     # What a job with no name is called, if not after its input. It gets the parameters, filled in.
     title: Callable[[Mapping[str, Any]], str | None] = lambda _: None
     # The parameters of one job of a sweep, from those given and its values.
@@ -81,21 +85,40 @@ class Kind(Generic[P]):
     elbow: tuple[str, str] | None = None
 
     @property
-    def on_kernels(self) -> bool:
-        return self.built_in and not self.needs_torch
+    def is_command(self) -> bool:
+        return self.run is None
+
+    @property
+    def built_in(self) -> bool:
+        return not self.is_command
+
+    @property
+    def needs_torch(self) -> bool:
+        return self.gpu == "torch"
+
+    @cached_property
+    def params_schema(self) -> dict[str, Any]:
+        return self.params.model_json_schema()
+
+    def input(self, name: str) -> Input:
+        return self.inputs.get(name) or Input(description="", shards=True)
 
     def complete(self, spec: Spec) -> Spec:
         """The spec with the defaults filled in. Raises InvalidError with every field at fault."""
         faults = {}
         for name, references in spec.references().items():
-            if name not in self.inputs and self.built_in:
+            if name not in self.inputs and not self.free_inputs:
                 faults[f"inputs.{name}"] = f"unknown input; {suggest(name, self.inputs)}"
             elif name in self.inputs and len(references) != 1 and not (references and self.inputs[name].shards):
-                faults[f"inputs.{name}"] = "should be one file" + " or more" * self.inputs[name].shards
+                faults[f"inputs.{name}"] = (
+                    "should be one file or more" if self.inputs[name].shards else "should be one file"
+                )
             elif name in spec.resources.mounts:
                 faults[f"inputs.{name}"] = "has the name of a mount"
-        if spec.resources.share and not (self.built_in or spec.resources.gpu_memory):
+        if spec.resources.share and self.is_command and not spec.resources.gpu_memory:
             faults["resources.gpu_memory"] = "is required to share a card"
+        if spec.resources.device == "gpu" and not self.gpu:
+            faults["resources.device"] = f"should be cpu, with no GPU asked for: {self.name} runs only on the CPU"
         if spec.resources.nodes > 1 and not self.in_gangs:
             faults["resources.nodes"] = f"should be 1: {self.name} runs on one worker"
         faults |= {f"inputs.{n}": "is required" for n, i in self.inputs.items() if i.required and n not in spec.inputs}
@@ -108,12 +131,16 @@ class Kind(Generic[P]):
         return spec.model_copy(update={"params": params.model_dump(mode="json")})
 
     def needs(
-        self, spec: Spec, sources: Mapping[str, Sequence[Source]] | None, trusted: bool, workers: Sequence[Worker]
+        self, spec: Spec, sources: InputFiles | None, trusted: bool, workers: Sequence[Worker]
     ) -> tuple[Needs, Mapping[str, Description]]:
         """With no `sources`, as while an input is yet to be made, it has only what the spec asks for."""
+        if self.runs_users_code and not (trusted or self.is_command):
+            raise InvalidError(
+                {"kind": f"{self.name} runs your code with no isolation, which takes the role `trusted`"}
+            )
         params, asked = self.params.model_validate(spec.params), spec.resources
         estimate = Estimate() if sources is None else self.examine(params, sources)
-        on_cpu, gpus = asked.device == "cpu", asked.gpus or 1
+        on_cpu, gpus = asked.device == "cpu" or not self.gpu, asked.gpus or 1
         # A network has a process and a replica for each card. The kernels divide their rows among all cards.
         processes, parts = (gpus, 1) if self.needs_torch else (1, gpus * asked.nodes)
         least = round_up(estimate.least_gpu_memory)
@@ -125,18 +152,19 @@ class Kind(Generic[P]):
         features: set[Feature] = {*self.features(params), *estimate.features}
         if self.needs_torch:
             features.add("torch")
-        if not (self.built_in or trusted):
+        if self.runs_users_code and not trusted:
             features.add("isolation")
-        if self.built_in and asked.nodes > 1:
+        if asked.nodes > 1 and not self.is_command:
             features.add("distributed")
         if "torch" in features and gpus > 1 and not self.in_gangs:
             raise InvalidError({"resources.gpus": f"should be 1: {self.name} applies a network on one card"})
         # A figure of the user's is kept to, for as long as the least still fits in it.
         spare = max(0, (asked.gpu_memory or 0) - least)
         needs = Needs(
-            **asked.model_dump(exclude={"gpus", "gpu_memory", "memory", "disk"}),
+            **asked.model_dump(exclude={"device", "gpus", "gpu_memory", "memory", "disk"}),
             kind=self.name,
-            built_in=self.built_in,
+            built_in=not self.is_command,
+            device="cpu" if on_cpu else asked.device,
             gpus=0 if on_cpu else gpus,
             gpu_memory=0 if on_cpu else max(asked.gpu_memory or whole, least),
             least_gpu_memory=None if on_cpu or asked.gpu_memory or not least else least,
@@ -149,30 +177,3 @@ class Kind(Generic[P]):
             features=sorted(features),
         )
         return needs, estimate.inputs
-
-
-@contextmanager
-def blaming(input_name: str) -> Iterator[None]:
-    """Reports bad data found at submit as a fault of the input's field."""
-    try:
-        yield
-    except BadInputError as error:
-        raise InvalidError({error.field or f"inputs.{input_name}": str(error)}, code=error.code) from None
-
-
-def look_at(
-    name: str, sources: Mapping[str, Sequence[Source]], options: TableOptions, like: Matrix | None = None
-) -> Matrix:
-    with blaming(name):
-        return preview_matrix(sources[name], options, like)
-
-
-def preview_encoded(sources: Sequence[Source], options: TableOptions, like: Encoded | None = None) -> Encoded:
-    """As `preview_matrix`, for the kinds that take categories."""
-    matrix = read_encoded(sources, options.model_copy(update={"keep": None}), True, like)
-    find_columns(sources[0].name, matrix.columns, options.keep or (), "keep")
-    return matrix
-
-
-def files_of(sources: Sequence[Source]) -> str:
-    return listed((source.name for source in sources), 3)

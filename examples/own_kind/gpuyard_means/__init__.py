@@ -1,0 +1,1 @@
+"""The `means` kind: gives the mean of each column of a table."""
