@@ -14,7 +14,6 @@ from gpuyard_core.failures import failure
 from gpuyard_core.formatting import format_bytes, format_seconds
 from gpuyard_core.job import Report
 from gpuyard_core.settings import WorkerSettings
-from gpuyard_core.kinds import PROCESS
 from gpuyard_worker.connection.lease import CUT_OFF, Ending, HeldLease
 from gpuyard_worker.connection.log_shipper import LogShipper
 from gpuyard_worker.processes import pausing
