@@ -7,7 +7,7 @@ import pytest
 
 from gpuyard.trees.scan import Item
 from gpuyard_worker.checkpoints.detector import CheckpointDetector, FolderScan
-from gpuyard_worker.processes.pausing import Writing
+from gpuyard_worker.checkpoints.open_files import WriteMode
 
 LARGE = 10**6
 
@@ -65,7 +65,7 @@ def test_new_model_is_never_paired_with_the_old_optimizer_however_slowly_that_is
     folder.write("model", 2)
     folder.wait(0.2)
     for tenth in range(1200):
-        folder.write(f"optimizer{suffix}", tenth * LARGE, Writing.WRITES)
+        folder.write(f"optimizer{suffix}", tenth * LARGE, WriteMode.WRITES)
         folder.wait(0.1)
     assert (folder.saves, folder.verdict.why) == ([], f"'optimizer{suffix}' is being written")
     folder.write(f"optimizer{suffix}", 2)
@@ -76,7 +76,7 @@ def test_new_model_is_never_paired_with_the_old_optimizer_however_slowly_that_is
 
 def test_new_folder_is_saved_only_once_its_last_file_is_whole(folder):
     folder.write("step-9/model", 2)
-    folder.write("step-9/optimizer", 0, Writing.WRITES)
+    folder.write("step-9/optimizer", 0, WriteMode.WRITES)
     folder.wait(100)
     folder.write("step-9/optimizer", 2)
     folder.wait(1)
@@ -87,12 +87,12 @@ def test_job_that_never_rests_is_saved_all_the_same(folder):
     for step in range(100):
         folder.write("model.tmp", step)
         folder.rename("model.tmp", "model")
-        folder.write("model.tmp", 0, Writing.WRITES)
+        folder.write("model.tmp", 0, WriteMode.WRITES)
         folder.wait(0.1)
     assert len(folder.saves) >= 4
 
 
-@pytest.mark.parametrize("how", [Writing.APPENDS, Writing.WRITES])
+@pytest.mark.parametrize("how", [WriteMode.APPENDS, WriteMode.WRITES])
 def test_log_that_stays_open_is_saved_with_the_checkpoints_beside_it(folder, how):
     for tenth in range(200):
         folder.write("run/events", tenth, how)
@@ -149,10 +149,10 @@ def test_restless_job_is_never_saved_between_deleting_a_checkpoint_and_linking_t
 def test_database_that_stays_open_is_saved_and_never_without_its_journal():
     folder = Folder()
     for tenth in range(100):
-        folder.write("study.db", LARGE + tenth, Writing.UPDATES)
+        folder.write("study.db", LARGE + tenth, WriteMode.UPDATES)
         folder.wait(0.1)
     assert folder.saves
-    folder.write("study.db-journal", LARGE, Writing.UPDATES)
+    folder.write("study.db-journal", LARGE, WriteMode.UPDATES)
     folder.wait(2)
     assert folder.verdict.items is None
     assert [item.path for item in folder.die(folder.look()).items] == ["study.db", "study.db-journal"]
@@ -162,7 +162,7 @@ def test_database_that_stays_open_is_saved_and_never_without_its_journal():
 def test_checkpoint_is_never_saved_without_a_file_that_was_open_when_it_was_written(growth):
     folder = Folder()
     for tenth in range(100):
-        folder.write("rows", tenth * growth, Writing.WRITES)
+        folder.write("rows", tenth * growth, WriteMode.WRITES)
         if tenth % 15 == 14:
             folder.write("step", tenth)
         folder.wait(0.1)
@@ -173,7 +173,7 @@ def test_checkpoint_is_never_saved_without_a_file_that_was_open_when_it_was_writ
 
 def test_shard_that_another_process_still_writes_holds_up_the_checkpoint(folder):
     for tenth in range(200):
-        folder.write("shard-1", tenth * 10 * LARGE, Writing.WRITES)
+        folder.write("shard-1", tenth * 10 * LARGE, WriteMode.WRITES)
         if tenth == 100:
             folder.write("shard-0")
         folder.wait(0.1)
@@ -181,7 +181,7 @@ def test_shard_that_another_process_still_writes_holds_up_the_checkpoint(folder)
 
 
 def test_save_that_hangs_never_replaces_the_whole_one(folder):
-    folder.write("model", 0, Writing.WRITES)
+    folder.write("model", 0, WriteMode.WRITES)
     folder.wait(600)
     assert (folder.saves, folder.die(folder.look()).why) == ([], "'model' may have been cut short")
 

@@ -61,7 +61,7 @@ def _cards(monitor: GpuMonitor, workers: list[Worker]) -> Iterator[Finding]:
         remedy = "If it has an NVIDIA card, install the driver; in a container, start it with --gpus."
         yield Finding("driver", "note", "No NVIDIA driver is installed, so jobs here run on the CPU.", remedy)
     else:
-        simulated = " (simulated)" * monitor.hardware.simulated
+        simulated = " (simulated)" if monitor.hardware.simulated else ""
         yield Finding("driver", "ok", f"{reading.driver}{simulated}, for CUDA up to {reading.cuda or '10'}.")
     built_for = monitor.hardware.built_for(reading)
     if built_for == []:

@@ -72,7 +72,15 @@ class Attempt:
                     heading = f"--- attempt {lease.id.attempt}, on {services.options.name} ---\n"
                     shipper.write((heading if prefix else f"\n{heading}").encode())
                 supervisor = Supervisor(services.launcher, services.settings, lease, shipper, folder)
-                with Member(services, lease, record.job, supervisor.pids_meant_to_run) as member:
+                with Member(
+                    services.options.name,
+                    services.settings,
+                    services.fabric,
+                    services.store.leases,
+                    lease,
+                    record.job,
+                    supervisor.pids_meant_to_run,
+                ) as member:
                     attempt = AttemptContext(services, lease, record, folder, supervisor, member, self._report)
                     if found := self._run_step(attempt):
                         found = member.defer(found)

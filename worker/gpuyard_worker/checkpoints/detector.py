@@ -1,4 +1,4 @@
-"""Decides, from one look at a job's checkpoint folder after another, when it holds a whole checkpoint.
+"""Decides, from one scan of a job's checkpoint folder after another, when it holds a whole checkpoint.
 
 It only judges what it is shown, and reads neither the disk nor the clock.
 """
@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 
 from gpuyard.trees.scan import Item
 from gpuyard_worker.checkpoints import partial_writes
-from gpuyard_worker.checkpoints.open_files import OpenFileHistory
-from gpuyard_worker.processes.pausing import Writing
+from gpuyard_worker.checkpoints.open_files import OpenFileHistory, WriteMode
 
 _SECOND = 10**9
 # A checkpoint may be several files, with a pause between them that grows with their size.
@@ -31,7 +30,7 @@ class FolderScan:
 
     at_ns: int
     items: Mapping[str, Item] = field(default_factory=dict)
-    writing: Mapping[str, Writing] = field(default_factory=dict)
+    writing: Mapping[str, WriteMode] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -49,12 +48,12 @@ class CheckpointDetector:
         self.saved: dict[str, Item] = {}
         self._last = FolderScan(0)
         self._changed_at = 0
-        self._openings = OpenFileHistory()
+        self._open_files = OpenFileHistory()
         # The open files that are saved as they stand, and when a file that is now closed was last written.
         self._logs, self._newest = set[str](), 0
         # The last two times at which each closed file has been seen written.
         self._written: dict[str, tuple[int, int]] = {}
-        # The files that have not always been empty, and since when each path has looked half made.
+        # The files that have not always been empty, and since when each path has looked partly written.
         self._had_bytes: set[str] = set()
         self._odd_since: dict[str, int] = {}
         self.begin_waiting()
@@ -64,46 +63,46 @@ class CheckpointDetector:
         self._waited = self._waited_idle = 0
         self._replaced = Counter[str]()
 
-    def judge(self, look: FolderScan) -> Verdict:
-        before, self._last = self._last, look
-        self._find_logs(look)
-        now, then = (self._but_logs(each.items) for each in (look, before))
+    def judge(self, scan: FolderScan) -> Verdict:
+        before, self._last = self._last, scan
+        self._find_logs(scan)
+        now, then = (self._but_logs(each.items) for each in (scan, before))
         if now != then:
-            self._changed_at = look.at_ns
+            self._changed_at = scan.at_ns
             self._replaced.update(path for path, item in now.items() if item != then.get(path, item))
-        unfinished = {path for path in look.writing if path in look.items} - self._logs
-        unfinished |= {p for p, item in now.items() if _is_temporary(p) and look.at_ns - item.mtime_ns < _PATIENCE}
-        unfinished |= self._half_made(look)
-        items = self._whole(look, unfinished)
+        unfinished = {path for path in scan.writing if path in scan.items} - self._logs
+        unfinished |= {p for p, item in now.items() if _is_temporary(p) and scan.at_ns - item.mtime_ns < _PATIENCE}
+        unfinished |= self._partly_written(scan)
+        items = self._whole(scan, unfinished)
         if not unfinished and not self._differs(items, with_logs=True):
             self.begin_waiting()
             return Verdict(items)
-        elapsed = min(look.at_ns - before.at_ns, _SECOND)
+        elapsed = min(scan.at_ns - before.at_ns, _SECOND)
         self._waited += elapsed
-        if path := self._in_the_way(look, unfinished, items):
+        if path := self._blocking_path(scan, unfinished, items):
             return Verdict(why=f"{path!r} is being written")
         self._waited_idle += elapsed
         is_new = self._differs(items, with_logs=False)
-        if (self.saved and not _files(items)) or look.at_ns - self._changed_at < self._quiet(items, is_new):
+        if (self.saved and not _files(items)) or scan.at_ns - self._changed_at < self._quiet(items, is_new):
             return Verdict()
-        return Verdict(items, is_new=is_new, left_out=sorted(unfinished & set(look.writing)))
+        return Verdict(items, is_new=is_new, left_out=sorted(unfinished & set(scan.writing)))
 
-    def judge_last(self, look: FolderScan, alive: FolderScan | None, death_ns: int, is_abrupt: bool) -> Verdict:
+    def judge_last(self, scan: FolderScan, alive: FolderScan | None, death_ns: int, is_abrupt: bool) -> Verdict:
         """Once its processes are gone, a file that was cut short looks whole.
 
-        `alive` is the last look before they died, or None if the job has ended in good order.
+        `alive` is the last scan before they died, or None if the job has ended in good order.
         """
         torn: set[str] = set()
-        for path, item in look.items.items() if alive else ():
+        for path, item in scan.items.items():
             if alive and item.kind == "file" and item.mtime_ns < death_ns + _DYING and not _is_temporary(path):
-                was_open = alive.writing.get(path, Writing.APPENDS) != Writing.APPENDS
+                was_open = alive.writing.get(path, WriteMode.APPENDS) != WriteMode.APPENDS
                 is_doubtful = was_open or (is_abrupt and self._is_in_doubt(item, alive, death_ns))
                 if is_doubtful and not self._is_of_a_log(path):
                     torn.add(path)
-        stray = {path for path, item in look.items.items() if alive and _is_temporary(path) and item.kind == "file"}
-        recent = {path for path in torn | stray if death_ns - look.items[path].mtime_ns < _SECOND}
-        torn |= self._half_made(look) if is_abrupt else set()
-        items = self._whole(look, torn | recent)
+        stray = {path for path, item in scan.items.items() if alive and _is_temporary(path) and item.kind == "file"}
+        recent = {path for path in torn | stray if death_ns - scan.items[path].mtime_ns < _SECOND}
+        torn |= self._partly_written(scan) if is_abrupt else set()
+        items = self._whole(scan, torn | recent)
         is_short = len(_files(items)) < len(_files(self.saved.values()))
         for path in sorted(torn | stray):
             # Half of a pair may have been replaced, or the old checkpoint deleted to make room.
@@ -114,14 +113,14 @@ class CheckpointDetector:
             return Verdict(left_out=sorted(torn))
         return Verdict(items, is_new=self._differs(items, with_logs=True), left_out=sorted(torn))
 
-    def _half_made(self, look: FolderScan) -> set[str]:
+    def _partly_written(self, scan: FolderScan) -> set[str]:
         """What stays so for long is taken to be meant."""
-        files = (*self.saved.values(), *look.items.values())
-        self._had_bytes = (self._had_bytes & look.items.keys()) | {file.path for file in files if file.size}
-        odd = partial_writes.emptied(look.items, self._had_bytes) | partial_writes.broken_links(look.items, self.saved)
-        odd |= partial_writes.short_folders(look.items, self.saved, look.at_ns - _QUIET)
-        self._odd_since = {path: self._odd_since.get(path, look.at_ns) for path in odd - self._logs}
-        return {path for path, since in self._odd_since.items() if look.at_ns - since < _PATIENCE}
+        files = (*self.saved.values(), *scan.items.values())
+        self._had_bytes = (self._had_bytes & scan.items.keys()) | {file.path for file in files if file.size}
+        odd = partial_writes.emptied(scan.items, self._had_bytes) | partial_writes.broken_links(scan.items, self.saved)
+        odd |= partial_writes.short_folders(scan.items, self.saved, scan.at_ns - _QUIET)
+        self._odd_since = {path: self._odd_since.get(path, scan.at_ns) for path in odd - self._logs}
+        return {path for path, since in self._odd_since.items() if scan.at_ns - since < _PATIENCE}
 
     def _is_in_doubt(self, file: Item, alive: FolderScan, death_ns: int) -> bool:
         """Whether the job may have died within the checkpoint that this file is a part of."""
@@ -134,54 +133,57 @@ class CheckpointDetector:
             return False
         return file.size >= _ONE_WRITE or (not file.size and (not earlier or earlier.size > 0))
 
-    def _find_logs(self, look: FolderScan) -> None:
-        files = {path: item for path, item in look.items.items() if item.kind == "file" and not _is_temporary(path)}
-        self._openings.update(look.at_ns, {path: files[path] for path in look.writing if path in files})
+    def _find_logs(self, scan: FolderScan) -> None:
+        files = {path: item for path, item in scan.items.items() if item.kind == "file" and not _is_temporary(path)}
+        self._open_files.update(scan.at_ns, {path: files[path] for path in scan.writing if path in files})
         earlier, self._written = self._written, {}
         for path, file in files.items():
             before, last = earlier.get(path, (0, 0))
-            is_written = path not in look.writing and file.mtime_ns != last
+            is_written = path not in scan.writing and file.mtime_ns != last
             self._written[path] = (last, file.mtime_ns) if is_written else (before, last)
         self._newest = max((last for _, last in self._written.values()), default=0)
-        self._logs = {path for path in self._openings.current if self._is_log(path, look, len(files))}
+        self._logs = {path for path in self._open_files.current if self._is_log(path, scan, len(files))}
 
-    def _is_log(self, path: str, look: FolderScan, files: int) -> bool:
+    def _is_log(self, path: str, scan: FolderScan, files: int) -> bool:
         """Whether an open file is no part of a checkpoint on its way to the disk, and will never be more whole."""
-        opening, file, how = self._openings.current[path], look.items[path], look.writing[path]
-        if how == Writing.APPENDS or (path in self._logs and len(opening.sizes) > 1):
+        open_file, file, how = self._open_files.current[path], scan.items[path], scan.writing[path]
+        if how == WriteMode.APPENDS or (path in self._logs and len(open_file.sizes) > 1):
             return True
-        if any(before > opening.since_ns for other, (before, _) in self._written.items() if other != path):
+        if any(before > open_file.since_ns for other, (before, _) in self._written.items() if other != path):
             # It has stayed open through two checkpoints.
             return True
-        if not opening.is_slow:
+        if not open_file.is_slow:
             return False
         if file.size < self.saved.get(path, file).size:
-            return self._newest > opening.since_ns + _PATIENCE
+            return self._newest > open_file.since_ns + _PATIENCE
         # A database may change only its journal. A file that is alone has no checkpoint to go by.
-        databases = (look.items[other] for other in self._openings.current if look.writing[other] == Writing.UPDATES)
-        changing = list(databases) if how == Writing.UPDATES else [file] if files == 1 and not self.saved else []
-        has_changed_late = any(each.mtime_ns > opening.since_ns + _PATIENCE_WITH_NEW for each in changing)
-        return has_changed_late or self._newest > opening.since_ns
+        databases = (
+            scan.items[other] for other in self._open_files.current if scan.writing[other] == WriteMode.UPDATES
+        )
+        changing = list(databases) if how == WriteMode.UPDATES else [file] if files == 1 and not self.saved else []
+        has_changed_late = any(each.mtime_ns > open_file.since_ns + _PATIENCE_WITH_NEW for each in changing)
+        return has_changed_late or self._newest > open_file.since_ns
 
     def _is_needed_by(self, path: str, whole: list[Item]) -> bool:
         """A checkpoint may count on a file that was open when it was written."""
-        opening = self._openings.current.get(path)
+        open_file = self._open_files.current.get(path)
         return bool(
-            opening and any(item.mtime_ns > opening.since_ns for item in _files(whole) if item.path not in self._logs)
+            open_file
+            and any(item.mtime_ns > open_file.since_ns for item in _files(whole) if item.path not in self._logs)
         )
 
     def _is_of_a_log(self, path: str) -> bool:
         """As study.db-journal is of study.db, which is whole only together with it."""
         return path in self._logs or path.rpartition("-")[0] in self._logs
 
-    def _in_the_way(self, look: FolderScan, unfinished: set[str], whole: list[Item]) -> str | None:
+    def _blocking_path(self, scan: FolderScan, unfinished: set[str], whole: list[Item]) -> str | None:
         """Saving the others now could pair a new model with an old optimizer, or keep only half of a set."""
         for path in sorted(unfinished):
             if path in self.saved or len(_files(whole)) < len(_files(self.saved.values())):
                 return path
             if self._is_of_a_log(path) or self._is_needed_by(path, whole):
                 return path
-            is_active = look.at_ns - look.items[path].mtime_ns < _SECOND or look.items[path].kind == "link"
+            is_active = scan.at_ns - scan.items[path].mtime_ns < _SECOND or scan.items[path].kind == "link"
             if is_active and _final_name(path) in self.saved and self._replaced[_final_name(path)] < 2:
                 return path
             if is_active and _final_name(path) not in self.saved and self._waited < _PATIENCE_WITH_NEW:
@@ -200,10 +202,10 @@ class CheckpointDetector:
         quiet = longest * 0.5 ** (self._waited_idle / longest)
         return quiet if quiet >= _SHORTEST_QUIET else 0
 
-    def _whole(self, look: FolderScan, unfinished: Iterable[str]) -> list[Item]:
+    def _whole(self, scan: FolderScan, unfinished: Iterable[str]) -> list[Item]:
         """All but what is unfinished. In a folder that is new, that takes the whole folder with it."""
         left_out = tuple(f"{self._new_folder_of(path)}/" for path in unfinished)
-        return [i for path, i in look.items.items() if not (_is_temporary(path) or f"{path}/".startswith(left_out))]
+        return [i for path, i in scan.items.items() if not (_is_temporary(path) or f"{path}/".startswith(left_out))]
 
     def _new_folder_of(self, path: str) -> str:
         """The topmost folder above it that has not been saved, or else the path itself."""

@@ -1,4 +1,4 @@
-"""Looks at a running job's checkpoint folder, and keeps the verdict on it up to date."""
+"""Scans a running job's checkpoint folder, and keeps the verdict on it up to date."""
 
 import threading
 import time
@@ -8,68 +8,67 @@ from dataclasses import replace
 
 from gpuyard.trees.scan import Item
 from gpuyard_worker.checkpoints.detector import CheckpointDetector, FolderScan, Verdict
-from gpuyard_worker.checkpoints.open_files import OpenFileHistory
+from gpuyard_worker.checkpoints.open_files import OpenFileHistory, WriteMode, files_being_written
 from gpuyard_worker.connection.lease import HeldLease
 from gpuyard_worker.files.job_files import JobFolder
 from gpuyard_worker.processes.messages import Exit
-from gpuyard_worker.processes.pausing import Writing, files_being_written
 from gpuyard_worker.supervision.supervisor import Supervisor
 
-_LOOK_SECONDS = 0.1
-# Finding a job's open files costs most, so before its first checkpoint that is done only at one look in so many.
-_LOOKS_APART = 4
-# Looking at a job's files, or holding the job still, takes at most one part in so many of the time.
-DUTY = 20
+_SCAN_SECONDS = 0.1
+# Finding a job's open files costs most, so before its first checkpoint that is done only at one scan in so many.
+_SCANS_APART = 4
+# Scanning a job's files, or pausing the job, takes at most one part in so many of the time.
+OVERHEAD_RATIO = 20
 _FOLDER = "checkpoints/"
 
 
 class Observer:
     def __init__(self, disk: JobFolder, lease: HeldLease, supervisor: Supervisor) -> None:
         self._disk, self._lease, self._supervisor = disk, lease, supervisor
-        self._watch, self._judging = CheckpointDetector(), threading.Lock()
+        self._detector, self._judging = CheckpointDetector(), threading.Lock()
         self.verdict = Verdict()
         # What cannot be in a checkpoint, and why.
         self.faults: dict[str, str] = {}
-        # The last look while the job was alive, and the last before it was asked to stop.
+        # The last scan while the job was alive, and the last before it was asked to stop.
         self.last = self._before_stop = FolderScan(time.time_ns())
-        self._ended_ns = self._looks = 0
+        self._ended_ns = self._scans = 0
         # Of the outputs and the working folder, by their paths in the attempt's folder.
         self.open_outputs = OpenFileHistory()
 
     @property
     def saved(self) -> Mapping[str, Item]:
-        return self._watch.saved
+        return self._detector.saved
 
     def mark_saved(self, items: Mapping[str, Item]) -> None:
         with self._judging:
-            self._watch.saved, self.verdict = dict(items), Verdict()
-            self._watch.begin_waiting()
+            self._detector.saved, self.verdict = dict(items), Verdict()
+            self._detector.begin_waiting()
 
-    def keep_looking(self, done: threading.Event, on_look: Callable[[], None]) -> None:
+    def keep_scanning(self, done: threading.Event, on_scan: Callable[[], None]) -> None:
         self.last = self._before_stop = FolderScan(time.time_ns(), self.saved)
-        pause = _LOOK_SECONDS
+        pause = _SCAN_SECONDS
         while not done.wait(pause):
             started = time.thread_time()
             self.judge()
-            on_look()
-            pause = max(_LOOK_SECONDS, DUTY * (time.thread_time() - started))
+            on_scan()
+            pause = max(_SCAN_SECONDS, OVERHEAD_RATIO * (time.thread_time() - started))
         self._ended_ns = time.time_ns()
 
-    def judge(self, writing: Mapping[str, Writing] | None = None) -> Verdict:
+    def judge(self, writing: Mapping[str, WriteMode] | None = None) -> Verdict:
         with self._judging:
-            look = self.look()
+            scan = self.scan()
             if writing is None:
-                self._looks += 1
-                writing = self.writing() if look.items or not self._looks % _LOOKS_APART else None
-            look = replace(look, writing=_in_folder(writing or {}))
+                self._scans += 1
+                writing = self.writing() if scan.items or not self._scans % _SCANS_APART else None
+            scan = replace(scan, writing=_in_folder(writing or {}))
             # Once the processes are gone nothing is open, which says nothing of how they left it.
-            if look.items and not self._supervisor.is_alive():
+            if scan.items and not self._supervisor.is_alive():
                 return Verdict()
             if writing is not None:
-                self.open_outputs.update(look.at_ns, dict(self._open_outputs(writing)))
-            self.last, self.verdict = look, self._watch.judge(look)
+                self.open_outputs.update(scan.at_ns, dict(self._open_outputs(writing)))
+            self.last, self.verdict = scan, self._detector.judge(scan)
             if not self._lease.ending:
-                self._before_stop = look
+                self._before_stop = scan
             return self.verdict
 
     def judge_last(self, exit_: Exit) -> tuple[Verdict, range]:
@@ -79,31 +78,31 @@ class Observer:
         death_ns = (has_obeyed and self._lease.ended_ns) or self._ended_ns
         is_orderly = not exit_.status and not (exit_.stopped and exit_.killed)
         is_abrupt = bool(exit_.signal or exit_.stopped) and not is_orderly
-        verdict = self._watch.judge_last(look := self.look(), None if is_orderly else alive, death_ns, is_abrupt)
+        verdict = self._detector.judge_last(scan := self.scan(), None if is_orderly else alive, death_ns, is_abrupt)
         self.verdict = verdict
         self.faults |= dict.fromkeys(verdict.left_out, "may have been cut short")
         if is_orderly and not self._lease.ending:
-            unfinished = (path for path in look.items if path.endswith(".tmp"))
+            unfinished = (path for path in scan.items if path.endswith(".tmp"))
             self.faults |= dict.fromkeys(unfinished, "has a name that ends in .tmp")
         return verdict, range(alive.at_ns - 10**9, death_ns + 10**8) if is_abrupt else range(0)
 
-    def look(self) -> FolderScan:
+    def scan(self) -> FolderScan:
         """With nothing open."""
         at_ns, faults = time.time_ns(), dict[str, str]()
         items = {item.path: item for item in self._disk.scan("checkpoints", faults.__setitem__)}
         self.faults = faults
         return FolderScan(at_ns, items)
 
-    def writing(self, mapped: bool = False) -> dict[str, Writing]:
+    def writing(self, mapped: bool = False) -> dict[str, WriteMode]:
         """By their paths in the attempt's folder."""
         return files_being_written(self._supervisor.pids(), self._disk.uid, self._disk.seen_as, mapped)
 
-    def _open_outputs(self, writing: Mapping[str, Writing]) -> Iterator[tuple[str, Item]]:
+    def _open_outputs(self, writing: Mapping[str, WriteMode]) -> Iterator[tuple[str, Item]]:
         for path, how in writing.items():
-            if how != Writing.APPENDS and path.startswith(("outputs/", "work/")):
+            if how != WriteMode.APPENDS and path.startswith(("outputs/", "work/")):
                 with suppress(OSError):
                     yield path, Item.of(path, path, self._disk.stat(path))
 
 
-def _in_folder(writing: Mapping[str, Writing]) -> dict[str, Writing]:
+def _in_folder(writing: Mapping[str, WriteMode]) -> dict[str, WriteMode]:
     return {path.removeprefix(_FOLDER): how for path, how in writing.items() if path.startswith(_FOLDER)}

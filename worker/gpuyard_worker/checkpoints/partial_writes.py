@@ -1,4 +1,4 @@
-"""What in a checkpoint folder looks half made by its shape alone, though no file is open."""
+"""What in a checkpoint folder looks partly written by its names and sizes alone, though no file is open."""
 
 import re
 from collections.abc import Collection, Mapping

@@ -60,4 +60,7 @@ def _remove(disk: JobFolder, path: str) -> None:
         # It raises if the way there leads through a link.
         disk.stat(f"work/{path}")
         target = disk.root / "work" / path
-        target.rmdir() if target.is_dir() and not target.is_symlink() else target.unlink()
+        if target.is_dir() and not target.is_symlink():
+            target.rmdir()
+        else:
+            target.unlink()

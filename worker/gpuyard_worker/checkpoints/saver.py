@@ -1,4 +1,7 @@
-"""Restores what an attempt resumes from, and saves what the next one would."""
+"""Restores what an attempt resumes from, and saves what the next one would.
+
+What is saved is one tree, with the attempt's folders `checkpoints`, `outputs` and `work`.
+"""
 
 import json
 import logging
@@ -18,7 +21,8 @@ from gpuyard_core.logs import JobLog
 from gpuyard_core.store.jobs import JobRecord
 from gpuyard_core.store.leases import Leases
 from gpuyard_core.units import MIB
-from gpuyard_worker.checkpoints.observer import DUTY, Observer
+from gpuyard_worker.checkpoints.observer import OVERHEAD_RATIO, Observer
+from gpuyard_worker.checkpoints.open_files import WriteMode
 from gpuyard_worker.checkpoints.rank_barrier import RankBarrier
 from gpuyard_worker.checkpoints.restore import CHANGES, restore
 from gpuyard_worker.checkpoints.snapshot import NotTakenError, Snapshot
@@ -27,7 +31,6 @@ from gpuyard_worker.files.inputs import InputFetcher
 from gpuyard_worker.files.outputs import Outputs, Quota, placed
 from gpuyard_worker.files.working_directory import Changes
 from gpuyard_worker.processes.messages import Exit
-from gpuyard_worker.processes.pausing import Writing
 from gpuyard_worker.supervision.supervisor import Supervisor
 
 log = logging.getLogger("gpuyard.worker")
@@ -37,8 +40,8 @@ _OUTPUTS_SECONDS, _LONGEST_OUTPUTS_SECONDS = 2, 60
 _PREVIEW_BYTES, _PREVIEW_FILES = 256 * MIB, 10_000
 # How long a checkpoint waits for an output that has just been opened, and for one that has shrunk.
 _OPENED_SECONDS, _EMPTIED_SECONDS = 0.4, 5
-_TELLING_SECONDS, _RETRY_SECONDS, _LAST_RANK_SECONDS = 30, 5, 10
-# After a job has changed its files under a snapshot, it is held still for so many more.
+_WARNING_SECONDS, _RETRY_SECONDS, _LAST_RANK_SECONDS = 30, 5, 10
+# After a job has changed its files under a snapshot, it is paused for so many more.
 _PAUSES = 10
 
 
@@ -59,7 +62,7 @@ class _Listing:
 
 
 class _NotYetError(NotTakenError):
-    """It is worth another try at the next look."""
+    """It is worth another try at the next scan."""
 
 
 class Checkpoints:
@@ -73,19 +76,19 @@ class Checkpoints:
         # What was last saved, and the files that were open then.
         self._saved, self._were_open = _Listing(), set[str]()
         self._rewritten, self._pauses = set[str](), 0
-        self._done, self._looked = threading.Event(), threading.Event()
+        self._done, self._scanned = threading.Event(), threading.Event()
         self._saver = threading.Thread(target=self._keep_saving, daemon=True)
         self._began_at = self._next_at = self._next_outputs_at = 0.0
         # Since when there has been something that could not be saved yet, and since when it has been tried.
         self._held_since: float | None = None
         self._trying_since: float | None = None
-        self._has_told = False
+        self._has_warned = False
 
     def restore(self, fetcher: InputFetcher) -> list[str]:
         """Returns notes."""
         notes = restore(self._record, self._rank, fetcher, self._disk, self._outputs.work)
         if self._record.job.checkpoint_count:
-            self._observer.mark_saved(self._observer.look().items)
+            self._observer.mark_saved(self._observer.scan().items)
             with suppress(NotTakenError):
                 self._saved = self._list([])
         return notes
@@ -94,14 +97,14 @@ class Checkpoints:
     def saving(self) -> Iterator[None]:
         self._began_at = time.monotonic()
         self._next_outputs_at = self._began_at + _OUTPUTS_SECONDS
-        looker = threading.Thread(target=self._observer.keep_looking, args=[self._done, self._wake], daemon=True)
-        looker.start()
+        scanner = threading.Thread(target=self._observer.keep_scanning, args=[self._done, self._wake], daemon=True)
+        scanner.start()
         try:
             yield
         finally:
             self._done.set()
-            looker.join()
-            self._looked.set()
+            scanner.join()
+            self._scanned.set()
             if self._saver.ident:
                 self._saver.join()
 
@@ -118,7 +121,8 @@ class Checkpoints:
         except (EndedError, GpuyardError) as error:
             if has_succeeded:
                 raise
-            notes += [f"Its last checkpoint could not be stored: {error}"] if str(error) else []
+            if str(error):
+                notes.append(f"Its last checkpoint could not be stored: {error}")
         if not self._rank and (faults := self._observer.faults):
             notes.append(f"Not in its checkpoint: {listed((f'{path!r} {why}' for path, why in faults.items()), 5)}")
         if (ending := self._lease.ending) and ending.blameless and ending is not FENCED:
@@ -130,11 +134,11 @@ class Checkpoints:
         # Only now, so that a short job does not pay for the thread.
         if not self._saver.ident and (self._is_script or not self._rank):
             self._saver.start()
-        self._looked.set()
+        self._scanned.set()
 
     def _keep_saving(self) -> None:
-        while self._looked.wait():
-            self._looked.clear()
+        while self._scanned.wait():
+            self._scanned.clear()
             if self._done.is_set():
                 return
             try:
@@ -144,23 +148,23 @@ class Checkpoints:
             except (_NotYetError, ChangedError) as error:
                 self._held_since = self._held_since or time.monotonic()
                 has_checkpoint = self._observer.saved or self._observer.last.items
-                if has_checkpoint and time.monotonic() > self._held_since + _TELLING_SECONDS:
-                    self._tell(error)
+                if has_checkpoint and time.monotonic() > self._held_since + _WARNING_SECONDS:
+                    self._warn(error)
             except (NotTakenError, GpuyardError, OSError) as error:
                 if isinstance(error, RefusedError) and error.code == "stale_lease":
                     return
                 if self._observer.last.items or self._rank:
-                    self._tell(error)
+                    self._warn(error)
                 self._next_at = time.monotonic() + _RETRY_SECONDS
             except Exception:
                 JobLog(log, *self._lease.id[:2]).exception("its checkpoint could not be saved.")
-                self._tell(NotTakenError("its worker met a fault of its own"))
+                self._warn(NotTakenError("its worker met a fault of its own"))
                 self._next_at = time.monotonic() + _RETRY_SECONDS
 
-    def _tell(self, error: Exception) -> None:
+    def _warn(self, error: Exception) -> None:
         """In the job's log, which the user has also if this worker dies."""
-        if (why := str(error).rstrip(".")) and not (self._has_told or self._lease.ending):
-            self._has_told = True
+        if (why := str(error).rstrip(".")) and not (self._has_warned or self._lease.ending):
+            self._has_warned = True
             JobLog(log, *self._lease.id[:2]).warning("a checkpoint was not saved.")
             self._supervisor.shipper.write(f"gpuyard: No new checkpoint has been saved, since {why}.\n".encode())
 
@@ -190,13 +194,14 @@ class Checkpoints:
             raise
         finally:
             now = time.monotonic()
-            aged = min(max(_OUTPUTS_SECONDS, (now - self._began_at) / DUTY), _LONGEST_OUTPUTS_SECONDS)
-            self._next_outputs_at = now + max(aged, DUTY / 4 * (now - started))
+            aged = min(max(_OUTPUTS_SECONDS, (now - self._began_at) / OVERHEAD_RATIO), _LONGEST_OUTPUTS_SECONDS)
+            self._next_outputs_at = now + max(aged, OVERHEAD_RATIO / 4 * (now - started))
 
     def _take(self, snapshot: Snapshot) -> _Listing:
-        """The job is held still only if it changes its files faster than they can be listed and taken."""
+        """The job is paused only if it changes its files faster than they can be listed and taken."""
         is_preview = not (self._observer.saved or self._observer.verdict.is_new or self._rank)
-        for pauses in (False,) if is_preview else (True,) if self._pauses else (False, True):
+        tries = [True] if self._pauses else [False, True]
+        for pauses in [False] if is_preview else tries:
             started, self._pauses = time.monotonic(), max(0, self._pauses - 1)
             try:
                 with self._supervisor.paused() if pauses else nullcontext(False) as is_still, suppress(ChangedError):
@@ -204,7 +209,7 @@ class Checkpoints:
                         return taken
             finally:
                 took = time.monotonic() - started
-                self._next_at = time.monotonic() + (DUTY * took if pauses else min(took, 1))
+                self._next_at = time.monotonic() + (OVERHEAD_RATIO * took if pauses else min(took, 1))
             self._pauses = 0 if is_preview else _PAUSES
         raise _NotYetError("its files kept changing")
 
@@ -215,7 +220,7 @@ class Checkpoints:
         listing = self._list(checkpoint, is_preview)
         if not is_preview:
             self._await_outputs(listing, writing)
-            if not is_still and any(writing.get(item.source) == Writing.UPDATES for item in chain(*listing.folders)):
+            if not is_still and any(writing.get(item.source) == WriteMode.UPDATES for item in chain(*listing.folders)):
                 return None
         snapshot.take(self._parts(listing, snapshot), writing, is_exact=not is_preview)
         if not (is_preview or self._is_unchanged(listing, writing)):
@@ -223,7 +228,7 @@ class Checkpoints:
         self._were_open = set(writing)
         return listing
 
-    def _whole_checkpoint(self, writing: Mapping[str, Writing]) -> list[Item]:
+    def _whole_checkpoint(self, writing: Mapping[str, WriteMode]) -> list[Item]:
         verdict = self._observer.judge(writing)
         if self._rank:
             return []
@@ -231,8 +236,8 @@ class Checkpoints:
             raise _NotYetError(verdict.why or "")
         return verdict.items if any(item.kind == "file" for item in verdict.items) else []
 
-    def _is_unchanged(self, listing: _Listing, writing: Mapping[str, Writing]) -> bool:
-        now = self._observer.look().items
+    def _is_unchanged(self, listing: _Listing, writing: Mapping[str, WriteMode]) -> bool:
+        now = self._observer.scan().items
         return (
             all(now.get(item.path) == item for item in listing.checkpoint if item.kind != "folder")
             and self._list(listing.checkpoint) == listing
@@ -240,14 +245,14 @@ class Checkpoints:
             and self._supervisor.is_alive()
         )
 
-    def _await_outputs(self, listing: _Listing, writing: Mapping[str, Writing]) -> None:
+    def _await_outputs(self, listing: _Listing, writing: Mapping[str, WriteMode]) -> None:
         """An output that is being written again has lost what it held, and is whole only once it is closed."""
         if source := self._being_rewritten(listing):
             # Without a new checkpoint, nothing is lost by waiting.
             raise _NotYetError(f"{source!r} is being rewritten" if self._observer.verdict.is_new else "")
         waited = time.monotonic() - (self._trying_since or 0)
         for item in listing.outputs.values():
-            is_open = writing.get(item.source, Writing.APPENDS) != Writing.APPENDS
+            is_open = writing.get(item.source, WriteMode.APPENDS) != WriteMode.APPENDS
             # Opening a large file to rewrite it empties it well before it shows as open.
             if item.size < self._saved.outputs.get(item.source, item).size and (is_open or not item.size):
                 patience: float = _EMPTIED_SECONDS
@@ -258,16 +263,16 @@ class Checkpoints:
 
     def _being_rewritten(self, listing: _Listing) -> str | None:
         """An output that was there before the checkpoint was written, and has been opened since."""
-        openings, files = self._observer.open_outputs, (item for item in listing.checkpoint if item.kind == "file")
+        history, files = self._observer.open_outputs, (item for item in listing.checkpoint if item.kind == "file")
         is_closed = (item for item in files if item.path not in self._observer.last.writing)
         written_ns = max((item.mtime_ns for item in is_closed), default=time.time_ns() - 10**9)
-        for source, opening in openings.current.items():
+        for source, open_file in history.current.items():
             if item := listing.outputs.get(source):
                 count, was_saved = (
-                    openings.counts[source],
+                    history.counts[source],
                     source in self._saved.outputs and source not in self._were_open,
                 )
-                if (opening.since_ns >= written_ns and (count > 1 or was_saved)) or (
+                if (open_file.since_ns >= written_ns and (count > 1 or was_saved)) or (
                     count > 2 and item.mtime_ns >= written_ns
                 ):
                     return source
@@ -317,7 +322,7 @@ class Checkpoints:
             self._outputs.checksums.turn()
         self._saved, self._trying_since = listing, None
         if by_path or self._rank:
-            self._has_told, self._held_since = False, None
+            self._has_warned, self._held_since = False, None
         if not self._rank:
             self._observer.mark_saved(by_path)
 

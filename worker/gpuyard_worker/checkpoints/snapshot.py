@@ -11,8 +11,8 @@ from typing import IO
 from gpuyard.trees.pack import Part, Reader
 from gpuyard.trees.scan import ChangedError, Item
 from gpuyard_core.formatting import format_bytes
+from gpuyard_worker.checkpoints.open_files import WriteMode
 from gpuyard_worker.files.job_files import JobFolder
-from gpuyard_worker.processes.pausing import Writing
 
 # Any more are opened when their turn comes.
 _MOST_HELD = 200
@@ -40,7 +40,7 @@ class Snapshot(Reader):
     def close(self) -> None:
         self._held.close()
 
-    def take(self, parts: Iterable[Part], writing: Mapping[str, Writing], is_exact: bool) -> None:
+    def take(self, parts: Iterable[Part], writing: Mapping[str, WriteMode], is_exact: bool) -> None:
         """It may be called again, and then takes only what may have changed. Unless `is_exact`, files may be torn."""
         self._is_exact = is_exact
         for part in (part for part in parts if not part.is_known):
@@ -81,8 +81,8 @@ class Snapshot(Reader):
         self._offsets[item] = self._small.seek(0, os.SEEK_END)
         self._small.write(data)
 
-    def _take_large(self, item: Item, how: Writing | None) -> None:
-        is_rewritten = item.source in self._rewritten or how not in (None, Writing.APPENDS)
+    def _take_large(self, item: Item, how: WriteMode | None) -> None:
+        is_rewritten = item.source in self._rewritten or how not in (None, WriteMode.APPENDS)
         if not is_rewritten and len(self._large) >= _MOST_HELD:
             return
         self._copied.discard(item)

@@ -38,13 +38,19 @@ class InputCache:
         self._entries: dict[str, FileAttributes] = {}
         self._size = 0
         for path, found in sorted(((path, path.stat()) for path in folder.iterdir()), key=lambda e: e[1].st_atime):
-            if path == self._path(key := path.name.partition("_")[0], stamp := FileAttributes.of(found)):
-                self._add(key, stamp)
+            key, attributes = path.name.partition("_")[0], FileAttributes.of(found)
+            if path == self._path(key, attributes):
+                self._add(key, attributes)
             else:
                 path.unlink()
 
     def link(
-        self, name: str, stamp: FileAttributes, target: Path, fetch: Callable[[Path], None], check: Callable[[], None]
+        self,
+        name: str,
+        attributes: FileAttributes,
+        target: Path,
+        fetch: Callable[[Path], None],
+        check: Callable[[], None],
     ) -> None:
         """Puts the named content at `target`. `check` raises to give up waiting for another job's fetch of it."""
         key = hashlib.sha256(name.encode()).hexdigest()
@@ -52,11 +58,11 @@ class InputCache:
             while key in self._fetching:
                 check()
                 self._changed.wait(0.2)
-            cached = self._link_cached(key, stamp, target)
+            cached = self._link_cached(key, attributes, target)
             if not cached:
-                self._make_room(stamp.size)
+                self._make_room(attributes.size)
                 self._fetching.add(key)
-        if cached == stamp:
+        if cached == attributes:
             return
         if cached:
             # Its links share one mode and one time, and another needs those that it has.
@@ -64,15 +70,15 @@ class InputCache:
                 target.unlink()
                 with target.open("xb") as own:
                     shutil.copyfileobj(shared, own, 2**20)
-            stamp.apply(target)
+            attributes.apply(target)
             return
         try:
             fetch(target)
-            stamp.apply(target)
-            if stamp.size <= self._limit:
+            attributes.apply(target)
+            if attributes.size <= self._limit:
                 with self._changed:
-                    self._path(key, stamp).hardlink_to(target)
-                    self._add(key, stamp)
+                    self._path(key, attributes).hardlink_to(target)
+                    self._add(key, attributes)
         finally:
             with self._changed:
                 self._fetching.remove(key)
@@ -82,44 +88,44 @@ class InputCache:
         """Evicts entries until the disk has this many bytes free. Those that a job has a link to would free none."""
         with self._changed:
             excess = wanted - shutil.disk_usage(self._folder).free
-            for key, stamp in list(self._entries.items()) if excess > 0 else ():
+            for key, attributes in list(self._entries.items()) if excess > 0 else ():
                 with suppress(FileNotFoundError):
-                    if excess > 0 and self._path(key, stamp).stat().st_nlink == 1:
+                    if excess > 0 and self._path(key, attributes).stat().st_nlink == 1:
                         excess -= self._evict(key)
 
     def size(self) -> int:
         return self._size
 
     def _link_cached(self, key: str, wanted: FileAttributes, target: Path) -> FileAttributes | None:
-        """Returns the stamp that the link has, if the content is there."""
-        if not (stamp := self._entries.get(key)):
+        """Returns the attributes that the link has, if the content is there."""
+        if not (attributes := self._entries.get(key)):
             return None
-        path = self._path(key, stamp)
-        if not path.exists() or FileAttributes.of(found := path.stat()) != stamp or stamp.size != wanted.size:
+        path = self._path(key, attributes)
+        if not path.exists() or FileAttributes.of(found := path.stat()) != attributes or attributes.size != wanted.size:
             self._evict(key)
             return None
         if found.st_nlink == 1:
-            path, stamp = path.rename(self._path(key, wanted)), wanted
-        stamp.apply(path)
+            path, attributes = path.rename(self._path(key, wanted)), wanted
+        attributes.apply(path)
         target.hardlink_to(path)
         del self._entries[key]
-        self._entries[key] = stamp
-        return stamp
+        self._entries[key] = attributes
+        return attributes
 
     def _make_room(self, size: int) -> None:
         while size <= self._limit < self._size + size:
             self._evict(next(iter(self._entries)))
         self.free_disk(2 * size)
 
-    def _add(self, key: str, stamp: FileAttributes) -> None:
-        self._entries[key] = stamp
-        self._size += stamp.size
+    def _add(self, key: str, attributes: FileAttributes) -> None:
+        self._entries[key] = attributes
+        self._size += attributes.size
 
     def _evict(self, key: str) -> int:
-        stamp = self._entries.pop(key)
-        self._path(key, stamp).unlink(missing_ok=True)
-        self._size -= stamp.size
-        return stamp.size
+        attributes = self._entries.pop(key)
+        self._path(key, attributes).unlink(missing_ok=True)
+        self._size -= attributes.size
+        return attributes.size
 
-    def _path(self, key: str, stamp: FileAttributes) -> Path:
-        return self._folder / "_".join([key, *map(str, stamp)])
+    def _path(self, key: str, attributes: FileAttributes) -> Path:
+        return self._folder / "_".join([key, *map(str, attributes)])

@@ -106,14 +106,14 @@ class InputFetcher:
         with self.borrowed(scope, sha256, size) as path:
             shutil.copyfile(path, target)
 
-    def link_content(self, scope: str, sha256: str, stamp: FileAttributes, target: Path) -> None:
-        self._link(sha256, stamp, target, partial(self._transfers.download_content, scope, sha256))
+    def link_content(self, scope: str, sha256: str, attributes: FileAttributes, target: Path) -> None:
+        self._link(sha256, attributes, target, partial(self._transfers.download_content, scope, sha256))
 
     def _link_file(self, file: Stored, target: Path) -> None:
         self._link(file.sha256, FileAttributes(file.size), target, partial(self._transfers.download_input, file))
 
-    def _link(self, sha256: str, stamp: FileAttributes, target: Path, fetch: Callable[[Path], None]) -> None:
-        self._cache.link(f"{self._record.job.owner}:{sha256}", stamp, target, fetch, self.check)
+    def _link(self, sha256: str, attributes: FileAttributes, target: Path, fetch: Callable[[Path], None]) -> None:
+        self._cache.link(f"{self._record.job.owner}:{sha256}", attributes, target, fetch, self.check)
 
     def _places(self) -> Iterator[tuple[str, Stored, Path]]:
         """An input is a file or a folder under its own name. A list is a folder of them."""

@@ -123,7 +123,8 @@ def placed(items: Iterable[Item], folder: str, faults: dict[str, str]) -> Iterat
     steps = folder.split("/")
     above = ["/".join(steps[: at + 1]) for at in range(len(steps))]
     for item in items:
-        if fault := fault_of_path(path := f"{folder}/{item.path}"):
+        path = f"{folder}/{item.path}"
+        if fault := fault_of_path(path):
             faults[item.path] = fault
             continue
         yield from (Item("folder", each, "", 0o755, item.mtime_ns) for each in above)
@@ -140,7 +141,8 @@ def _merged(declared: Sequence[Item], work: Iterable[Item], clashing: list[str])
             continue
         if is_taken or item.path.startswith(hidden):
             hidden = f"{item.path}/" if is_taken else hidden
-            clashing += [item.source] if item.kind != "folder" else []
+            if item.kind != "folder":
+                clashing.append(item.source)
         else:
             merged.append(item)
     return merged

@@ -45,8 +45,8 @@ class WorkingDirectory:
         self._kept, self._keeps_all = _spec(lines), lines == ["*"]
         # Nothing can be kept in a folder that these match.
         self._dropped = _spec([each[1:] for each in takewhile(lambda e: e.startswith("!"), reversed(lines))])
-        # By their paths, a hash of how each thing of the code looked, and the checksums of its files.
-        self._looks: dict[str, int] = {}
+        # By their paths, the fingerprint of each item of the code, and the checksums of its files.
+        self._fingerprints: dict[str, int] = {}
         self.code: Mapping[str, str] = {}
         # What an earlier attempt had made, and this one has not got.
         self.missing: list[str] = []
@@ -54,31 +54,37 @@ class WorkingDirectory:
     def note_code(self, checksums: Mapping[str, str]) -> None:
         """From now on, what changes in the folder is the job's work."""
         self.code = checksums
-        self._looks = {item.path: _look(item) for item in self._disk.scan("work", lambda *_: None, self._is_no_cache)}
+        self._fingerprints = {
+            item.path: _fingerprint(item) for item in self._disk.scan("work", lambda *_: None, self._is_no_cache)
+        }
 
     def items(self, on_fault: Callable[[str, str], None], changes: Changes) -> Iterator[Item]:
         """What is kept, with the folders that it lies in. `changes` is whole once all have been taken."""
 
         def wanted(path: str, is_folder: bool) -> bool:
-            if is_folder and path not in self._looks and (not self.keeps_any or self._dropped.match_file(f"{path}/")):
+            if (
+                is_folder
+                and path not in self._fingerprints
+                and (not self.keeps_any or self._dropped.match_file(f"{path}/"))
+            ):
                 if self._is_no_cache(path, is_folder):
                     changes.add_not_kept(path)
                 return False
-            return path in self._looks or self._is_no_cache(path, is_folder)
+            return path in self._fingerprints or self._is_no_cache(path, is_folder)
 
         def note_fault(path: str, fault: str) -> None:
             changes.add_not_kept(path)
             if self._kept.match_file(path):
                 on_fault(path, fault)
 
-        above, unseen = list[Item](), set(self._looks)
+        above, unseen = list[Item](), set(self._fingerprints)
         for item in self._disk.scan("work", note_fault, wanted):
             unseen.discard(item.path)
             while above and not item.path.startswith(f"{above[-1].path}/"):
                 above.pop()
-            is_folder, is_work = item.kind == "folder", self._looks.get(item.path) != _look(item)
+            is_folder, is_work = item.kind == "folder", self._fingerprints.get(item.path) != _fingerprint(item)
             if is_work and (self._keeps_all or self._kept.match_file(f"{item.path}/" if is_folder else item.path)):
-                if item.path in self._looks:
+                if item.path in self._fingerprints:
                     changes.changed[item.path] = self.code.get(item.path, "")
                 yield from (*above, item)
                 above.clear()
@@ -108,6 +114,6 @@ def _spec(lines: Sequence[str]) -> "PathSpec[Any]":
     return PathSpec(GitIgnoreSpec.from_lines(lines).patterns)
 
 
-def _look(item: Item) -> int:
+def _fingerprint(item: Item) -> int:
     """A folder counts as changed only by what is in it."""
     return hash(item.kind if item.kind == "folder" else (item.mode, item.mtime_ns, item.size, item.inode, item.target))

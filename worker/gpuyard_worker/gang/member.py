@@ -16,8 +16,10 @@ from gpuyard.stack.sockets import bind
 from gpuyard_core.failures import Failure, failure
 from gpuyard_core.job import Job, new_id
 from gpuyard_core.rank_assignment import RankAssignment
-from gpuyard_worker.attempt.worker_services import WorkerServices
+from gpuyard_core.settings import WorkerSettings
+from gpuyard_core.store.leases import Leases
 from gpuyard_worker.connection.lease import FENCED, Ending, HeldLease
+from gpuyard_worker.gang.fabric import Fabric
 from gpuyard_worker.gang.links import GOODBYE, Links
 from gpuyard_worker.gang.watch import FOLLOWING, PULSE_SECONDS, Watch
 
@@ -41,10 +43,20 @@ class _Card(BaseModel):
 
 
 class Member:
-    def __init__(self, services: WorkerServices, lease: HeldLease, job: Job, pids: Callable[[], set[int]]) -> None:
-        self._services, self._lease, self._job, self._pids = services, lease, job, pids
+    def __init__(
+        self,
+        worker: str,
+        settings: WorkerSettings,
+        fabric: Fabric,
+        leases: Leases,
+        lease: HeldLease,
+        job: Job,
+        pids: Callable[[], set[int]],
+    ) -> None:
+        self._worker, self._settings, self._fabric, self._leases = worker, settings, fabric, leases
+        self._lease, self._job, self._pids = lease, job, pids
         self.rank, self.nodes = lease.id.rank, job.needs.nodes
-        self._silence = services.settings.silence_seconds
+        self._silence = settings.silence_seconds
         self._cards: list[_Card] = []
         self._notes: list[str] = []
         self._held, self._failed = ExitStack(), False
@@ -64,7 +76,7 @@ class Member:
         self, processes: int, notes: list[str], infiniband_problem: str | None = None
     ) -> tuple[RankAssignment, socket.socket]:
         """Returns once every member is ready and can reach the others. They meet at the leader's socket."""
-        fabric = self._services.fabric if self.nodes > 1 else replace(self._services.fabric, address="127.0.0.1")
+        fabric = self._fabric if self.nodes > 1 else replace(self._fabric, address="127.0.0.1")
         listener, self._notes = self._held.enter_context(bind(fabric.address, 0)), notes
         leader, variables = (fabric.address, listener.getsockname()[1]), fabric.variables()
         if self.nodes > 1:
@@ -75,7 +87,7 @@ class Member:
                 notes.append(f"The workers talked over TCP, since {problem}.")
         elif processes > 1:
             self._watch(self._held.enter_context(closing(Links(fabric.address))))
-        seconds = self._services.settings.collective_seconds
+        seconds = self._settings.collective_seconds
         place = {"leader": leader, "address": fabric.address, "variables": variables, "seconds": seconds}
         return RankAssignment(node=self.rank, nodes=self.nodes, processes=processes, **place), listener
 
@@ -93,7 +105,7 @@ class Member:
         if not self._joined or found.code != "network":
             return found
         links, watch = self._joined
-        waited_until = links.clock + self._silence + self._services.settings.grace_seconds
+        waited_until = links.clock + self._silence + self._settings.grace_seconds
         self._await(lambda: (links.clock >= waited_until or watch.alone) and not self._lease.ending)
         hint = self._early() or "The workers still heard each other."
         return found.model_copy(update={"message": f"{found.message.rstrip('.')}. {hint}"})
@@ -110,7 +122,7 @@ class Member:
         links.send(GOODBYE)
         follows = self._lease.ending in FOLLOWING.values()
         is_cause = not follows and self._post(_CAUSE, str(self.rank)).get(_CAUSE) == str(self.rank)
-        patience = self._services.settings.grace_seconds + _STORING_SECONDS * (1 if is_cause else 1.5)
+        patience = self._settings.grace_seconds + _STORING_SECONDS * (1 if is_cause else 1.5)
         while time.monotonic() < (watch.stopping_at or 0) + patience:
             if (is_cause and watch.alone) or not self._post(None, ""):
                 return
@@ -121,10 +133,10 @@ class Member:
         return self._held.enter_context(closing(Watch(self._lease, links, places, self._pids, self._silence)))
 
     def _join(self, meeting_port: int, infiniband_problem: str | None) -> None:
-        fabric, links = self._services.fabric, Links(self._services.fabric.address)
+        fabric, links = self._fabric, Links(self._fabric.address)
         self._held.callback(links.close)
         own = _Card(
-            worker=self._services.options.name,
+            worker=self._worker,
             address=fabric.address,
             links_port=links.port,
             meeting_port=meeting_port,
@@ -164,7 +176,7 @@ class Member:
             time.sleep(pause := min(1.5 * pause, PULSE_SECONDS))
 
     def _post(self, field: str | None, value: str) -> dict[str, str]:
-        return self._services.store.leases.rendezvous(self._lease.id, field, value)
+        return self._leases.rendezvous(self._lease.id, field, value)
 
     def _infiniband_problem(self) -> str | None:
         earlier = (attempt.failure for attempt in self._job.attempts if attempt.failure)

@@ -89,7 +89,7 @@ class CardHealth:
             return "lost", f"{name} is lost: it no longer answers. Restart the worker's container, or reboot its host."
         return ("quarantined", f"{name} {self._quarantine}.") if self._quarantine else ("ok", None)
 
-    def advert(self) -> Card:
+    def status(self) -> Card:
         (state, problem), reading, passed = self.condition, self.reading, self._passed or TestResult()
         failed = passed.kernel_fault and (
             f"this worker's kernels failed their self-test on {reading.name} ({passed.kernel_fault}). Rebuild them."

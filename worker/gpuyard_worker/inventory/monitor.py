@@ -52,7 +52,7 @@ class GpuMonitor:
         self.poll()
 
     def watch(self, seconds: float, on_change: Callable[[], None]) -> None:
-        told = self.cards
+        published = self.cards
         while True:
             time.sleep(seconds)
             try:
@@ -60,12 +60,14 @@ class GpuMonitor:
                 self._start_due_tests()
             except Exception:
                 log.exception("The cards could not be read.")
-            changed = [card for card in self.cards if (card.uuid, card.state) not in {(c.uuid, c.state) for c in told}]
+            changed = [
+                card for card in self.cards if (card.uuid, card.state) not in {(c.uuid, c.state) for c in published}
+            ]
             for card in changed:
                 log.warning("%s: %s", card.uuid, card.problem or f"{card.name} has passed its self-test.")
             if changed:
                 on_change()
-            told = self.cards
+            published = self.cards
 
     @contextmanager
     def tracking(self, usage: GpuUsage) -> Iterator[None]:
@@ -120,17 +122,17 @@ class GpuMonitor:
             for uuid, health in self._health.items():
                 if uuid not in present or present[uuid].lost:
                     health.lose()
-                self._attend(health, [usage for usage in self._usages if uuid in usage.booking.gpus])
+                self._check_jobs(health, [usage for usage in self._usages if uuid in usage.booking.gpus])
             self._publish()
 
-    def _attend(self, health: CardHealth, usages: Sequence[GpuUsage]) -> None:
+    def _check_jobs(self, health: CardHealth, usages: Sequence[GpuUsage]) -> None:
         card, (_, problem) = health.reading, health.condition
         if problem:
             for usage in usages:
                 usage.end(Ending(failure("gpu_fault", problem), blameless=True, grace=False))
             return
         pids = {usage: usage.pids() for usage in usages}
-        if card.processes is not None and (health.advert().sees_processes or not usages):
+        if card.processes is not None and (health.status().sees_processes or not usages):
             used = {usage: sum(card.processes.get(pid, 0) for pid in pids[usage]) for usage in usages}
             health.used_by_others = max(0, card.used - sum(used.values()))
         elif all(usage.booking.gpu_share for usage in usages):
@@ -180,7 +182,7 @@ class GpuMonitor:
             self._testing.discard(uuid)
 
     def _publish(self) -> None:
-        told = {(card.uuid, note) for card in self.cards for note in card.notes}
-        self.cards = [health.advert() for health in self._health.values()]
-        for uuid, note in sorted({(card.uuid, note) for card in self.cards for note in card.notes} - told):
+        published = {(card.uuid, note) for card in self.cards for note in card.notes}
+        self.cards = [health.status() for health in self._health.values()]
+        for uuid, note in sorted({(card.uuid, note) for card in self.cards for note in card.notes} - published):
             log.warning("%s: %s", uuid, note)

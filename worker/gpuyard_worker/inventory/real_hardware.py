@@ -1,11 +1,8 @@
 """The host's own cards."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 from gpuyard_core.failures import recognise
 from gpuyard_core.job import Report
@@ -16,7 +13,7 @@ from gpuyard_kernels.nets import MISMATCH
 from gpuyard_worker.inventory.nvml import Nvml
 from gpuyard_worker.inventory.readings import CardReading, Reading, TestResult, fallback_note
 from gpuyard_worker.processes.launcher import Launcher
-from gpuyard_worker.processes.messages import Event, Exit, SelfTest, Task, TorchTest, now
+from gpuyard_worker.processes.messages import Event, Exit, SelfTest, Task, TorchTest
 
 SELF_TEST_SECONDS = 120
 
@@ -98,10 +95,4 @@ class RealHardware:
 
     def _run(self, test: SelfTest | TorchTest, card: CardReading) -> _Run:
         """In a process of its own, as a job would be, since CUDA must stay out of the worker."""
-        task, output, events = Task(work=test, gpus=[card.uuid], cpus=1), bytearray(), list[Event]()
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            closing(self._launcher.launch(task, Path(folder, "task"), lambda: now() + SELF_TEST_SECONDS)) as process,
-        ):
-            exit_ = process.wait(output.extend, events.append)
-        return _Run(exit_, events, output.decode(errors="replace"))
+        return _Run(*self._launcher.run(Task(work=test, gpus=[card.uuid], cpus=1), SELF_TEST_SECONDS))

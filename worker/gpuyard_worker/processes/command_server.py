@@ -18,7 +18,7 @@ def _start(task: Task, pipes: list[int]) -> Iterator[int]:
     own_score = limits.set_oom_score(1000)
     job = _spawn(task.work, task.gpus, pipes[0])
     limits.set_oom_score(own_score)
-    with process_tree.taking_along(job):
+    with process_tree.killing_at_exit(job):
         yield job
 
 
@@ -37,11 +37,10 @@ def _spawn(command: Command, gpus: list[str], output: int) -> int:
         )
     except (OSError, ValueError) as error:
         # A folder on the PATH that the job's user may not enter shows as a lack of permission.
-        missing = not shutil.which(
-            command.folder / argv0 if "/" in (argv0 := command.argv[0]) else argv0, os.F_OK, command.env["PATH"]
-        )
+        name = command.argv[0]
+        missing = not shutil.which(command.folder / name if "/" in name else name, os.F_OK, command.env["PATH"])
         words = "command not found" if missing else f"cannot be run: {error}"
-        os.write(output, f"{command.argv[0][:1000]}: {words[:1000]}\n".encode(errors="replace"))
+        os.write(output, f"{name[:1000]}: {words[:1000]}\n".encode(errors="replace"))
         return process_tree.fork(partial(os._exit, 127 if missing else 126), [])
     # The reaper waits for it, and so Popen must not.
     process.returncode = 0

@@ -1,4 +1,8 @@
-"""What both fork servers do: fork a reaper for each task that the worker sends."""
+"""What both fork servers do: fork a reaper for each task that the worker sends.
+
+One has loaded the compiled code, and a small one starts users' commands. Neither holds a secret, a thread or a CUDA
+context.
+"""
 
 import gc
 import os
@@ -13,7 +17,7 @@ import psutil
 
 from gpuyard_worker.processes import process_tree
 from gpuyard_worker.processes.messages import LONGEST_MESSAGE
-from gpuyard_worker.processes.reaper import Starter, keep
+from gpuyard_worker.processes.reaper import Starter, run_reaper
 
 
 def ignore_termination() -> None:
@@ -42,19 +46,19 @@ def serve(start: Starter) -> None:
                 ended, _ = process_tree.reap()
                 reapers -= ended.keys()
                 if any(ended.values()):
-                    _kill_strays(reapers)
+                    _kill_orphans(reapers)
             if control.fileno() in ready:
                 path, descriptors, _, _ = socket.recv_fds(control, LONGEST_MESSAGE, 4)
                 if not path:
                     return
-                reaper = partial(keep, start, path, descriptors)
+                reaper = partial(run_reaper, start, path, descriptors)
                 reapers.add(process_tree.fork(reaper, [lock, *descriptors]))
                 for descriptor in descriptors:
                     os.close(descriptor)
 
 
-def _kill_strays(reapers: set[int]) -> None:
-    """What a killed reaper was keeping has become this process's children. Each one's death leads here again."""
+def _kill_orphans(reapers: set[int]) -> None:
+    """A killed reaper's children have become this process's. Each one's death leads here again."""
     process_tree.signal_all(
         [child for child in psutil.Process().children() if child.pid not in reapers], signal.SIGKILL
     )

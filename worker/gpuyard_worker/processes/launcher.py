@@ -7,9 +7,10 @@ import selectors
 import signal
 import socket
 import subprocess
+import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -34,20 +35,20 @@ class Process:
     """A running job. Closing it, as the worker's death does, makes its reaper kill it."""
 
     def __init__(
-        self, control: socket.socket, output: int, events: int, retire: Callable[[socket.socket], None]
+        self, control: socket.socket, output: int, events: int, release: Callable[[socket.socket], None]
     ) -> None:
-        """`retire` gets the socket of a reaper that has reported, and so could keep another job."""
-        self._retire, self._has_reported, self._is_closed = retire, False, False
+        """`retire` gets the socket of a reaper that has reported, and so could run another job."""
+        self._release, self._has_reported, self._is_closed = release, False, False
         self._control, self._output, self._events = control, output, events
         self._sending = threading.Lock()
         # Its id, which is also that of the job's session.
         self.reaper = 0
 
     def set_deadline(self, deadline: float, grace: float | None = None) -> None:
-        orders = Deadline(deadline=deadline, grace=grace).model_dump_json().encode()
+        update = Deadline(deadline=deadline, grace=grace).model_dump_json().encode()
         with self._sending, suppress(OSError):
             if not self._is_closed:
-                self._control.send(orders, socket.MSG_DONTWAIT)
+                self._control.send(update, socket.MSG_DONTWAIT)
 
     def wait(
         self,
@@ -97,14 +98,14 @@ class Process:
         try:
             return self._control.recv(LONGEST_MESSAGE)
         except ConnectionResetError:
-            # Orders that the reaper never read show as a reset, once, before what it sent.
+            # Deadlines that the reaper never read show as a reset, once, before what it sent.
             return self._control.recv(LONGEST_MESSAGE)
 
     def close(self) -> None:
         with self._sending:
             self._is_closed = True
         if self._has_reported:
-            self._retire(self._control)
+            self._release(self._control)
         else:
             self._control.close()
         os.close(self._output)
@@ -134,7 +135,7 @@ class _ForkServer:
         with self._using:
             for tries_left in (2, 1, 0):
                 try:
-                    self._revive()
+                    self._restart_if_dead()
                     when_ready()
                     socket.send_fds(self._control, [bytes(path)], descriptors)
                     return
@@ -144,7 +145,7 @@ class _ForkServer:
                     self._process.kill()
                     self._process.wait()
 
-    def retire(self, reaper: socket.socket) -> None:
+    def release(self, reaper: socket.socket) -> None:
         if self._reuses_reapers:
             self._idle_reapers.append(reaper)
         else:
@@ -155,7 +156,7 @@ class _ForkServer:
             while True:
                 self._idle_reapers.pop().close()
 
-    def _revive(self) -> None:
+    def _restart_if_dead(self) -> None:
         if self._process.poll() is not None:
             log.warning("The fork server has died. Starting another.")
             self._control.close()
@@ -205,7 +206,7 @@ class Launcher:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         (output, output_end), (events, events_end) = os.pipe(), os.pipe()
         server = self._for_commands if isinstance(task.work, Command) else self._for_kinds
-        process = Process(ours, output, events, server.retire)
+        process = Process(ours, output, events, server.release)
         try:
             given = [theirs.fileno(), output_end, events_end, *([listener.fileno()] if listener else [])]
             server.fork(path, given, lambda: process.set_deadline(deadline()))
@@ -217,6 +218,16 @@ class Launcher:
             os.close(output_end)
             os.close(events_end)
         return process
+
+    def run(self, task: Task, seconds: float) -> tuple[Exit, list[Event], str]:
+        """For a task of the worker's own, which has no lease. Also returns its events and its output."""
+        output, events = bytearray(), list[Event]()
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            closing(self.launch(task, Path(folder, "task"), lambda: now() + seconds)) as process,
+        ):
+            exit_ = process.wait(output.extend, events.append)
+        return exit_, events, output.decode(errors="replace")
 
     def dismiss_idle(self) -> None:
         self._for_commands.dismiss_idle()

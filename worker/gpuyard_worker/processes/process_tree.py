@@ -30,7 +30,7 @@ def die_with_parent(wanted: bool = True) -> None:
 
 
 @contextmanager
-def taking_along(group: int) -> Iterator[None]:
+def killing_at_exit(group: int) -> Iterator[None]:
     """Has Linux kill a process group when this process dies, which needs no code in the child.
 
     When one end of a pipe is closed, the owner of the other is sent its signal.

@@ -1,41 +1,71 @@
-"""The parent of a job. It kills every descendant when the job ends, the lease runs out or the worker dies."""
+"""The parent of a job. It kills every descendant when the job ends, the lease runs out or the worker dies.
 
+worker ── fork server ── reaper ── job ── whatever the job starts
+"""
+
+import ctypes
 import math
 import os
 import select
 import signal
 import socket
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from gpuyard_worker.processes import limits, process_tree
-from gpuyard_worker.processes.alarm import WakeUpTimer
 from gpuyard_worker.processes.messages import LONGEST_MESSAGE, Deadline, Exit, Task, now
 
-# Starts a job in a process group of its own, and gives its id for as long as it is kept. It takes the descriptors of
+# Starts a job in a process group of its own, and gives its id for as long as it is watched. It takes the descriptors of
 # the pipes for output and for events, and of any socket at which ranks meet.
 Starter = Callable[[Task, list[int]], AbstractContextManager[int]]
 # Also bounds each wait, since select's own clock stands still while the host sleeps.
 _CHECK_SECONDS = 0.25
+_SIGEV_SIGNAL = 0
+_librt = ctypes.CDLL("librt.so.1", use_errno=True)
+# Looked up once, in the fork server.
+_create, _set = _librt.timer_create, _librt.timer_settime
+_Times = ctypes.c_long * 4
 
 
-def keep(start: Starter, path: bytes, descriptors: list[int]) -> None:
-    """Keeps one job, and then any more that the worker sends at once: a reaper costs more than a short job."""
+class _SignalEvent(ctypes.Structure):
+    _fields_ = [("value", ctypes.c_void_p), ("signal", ctypes.c_int), ("how", ctypes.c_int), ("_", ctypes.c_int * 12)]
+
+
+class WakeUpTimer:
+    """A timer in the kernel that sends SIGCONT, so that SIGSTOP cannot keep a reaper from its deadline.
+
+    A child does not inherit it.
+    """
+
+    def __init__(self) -> None:
+        self._timer, event = ctypes.c_void_p(), _SignalEvent(signal=signal.SIGCONT, how=_SIGEV_SIGNAL)
+        if _create(time.CLOCK_BOOTTIME, ctypes.byref(event), ctypes.byref(self._timer)):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+    def wake_after(self, seconds: float) -> None:
+        """And every second from then on."""
+        # A time of 0 would turn it off.
+        _set(self._timer, 0, _Times(1, 0, *divmod(max(1, round(seconds * 1e9)), 10**9)), None)
+
+
+def run_reaper(start: Starter, path: bytes, descriptors: list[int]) -> None:
+    """Runs one job, and then any more that the worker sends at once: a reaper costs more than a short job."""
     os.setsid()
-    child_ended, alarm = process_tree.adopt_orphans(), WakeUpTimer()
+    child_ended, timer = process_tree.adopt_orphans(), WakeUpTimer()
     while descriptors:
         control, *pipes = descriptors
         with socket.socket(fileno=control) as worker:
             task = Task.model_validate_json(Path(os.fsdecode(path)).read_bytes())
             with suppress(OSError):
                 worker.send(str(os.getpid()).encode())
-            alarm.wake_after(_CHECK_SECONDS)
+            timer.wake_after(_CHECK_SECONDS)
             # It may have waited so long for the fork server that its cards are already given away.
             if (first := _receive(worker, socket.MSG_PEEK)) and now() < first.deadline:
                 oom_kills, process_limit = limits.oom_kills(), limits.ProcessLimit(task.most_processes)
                 with start(task, pipes) as job:
-                    exit_ = _watch(job, task, worker, child_ended, alarm, process_limit)
+                    exit_ = _watch(job, task, worker, child_ended, timer, process_limit)
                 exit_.out_of_memory = exit_.out_of_memory and limits.oom_kills() > oom_kills
             else:
                 exit_ = Exit(status=-signal.SIGKILL, killed=True, overdue=True)
@@ -49,7 +79,7 @@ def _watch(
     task: Task,
     worker: socket.socket,
     child_ended: int,
-    alarm: WakeUpTimer,
+    timer: WakeUpTimer,
     process_limit: limits.ProcessLimit,
 ) -> Exit:
     control = worker.fileno()
@@ -58,7 +88,7 @@ def _watch(
     any_left, over_limit, too_many, check_at = True, False, False, now() + _CHECK_SECONDS
     limit = None if task.limits_own_memory else task.memory_limit
     while (left := min(deadline, stop_by) - now()) > 0:
-        alarm.wake_after(min(left, _CHECK_SECONDS) + 0.01)
+        timer.wake_after(min(left, _CHECK_SECONDS) + 0.01)
         ready = select.select([control, child_ended], [], [], min(left, _CHECK_SECONDS))[0]
         if child_ended in ready:
             os.read(child_ended, 4096)
@@ -68,18 +98,18 @@ def _watch(
             if not any_left or (job in statuses and stop_by == math.inf):
                 break
         if control in ready:
-            if not (orders := _receive(worker)):
+            if not (update := _receive(worker)):
                 break
-            deadline = orders.deadline
-            if orders.grace is not None and stop_by == math.inf:
-                stop_by = now() + orders.grace
+            deadline = update.deadline
+            if update.grace is not None and stop_by == math.inf:
+                stop_by = now() + update.grace
                 process_tree.signal_all(process_tree.descendants(), signal.SIGTERM)
         if now() >= check_at:
             check_at = now() + _CHECK_SECONDS
             over_limit = bool(limit and limits.uses_more_than(limit, task.uid))
             if over_limit or (too_many := process_limit.is_over()):
                 break
-    alarm.wake_after(_CHECK_SECONDS)
+    timer.wake_after(_CHECK_SECONDS)
     return Exit(
         status=(process_tree.kill_descendants() | statuses)[job],
         stopped=stop_by != math.inf,
@@ -95,7 +125,7 @@ def _report_and_await_next(worker: socket.socket, exit_: Exit) -> tuple[bytes, l
     """With no descriptors once the worker has let go."""
     with suppress(OSError):
         worker.send(exit_.model_dump_json().encode())
-        # The last job's orders may still be on their way.
+        # The last job's deadlines may still be on their way.
         while (sent := socket.recv_fds(worker, LONGEST_MESSAGE, 4))[0]:
             if sent[1]:
                 return sent[0], sent[1]

@@ -59,11 +59,11 @@ def _expose(paths: list[Path]) -> None:
     """
     _check(_libc.unshare(_CLONE_NEWNS))
     _mount("none", Path("/"), _MS_REC | _MS_PRIVATE)
-    gates = {path: _first_closed(path) for path in sorted(set(paths))}
-    handles = {path: os.open(path, os.O_PATH) for path, gate in gates.items() if gate}
+    closed_above = {path: _first_closed(path) for path in sorted(set(paths))}
+    handles = {path: os.open(path, os.O_PATH) for path, closed in closed_above.items() if closed}
     os.umask(0o022)
-    for gate in set(filter(None, gates.values())):
-        _mount("tmpfs", gate, 0, b"tmpfs", b"mode=755")
+    for closed in set(filter(None, closed_above.values())):
+        _mount("tmpfs", closed, 0, b"tmpfs", b"mode=755")
     for path, handle in handles.items():
         path.mkdir(parents=True, exist_ok=True)
         _mount(f"/proc/self/fd/{handle}", path, _MS_BIND | _MS_REC)

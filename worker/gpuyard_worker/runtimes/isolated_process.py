@@ -5,7 +5,6 @@ import stat
 import sys
 import tempfile
 from collections.abc import Iterable
-from contextlib import closing
 from pathlib import Path
 
 from gpuyard_core.job import Job
@@ -13,7 +12,7 @@ from gpuyard_core.placement.needs import Feature
 from gpuyard_worker.files.job_files import JobFolder
 from gpuyard_worker.files.worker_folder import WorkerFolder
 from gpuyard_worker.processes.launcher import Launcher
-from gpuyard_worker.processes.messages import Command, Sandbox, Task, now
+from gpuyard_worker.processes.messages import Command, Sandbox, Task
 from gpuyard_worker.processes.sandbox import unused_id
 from gpuyard_worker.runtimes.environments import Environments
 from gpuyard_worker.runtimes.interface import Script
@@ -80,16 +79,13 @@ class Isolation:
 
     def _try(self, launcher: Launcher, folder: WorkerFolder) -> str | None:
         with tempfile.TemporaryDirectory(dir=folder.scratch) as name:
-            place, uid, output = Path(name), unused_id(), bytearray()
+            place, uid = Path(name), unused_id()
             try:
                 os.chown(place, uid, uid)
             except OSError as error:
                 return f"it cannot give a folder to another user ({error.strerror})"
             argv = [sys.executable, "-I", "-S", "-c", "import os, sys; os.listdir(sys.argv[1])", name]
             work = Command(argv=argv, env={"PATH": ""}, folder=place, sandbox=self.sandbox(uid, [place]))
-            with closing(
-                launcher.launch(Task(work=work, gpus=[], cpus=1), place / "task", lambda: now() + 60)
-            ) as process:
-                exit_ = process.wait(output.extend, lambda _: None)
-        said = output.decode(errors="replace").strip().rpartition("\n")[2]
+            exit_, _, output = launcher.run(Task(work=work, gpus=[], cpus=1), 60)
+        said = output.strip().rpartition("\n")[2]
         return f"another user could not run its Python ({said})" if exit_.status else None

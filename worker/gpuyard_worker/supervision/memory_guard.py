@@ -16,7 +16,7 @@ from gpuyard_core.formatting import format_bytes
 from gpuyard_core.units import MIB
 from gpuyard_worker.connection.lease import Ending
 
-# A job can fill a few hundred MiB between two looks.
+# A job can fill a few hundred MiB between two checks.
 _SECONDS, _MARGIN, _LEAST_MARGIN = 0.05, 0.05, 256 * MIB
 _UNRECLAIMABLE = ("anon", "shmem", "slab_unreclaimable", "pagetables")
 Pids = Callable[[], set[int]]
@@ -49,7 +49,9 @@ class MemoryGuard:
                 jobs[largest](Ending(failure("out_of_memory", message), grace=False))
                 # Until its folder and processes are gone its memory still counts, and another must not pay for it.
                 for _ in range(100):
-                    time.sleep(_SECONDS * (largest in self._jobs))
+                    if largest not in self._jobs:
+                        break
+                    time.sleep(_SECONDS)
 
     def _used(self) -> int:
         stat = dict(map(str.split, (self._cgroup / "memory.stat").read_text().splitlines()))
