@@ -159,7 +159,9 @@ def supervise(settings: Settings, command_of: Callable[[str], Sequence[str]] = _
     """The verdict is that of the checks that were asked for."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+        # Under nohup the check outlives its terminal.
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
     (folder := Path(settings.out)).mkdir(parents=True, exist_ok=True)
     with (folder / "log.txt").open("a", buffering=1) as log:
         try:

@@ -24,7 +24,7 @@ FAMILY = """
     child = subprocess.Popen(["sleep", "600"], start_new_session=True)
     orphan = subprocess.run("setsid sleep 600 >/dev/null & echo $!", shell=True, stdout=subprocess.PIPE)
     print("family", os.getpid(), child.pid, int(orphan.stdout))
-    time.sleep(600 if sys.argv[1] != "brief" else 1)
+    time.sleep(600 if sys.argv[1] != "brief" else 0)
 """
 
 
@@ -104,29 +104,30 @@ def test_job_that_kills_its_worker_stops_at_max_attempts(yard):
     assert sum(worker.poll() is None for worker in yard.workers.values()) == 1
 
 
-def test_cancel_ends_every_descendant_within_two_seconds(shared):
-    job = shared.run(FAMILY, "obedient")
-    family = processes_of(job)
-    job.cancel()
-    # The grace period is 10 s, so this cannot pass by waiting for it.
-    eventually(lambda: all(map(is_gone, family)), 2)
+def test_cancel_ends_every_descendant_at_once_but_waits_for_a_script_that_ignores_sigterm(yard):
+    yard.add_worker("w", "--cpus", "2", GPUYARD_GRACE_SECONDS="1h")
+    jobs = [yard.run(FAMILY, manner, resources={"cpus": 1}) for manner in ("obedient", "deaf")]
+    obedient, deaf = map(processes_of, jobs)
+    for job in jobs:
+        job.cancel()
+    eventually(lambda: all(map(is_gone, obedient)))
+    # The grace period holds even when it is longer than a lease.
+    time.sleep(yard.lease + 0.5)
+    assert not any(map(is_gone, deaf))
 
 
 def test_script_that_ignores_sigterm_is_killed_after_the_grace_period(yard):
-    yard.add_worker("w", GPUYARD_GRACE_SECONDS="5")
+    yard.add_worker("w", GPUYARD_GRACE_SECONDS="0.5")
     job = yard.run(FAMILY, "deaf")
     family = processes_of(job)
     job.cancel()
-    time.sleep(yard.lease + 0.5)
-    assert not any(map(is_gone, family))
     eventually(lambda: all(map(is_gone, family)))
 
 
 def test_script_that_ends_leaves_no_descendant(shared):
     job = shared.run(FAMILY, "brief")
-    family = processes_of(job)
     assert job.wait(30).state == "succeeded"
-    assert all(map(is_gone, family))
+    assert not any(psutil.pid_exists(int(pid)) for pid in await_line(job, "family")[1:])
 
 
 def test_timeout_and_memory_limit_stop_a_script(shared):

@@ -1,3 +1,4 @@
+import re
 import signal
 import stat
 import subprocess
@@ -9,7 +10,7 @@ import pytest
 import redis
 
 from gpuyard_core.store.connection import FORMAT
-from tests.support import Yard, eventually, family_of, is_gone
+from tests.support import START_SECONDS, Yard, eventually, family_of, is_gone
 from tests.support.samples import blobs, slow_job
 
 
@@ -23,6 +24,25 @@ def test_up_leaves_no_process_behind(tmp_path, number):
         assert yard.stack.wait(60) == (0 if number == signal.SIGINT else -number)
         eventually(lambda: all(map(is_gone, everything)))
         assert "Traceback" not in yard.output_of("up")
+
+
+# As `nohup gpuyard ... &` in a shell script starts it.
+IN_THE_BACKGROUND = ["sh", "-c", 'trap "" HUP INT QUIT; exec "$@"', "sh"]
+
+
+def test_stack_in_the_background_outlives_its_terminal_and_its_jobs_ignore_no_signal(tmp_path):
+    with Yard(tmp_path, lease=30, within=IN_THE_BACKGROUND).up() as yard:
+        yard.stack.send_signal(signal.SIGHUP)
+        job = yard.client.submit("script", command=["grep", "-E", "Sig(Ign|Blk)", "/proc/self/status"]).wait(60)
+        assert [int(line.split()[1], 16) for line in job.logs().splitlines()] == [0, 0]
+        assert "Stopping" not in yard.output_of("up")
+        worker = yard.add_worker("w")
+        server = yard.start("second", "server", "--port", "0", GPUYARD_REDIS_URL=yard.redis_url)
+        url = eventually(lambda: re.search(r"http://\S+", yard.output_of("second")), START_SECONDS)[0]
+        assert yard.http.get(f"{url}/healthz").is_success
+        for process in (worker, server, yard.stack):
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 0
 
 
 def test_stack_listens_on_loopback_and_keeps_its_secrets(shared):

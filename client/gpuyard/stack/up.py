@@ -24,7 +24,6 @@ from gpuyard.stack.remote_access import RemoteAccess, remote_access_at
 from gpuyard.transport.http import Http
 
 _PR_SET_PDEATHSIG = 1
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _WORKER_TOKEN = "local-worker"
 # Addresses that are reserved for documentation, and so lie beyond every local network.
 _UNROUTED_ADDRESSES = {"0.0.0.0": "203.0.113.1", "::": "2001:db8::1"}
@@ -76,7 +75,7 @@ def up(host: str, port: int, cert: str | None, key: str | None, worker_options: 
     find_redis()
     for name in _VARIABLES_OF_ANOTHER_STACK:
         os.environ.pop(name, None)
-    for number in _STOP_SIGNALS:
+    for number in _stop_signals():
         signal.signal(number, _begin_stopping)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         config.home().mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -89,9 +88,15 @@ def up(host: str, port: int, cert: str | None, key: str | None, worker_options: 
                 service.restart_if_dead()
 
 
+def _stop_signals() -> list[signal.Signals]:
+    # Under nohup the stack outlives its terminal.
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hangup]
+
+
 def _begin_stopping(*_: object) -> None:
     # A second signal ends `up` at once, and its children with it.
-    for number in _STOP_SIGNALS:
+    for number in _stop_signals():
         signal.signal(number, signal.SIG_DFL)
     say("Stopping.")
     raise KeyboardInterrupt

@@ -23,8 +23,8 @@ from gpuyard_worker.processes.reaper import Starter, run_reaper
 def ignore_termination() -> None:
     """A service manager signals every process at once. Only the worker should act on that, by handing its jobs back."""
     signal.signal(signal.SIGTERM, lambda *_: None)
-    # An ignored signal, as under nohup, would stay so in every job.
-    for number in (signal.SIGINT, signal.SIGHUP):
+    # An ignored signal, as under nohup or in the background, would stay so in every job.
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
 
 
