@@ -7,16 +7,18 @@ import time
 from datetime import UTC, datetime
 from itertools import cycle
 
-from gpuyard_core.job import LeaseId, Report, new_id
+from gpuyard_core.job import LeaseId, new_id
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.placement.fleet import Card, Worker
 from gpuyard_core.placement.needs import Needs
 from gpuyard_core.spec import Spec
 from gpuyard_core.store import Store
-from gpuyard_core.store.connection import RedisAddress
 from gpuyard_core.store.jobs import NewJob
+from gpuyard_core.store.leases import Leases
 from gpuyard_core.store.tokens import Token
+from gpuyard_core.transport import RedisAddress
 from gpuyard_core.units import GIB
+from gpuyard_core.worker_protocol import FinishCall
 
 CARDS, OWNERS, _PER_WORKER = 1000, 100, 8
 # As often as real workers do, with the default lease.
@@ -63,24 +65,28 @@ class Crowd:
         for worker in cycle(self._workers):
             due = time.monotonic() + _BEAT_SECONDS / len(self._workers)
             worker.gpus[0].utilization = self._random.randrange(100)
-            self._store.workers.beat(worker, worker.name)
-            for lease in self._redis.zrange("gy:leases", 0, _PER_WORKER * _BEAT_SECONDS // _RENEWAL_SECONDS - 1):
-                self._store.leases.renew(LeaseId.parse(lease.decode()))
+            self._store.workers.heartbeat(worker, worker.name)
+            for text in self._redis.zrange("gy:leases", 0, _PER_WORKER * _BEAT_SECONDS // _RENEWAL_SECONDS - 1):
+                self._holder(lease := LeaseId.parse(text.decode())).renew(lease)
             time.sleep(max(0, due - time.monotonic()))
 
     def take(self, seconds: float) -> bool:
         """Claims the next assignment that Celery brings to any worker."""
-        queues, deadline = [f"gy:celery:{worker.boot}" for worker in self._workers], time.monotonic() + seconds
+        queues, deadline = [f"gy:celery:{worker.instance_id}" for worker in self._workers], time.monotonic() + seconds
         while not (found := self._redis.brpop(queues, min(1, seconds))):
             if time.monotonic() >= deadline:
                 return False
         lease = LeaseId(*json.loads(base64.b64decode(json.loads(found[1])["body"]))[0])
-        if self._store.leases.claim(lease, found[0].decode().rpartition(":")[2], new_id()):
+        if self._holder(lease).claim(lease, new_id()):
             self.running.append(lease)
         return True
 
     def finish_one(self) -> None:
-        self._store.leases.finish(self.running.pop(self._random.randrange(len(self.running))), Report())
+        lease = self.running.pop(self._random.randrange(len(self.running)))
+        self._holder(lease).finish(FinishCall(lease=lease))
+
+    def _holder(self, lease: LeaseId) -> Leases:
+        return self._store.leases_of((self._redis.hget(f"gy:lease:{lease}", "boot") or b"").decode())
 
     def lanes(self) -> int:
         return int(self._redis.hlen("gy:lanes"))
@@ -94,4 +100,4 @@ def _worker(number: int) -> Worker:
     card = {"name": name, "capability": capability, "memory": gibibytes * GIB, "kinds": list(KINDS)}
     cards = [Card(uuid=f"GPU-{number:08x}-0000-0000-0000-{index:012x}", **card) for index in range(_PER_WORKER)]
     host = {"cpus": 64, "memory": 512 * GIB, "disk": 2048 * GIB, "kinds": list(KINDS), "simulated": True}
-    return Worker(name=f"node-{number:03}", boot=new_id(), gpus=cards, **host)
+    return Worker(name=f"node-{number:03}", instance_id=new_id(), gpus=cards, **host)

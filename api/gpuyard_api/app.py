@@ -18,6 +18,7 @@ from gpuyard_api.dashboard import site
 from gpuyard_api.http import openapi, problems
 from gpuyard_api.http.request_bodies import UploadingRequest
 from gpuyard_api.routes import (
+    attempt_files,
     backups,
     contents,
     events,
@@ -26,11 +27,11 @@ from gpuyard_api.routes import (
     health,
     job_files,
     jobs,
-    leases,
     monitoring,
     sessions,
     sweeps,
     tokens,
+    worker_calls,
 )
 from gpuyard_api.server import Server
 from gpuyard_core.kinds import KINDS
@@ -39,7 +40,7 @@ from gpuyard_core.settings import ServerSettings
 _GROUPS = [
     *(module.routes for module in (jobs, job_files, sweeps, events, files, contents, fleet)),
     fleet.for_admins,
-    *(module.routes for module in (tokens, sessions, monitoring, health, backups, leases)),
+    *(module.routes for module in (tokens, sessions, monitoring, health, backups, worker_calls, attempt_files)),
 ]
 
 

@@ -17,15 +17,20 @@ class Changes:
         self._connection = connection
         self._watchers: dict[str, set[Event]] = {}
         self.dispatch = Event()
+        # The instances of workers that have an attempt to stop.
+        self.to_stop: set[str] = set()
         self.heard = 0
 
     def listen(self) -> None:
-        for message in self._connection.listen("changed", "wake"):
+        for message in self._connection.listen("changed", "wake", "stop"):
             self.heard += 1
             match message:
                 case ("changed", topic):
                     events = list(self._watchers.get(topic, ()))
                 case ("wake", _):
+                    events = [self.dispatch]
+                case ("stop", instance_id):
+                    self.to_stop.add(instance_id)
                     events = [self.dispatch]
                 case _:
                     events = [self.dispatch, *(event for events in self._watchers.values() for event in events)]

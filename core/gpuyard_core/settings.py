@@ -14,7 +14,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, Settin
 
 from gpuyard_core.logs import log_to_stderr
 from gpuyard_core.placement.pools import Pool
-from gpuyard_core.store.connection import RedisAddress
+from gpuyard_core.transport import RedisAddress
 from gpuyard_core.units import GIB, MIB, Duration, Period, Size
 
 

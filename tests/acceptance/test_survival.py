@@ -167,8 +167,7 @@ def test_pickled_objects_are_never_deserialised(shared, tmp_path):
         spec = json.dumps({"kind": "kmeans", "params": {"clusters": 1}})
         refusal = shared.http.post("/v1/jobs", data={"spec": spec}, files={"data": ("data.npy", content)}).json()
         assert "pickle" in refusal["fields"]["inputs.data"]
-    url = shared.http.post("/v1/workers/join").json()["redis_url"]
-    with Celery(broker=url, broker_transport_options={"global_keyprefix": "gy:celery:"}) as sender:
+    with Celery(broker=shared.redis_url, broker_transport_options={"global_keyprefix": "gy:celery:"}) as sender:
         sender.send_task("gpuyard.run", [bait], serializer="pickle", queue=shared.client.workers()[0]["boot"])
     eventually(lambda: "ContentDisallowed" in shared.output_of("w1"))
     assert shared.client.submit("kmeans", data=blobs(), clusters=3).wait(30).state == "succeeded"

@@ -3,10 +3,7 @@
 import hashlib
 import json
 import socket
-from contextlib import contextmanager
 from http.client import HTTPResponse
-
-from tests.support import await_line
 
 # No worker has this label, so the job stays queued.
 PARKED = {
@@ -61,14 +58,3 @@ def reply_on(connection):
     reply = HTTPResponse(connection)
     reply.begin()
     return reply
-
-
-@contextmanager
-def running_lease(yard):
-    """The path of a lease that is held for as long as this lasts."""
-    job = yard.client.submit("script", command=["sh", "-c", "echo ready; sleep 600"])
-    await_line(job, "ready")
-    try:
-        yield f"/v1/leases/{job.id}.1.0"
-    finally:
-        job.cancel()

@@ -18,11 +18,9 @@ from hypothesis import strategies as st
 from hypothesis.errors import Unsatisfiable
 from schemathesis import GenerationMode
 
-from gpuyard_core.placement.fleet import Worker
-from gpuyard_core.store import Store
-from gpuyard_core.store.connection import RedisAddress
 from tests.access.api_calls import PARKED, as_manifest, operations, send_content, send_tree, sha256
 from tests.support import Yard, eventually
+from tests.support.manual_worker import ManualWorker
 
 EXAMPLES, SEED = int(os.environ.get("FUZZ_EXAMPLES", 5)), int(os.environ.get("FUZZ_SEED", 1))
 # It will do as a table, as images of 16 by 16, and as text.
@@ -36,23 +34,22 @@ schemathesis.serializer.alias("application/x-ndjson", "text/plain")
 @pytest.fixture(scope="module")
 def idle(tmp_path_factory):
     with Yard(tmp_path_factory.mktemp("fuzzed"), lease=3600, GPUYARD_MAX_RATE="1e6").up("--no-worker") as yard:
-        yard.ids = real_ids(yard)
         # No made-up request will guess this one's name, and revoke it.
         yard.token = yard.new_token("admin")
-        yard.http = yard.http_as(yard.token)
+        yard.http, yard.worker = yard.http_as(yard.token), ManualWorker(yard, yard.token)
+        yard.ids = real_ids(yard)
         yield yard
 
 
 def real_ids(yard):
     """For each path parameter, values that get a request past its 404."""
-    advert = Worker(name="w", boot="boot", cpus=4096, memory=2**40, disk=2**40, kinds=["script"])
-    Store(RedisAddress(yard.redis_url)).workers.beat(advert, "folder")
+    yard.worker.heartbeat("w")
     running = yard.client.submit("script", command=["true"])
     eventually(lambda: running.refresh().state == "running")
     queued, ended = (yard.http.post("/v1/jobs", json=PARKED).json()["id"] for _ in range(2))
     yard.client.job(ended).cancel()
     saved = {"checkpoints": None, "checkpoints/w": b"1", "outputs": None, "outputs/w": b"2"}
-    send_tree(yard.http, saved, f"/v1/leases/{running.id}.1.0", place="saved").raise_for_status()
+    send_tree(yard.worker.http, saved, f"/v1/leases/{running.id}.1.0", place="saved").raise_for_status()
     return {
         "job_id": [queued, ended, running.id],
         "sha256": [sha256(b"12")],
@@ -85,7 +82,7 @@ def fuzz(yard, document, modes):
             make_real(case, yard.ids, pick)
         if isinstance(case.query, dict) and re.match(r"[^-]*\d", str(case.query.get("wait"))):
             case.query["wait"] = 0.001
-        request = case.as_transport_kwargs(headers={"Authorization": f"Bearer {yard.token}"})
+        request = case.as_transport_kwargs(headers={"Authorization": f"Bearer {yard.token}"} | yard.worker.headers)
         # A log that is followed has no end.
         with session.request(**request, timeout=60, stream=True, allow_redirects=False) as reply:
             statuses[case.operation.label, reply.status_code] += 1

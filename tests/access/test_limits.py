@@ -9,8 +9,9 @@ from werkzeug.exceptions import TooManyRequests
 
 from gpuyard import Client
 from gpuyard_api.auth.rate_limits import Rate
-from tests.access.api_calls import PARKED, as_manifest, reply_on, running_lease, send, send_content, send_tree
+from tests.access.api_calls import PARKED, as_manifest, reply_on, send, send_content, send_tree
 from tests.support import eventually, story
+from tests.support.manual_worker import ManualWorker
 
 
 @pytest.mark.parametrize(
@@ -115,7 +116,7 @@ def test_token_that_asks_too_often_is_told_when_to_come_back_and_the_sdk_does(ya
     assert (count >= 40, refusal.json()["code"], refusal.headers["Retry-After"]) == (True, "too_many_requests", "1")
     assert tight.http_as(yard.new_token()).get("/v1/jobs").status_code == 200
     assert Client(tight.url, token).workers()
-    assert first_refusal(tight.http_as(yard.worker_token), "POST", "/v1/workers/join", 60) is None
+    assert first_refusal(ManualWorker(tight).http, "POST", "/v1/workers/join", 60) is None
 
 
 def test_failed_sign_ins_are_slowed_and_lock_no_valid_token_out(yard, tight):
@@ -142,9 +143,12 @@ def test_rate_refills_evenly_up_to_its_burst_and_a_refusal_costs_nothing():
 
 @pytest.mark.parametrize("place", ["outputs", "saved"])
 def test_outputs_and_checkpoints_are_limited_in_sum(yard, tight, place):
-    http = tight.http_as(yard.worker_token)
-    with running_lease(yard) as lease:
-        fits, past = (send_tree(http, {"a": bytes(100 << 10), "b": b}, lease, place=place) for b in (b"", b"x"))
+    worker = ManualWorker(tight)
+    worker.heartbeat()
+    lease = worker.claim(job := yard.client.submit("script", command=["true"], resources=worker.resources))
+    fits, past = (send_tree(worker.http, {"a": bytes(100 << 10), "b": b}, lease, place=place) for b in (b"", b"x"))
+    worker.call("leave")
+    job.cancel()
     assert (fits.status_code, past.status_code) == (204, 413)
     assert "the limit is 100.0 KiB (the server's GPUYARD_MAX_OUTPUTS)" in past.json()["detail"]
 

@@ -5,16 +5,14 @@ from http.client import IncompleteRead
 
 import pytest
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
-from tests.access.api_calls import PARKED, reply_on, running_lease, send
+from tests.access.api_calls import PARKED, reply_on, send
 from tests.support import Yard, eventually, kill
+from tests.support.manual_worker import ManualWorker
 
 
-def redis_of(yard, token, **query):
-    url = yard.http_as(token).post("/v1/workers/join", params=query).json()["redis_url"]
-    return redis.Redis.from_url(url, protocol=2, socket_timeout=30, retry=Retry(NoBackoff(), 0))
+def redis_of(yard, token):
+    return ManualWorker(yard, token).redis()
 
 
 def signs_in(connection):
@@ -60,46 +58,11 @@ def test_open_requests_end_on_every_server_and_the_owners_other_token_is_spared(
 
 def test_workers_connections_are_closed_with_their_token_and_no_others(yard):
     doomed = redis_of(yard, yard.client.create_token("lab-2", "worker")["token"])
-    spared, subscription = redis_of(yard, yard.new_token("worker")), doomed.pubsub()
-    subscription.subscribe("gy:stop:x")
-    assert (doomed.exists("gy:format"), subscription.get_message(timeout=30)["type"]) == (1, "subscribe")
-    name = doomed.get_connection_kwargs()["username"]
+    spared, name = redis_of(yard, yard.new_token("worker")), doomed.get_connection_kwargs()["username"]
+    assert signs_in(doomed)
     yard.client.revoke_token("lab-2")
     assert name not in {*yard.redis().acl_users(), *(client["user"] for client in yard.redis().client_list())}
     assert (signs_in(doomed), signs_in(spared)) == (False, True)
-    with pytest.raises(redis.ConnectionError):
-        subscription.get_message(timeout=30)
-
-
-def test_workers_redis_user_has_no_command_that_reaches_past_its_keys(yard):
-    own, worker = yard.redis(), redis_of(yard, yard.new_token("worker"))
-    name = worker.get_connection_kwargs()["username"]
-
-    def is_allowed(command):
-        return own.execute_command("ACL DRYRUN", name, *command.split()) in (b"OK", "OK", True)
-
-    barred = """
-        SCRIPT FLUSH, SCRIPT KILL, SCRIPT DEBUG SYNC, FUNCTION FLUSH, FUNCTION LOAD x, FCALL f 0, CLIENT LIST,
-        CLIENT KILL ID 1, CLIENT PAUSE 1, CLIENT TRACKING ON BCAST, SELECT 1, SWAPDB 0 1, MOVE gy:x 1,
-        COPY gy:x gy:y DB 1, SCAN 0, KEYS *, RANDOMKEY, DBSIZE, SORT gy:x BY gy-auth:*, FLUSHALL, FLUSHDB, CONFIG GET *,
-        ACL LIST, ACL SETUSER x, MONITOR, SYNC, REPLICAOF NO ONE, SHUTDOWN, INFO, SLOWLOG GET, MEMORY STATS,
-        PSUBSCRIBE *, SUBSCRIBE __keyspace@0__:x, HGETALL gy-auth:tokens, HSET gy-auth:tokens a b, DEL gy-auth:revoked
-    """
-    assert [command for command in barred.split(",") if is_allowed(command)] == []
-    assert is_allowed("HGETALL gy:job:x")
-    with pytest.raises(redis.ResponseError, match=r"(?i)can't access|no permissions"):
-        worker.register_script("return redis.call('HGETALL', 'gy-auth:tokens')")()
-
-
-def test_record_that_a_worker_has_forged_opens_no_file_outside_the_storage(yard):
-    worker, http = redis_of(yard, yard.worker_token), yard.http_as(yard.worker_token)
-    with running_lease(yard) as lease:
-        checkpoints = f"gy:checkpoints:{lease.rpartition('/')[2].partition('.')[0]}"
-        for path in ("../client.json", yard.home / "client.json"):
-            worker.hset(checkpoints, "x", f'{{"name": "x", "size": 99, "sha256": "forged", "path": "{path}"}}')
-            reply = http.get(f"{lease}/inputs/forged")
-            assert (reply.status_code, yard.token in reply.text) == (404, False)
-        worker.delete(checkpoints)
 
 
 def test_users_follow_their_tokens_through_a_restart_of_redis_and_a_new_setting(tmp_path):

@@ -12,6 +12,7 @@ from gpuyard_core.settings import ServerSettings
 from gpuyard_core.store.tokens import Role
 from tests.access.api_calls import PARKED, operations
 from tests.support import eventually
+from tests.support.manual_worker import ManualWorker
 from tests.support.samples import blobs
 
 PEOPLE = {"user", "trusted", "admin"}
@@ -19,7 +20,7 @@ PEOPLE = {"user", "trusted", "admin"}
 WHO_MAY = {
     r"GET /(healthz|readyz)": None,
     r"\w+ /v1/tokens.*|POST /v1/workers/{name}/(un)?drain|\w+ /v1/(backup|restore).*": {"admin"},
-    r"POST /v1/workers/join|\w+ /v1/leases/.*": {"worker", "admin"},
+    r"POST /v1/workers/(join|calls)|GET /v1/workers/cards/.*|\w+ /v1/leases/.*": {"worker", "admin"},
     r"GET /metrics|GET /v1/pools.*": PEOPLE | {"monitor"},
     r"\w+ /v1/(jobs|sweeps|files|uploads|content|trees).*|GET /v1/(events|kinds|workers|usage|job-ids|me)": PEOPLE,
     r"POST /v1/(sessions|sign-in-links)": PEOPLE,
@@ -71,6 +72,7 @@ def test_every_route_needs_a_live_token(yard, allowed):
 @pytest.mark.parametrize("role", get_args(Role))
 def test_role_reaches_its_routes_and_no_others(yard, allowed, role):
     http = yard.http_as(yard.new_token(role))
+    http.headers.update(ManualWorker(yard).headers)
     statuses = {call: ask(http, call).status_code for call in allowed}
     assert {call for call, status in statuses.items() if status == 403} == {
         call for call, roles in allowed.items() if roles and role not in roles

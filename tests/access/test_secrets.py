@@ -11,6 +11,7 @@ import pytest
 from gpuyard import Client
 from tests.access.api_calls import PARKED, operations, reply_on, send
 from tests.support import await_line, eventually
+from tests.support.manual_worker import ManualWorker
 
 VALUE = "s3cr3t-of-the-owner"
 
@@ -45,7 +46,7 @@ def test_no_log_of_a_server_a_worker_or_redis_holds_a_secret(yard):
     with send(yard, "x", "GET /v1/jobs", f"Authorization Bearer {yard.token}") as connection:
         assert reply_on(connection).status == 400
     eventually(lambda: "Invalid request" in yard.output_of("up"))
-    joined = yard.http_as(yard.worker_token).post("/v1/workers/join").json()["redis_url"]
+    joined = ManualWorker(yard, yard.worker_token).redis_url
     secrets = [VALUE, yard.token, yard.worker_token, httpx.URL(joined).password, httpx.URL(yard.redis_url).password]
     assert [secret for secret in secrets if secret in own_logs(yard)] == []
 

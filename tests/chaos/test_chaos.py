@@ -34,7 +34,7 @@ def test_faults_break_no_rule(tmp_path):
 
 def test_checker_catches_a_commit_that_is_not_fenced(tmp_path):
     copy = shutil.copytree(Path(gpuyard_core.__file__).parent, tmp_path / "source" / "gpuyard_core")
-    finish = copy / "store" / "lua" / "finish.lua"
+    finish = copy / "store" / "lua" / "leases" / "finish.lua"
     assert FENCE in finish.read_text()
     finish.write_text(finish.read_text().replace(FENCE, ""))
     path = os.pathsep.join(filter(None, [str(copy.parent), os.environ.get("PYTHONPATH")]))

@@ -5,12 +5,13 @@ import random
 import pytest
 
 from gpuyard_core.errors import ConflictError
-from gpuyard_core.job import Report, new_id
+from gpuyard_core.job import new_id
 from gpuyard_core.store import Store, backups
-from gpuyard_core.store.connection import FORMAT, RedisAddress
+from gpuyard_core.store.connection import FORMAT
 from gpuyard_core.store.copying import DERIVED, Unit, family, is_kept
 from gpuyard_core.store.files import FileRecord
-from tests.integration.job_steps import add_content, add_tree, join, start, submit
+from gpuyard_core.transport import RedisAddress
+from tests.integration.job_steps import add_content, add_tree, finish, join, leases_of, start, submit
 
 BACKUP = "0123456789ab"
 
@@ -88,8 +89,8 @@ def test_copy_has_the_jobs_and_files_of_one_instant(store, target, monkeypatch, 
             case 0 if queued:
                 (lease,) = start(store)
                 for place in ("saved", "outputs"):
-                    store.leases.save_tree(lease, place, add_tree(store))
-                store.leases.finish(lease, Report())
+                    leases_of(store).save_tree(lease, place, add_tree(store))
+                finish(store, lease)
             case 1 if queued:
                 store.jobs.cancel(chance.choice(queued))
             case 2 if ended:
@@ -114,8 +115,8 @@ def test_keys_of_every_type_and_all_that_is_derived_from_jobs_come_back(store, t
     join(store)
     first = submit(store)
     (lease,) = start(store)
-    store.leases.save_tree(lease, "outputs", add_tree(store))
-    store.leases.finish(lease, Report())
+    leases_of(store).save_tree(lease, "outputs", add_tree(store))
+    finish(store, lease)
     submit(store, after=[first], tags=["t"], priority=2)
     redis.set("gy:later:string", every_byte, ex=1000)
     redis.rpush("gy:later:list", every_byte, "b", "b")
@@ -169,7 +170,7 @@ def test_abandoned_restore_leaves_only_whole_uploads_and_puts_the_rest_in_the_tr
     join(store)
     for _ in range(4):
         submit(store)
-        store.leases.save_tree(*start(store), "saved", add_tree(store))
+        leases_of(store).save_tree(*start(store), "saved", add_tree(store))
         store.files.add(FileRecord(**dict(add_content(store)), id=new_id(), owner="a"))
     keys = sorted(copy_of(store), key=lambda key: key.name)
     target.restores.begin(BACKUP, FORMAT)

@@ -8,10 +8,10 @@ import pytest
 from gpuyard_api.storage.folder import Folder
 from gpuyard_api.storage.reclaimer import Reclaimer
 from gpuyard_core.errors import ConflictError
-from gpuyard_core.job import Report, Tree, new_id
+from gpuyard_core.job import Tree, new_id
 from gpuyard_core.settings import ServerSettings
 from gpuyard_core.store.files import FileRecord
-from tests.integration.job_steps import expire, join, start, submit
+from tests.integration.job_steps import expire, finish, join, leases_of, start, submit
 from tests.support import eventually
 
 DAY = 24 * 3600
@@ -43,7 +43,7 @@ class Disk:
     def save(self, lease, place, *parts):
         """Returns the paths of the tree, which has a new part unless some are given."""
         tree = self.tree(*(parts := parts or [self.content()]))
-        self.reclaimer.free_now(self.store.leases.save_tree(lease, place, tree))
+        self.reclaimer.free_now(leases_of(self.store).save_tree(lease, place, tree))
         return {file.path for file in (tree.manifest, *parts)}
 
     def finished_job(self, **spec):
@@ -51,7 +51,7 @@ class Disk:
         submit(self.store, **spec)
         (lease,) = start(self.store)
         outputs = self.save(lease, "outputs")
-        self.store.leases.finish(lease, Report())
+        finish(self.store, lease)
         return lease.job, outputs
 
     def paths(self):
@@ -97,7 +97,7 @@ def test_deleting_a_job_frees_its_checkpoints_and_the_outputs_of_every_attempt(s
     expire(store, lease)
     (lease,) = start(store)
     disk.save(lease, "outputs")
-    store.leases.finish(lease, Report(), salvage=True)
+    finish(store, lease, keep_partial=True)
     assert len(disk.paths()) == 6
     disk.reclaimer.delete_job(job)
     assert (disk.paths(), store.connection.redis.keys(f"*{job}*")) == (set(), [])
@@ -149,7 +149,7 @@ def test_retention_spares_what_is_recent_unfinished_or_still_read(store, disk):
     (lease,) = start(store)
     reader = submit(store, inputs={"data": f"{read}/name", "more": used.id})
     disk.pass_days(8)
-    store.leases.finish(lease, Report())
+    finish(store, lease)
     fresh = disk.upload()
     disk.reclaimer.expire(7 * DAY)
     assert {job.id for job in store.listing.page(None, {}, 10, None)[0]} == {read, late, reader}
@@ -192,7 +192,7 @@ def test_checkpoints_of_a_built_in_job_go_once_it_has_succeeded_and_a_scripts_st
     submit(store)
     (lease,) = start(store)
     saved, outputs = disk.save(lease, "saved"), disk.save(lease, "outputs")
-    store.leases.finish(lease, Report(), salvage=is_script)
+    finish(store, lease, keep_partial=is_script)
     disk.reclaimer.tidy()
     assert disk.paths() == (outputs | saved if is_script else outputs)
 

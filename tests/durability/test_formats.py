@@ -21,9 +21,9 @@ from gpuyard.backup.restore import restore
 from gpuyard.stack.redis import LocalRedis
 from gpuyard_api import migrations
 from gpuyard_api.server import Server
-from gpuyard_core.placement.fleet import Worker
 from gpuyard_core.settings import ServerSettings
-from gpuyard_core.store.connection import FORMAT, Connection, RedisAddress, UnfitStoreError
+from gpuyard_core.store.connection import FORMAT, Connection, UnfitStoreError
+from gpuyard_core.transport import RedisAddress
 from tests.storage.proxy import SLOW_DOWN, Proxy
 from tests.support import Yard, eventually, family_of, kill
 
@@ -216,18 +216,12 @@ def test_upgrade_waits_for_the_released_servers_to_stop_and_runs_once(released, 
     migrations.upgrade_store(server)
 
 
-def test_released_worker_is_told_to_upgrade_and_gets_no_job(on_s3, released):
-    refusal = on_s3.http.post("/v1/workers/join", params={"boot": "released"})
-    assert (refusal.status_code, refusal.json()["detail"]) == (
-        403,
-        "This worker runs an earlier release than its server: upgrade gpuyard on it.",
-    )
-    migrations.upgrade_store(server := released())
+def test_released_worker_gets_no_job_once_the_store_is_upgraded(released):
+    server = released()
     (earlier,) = server.store.workers.known()
-    # All that its own beats change.
-    server.store.connection.redis.zadd("gy:boots", {earlier.boot: 2**50})
-    server.store.workers.beat(Worker(name="new", boot="new", cpus=1, memory=1, disk=1, kinds=[]), "folder")
-    assert {each.name: each.state for each in server.store.workers.known()} == {"earlier": "offline", "new": "online"}
+    server.store.connection.redis.zadd("gy:boots", {earlier.instance_id: 2**50})
+    migrations.upgrade_store(server)
+    assert [worker.state for worker in server.store.workers.known()] == ["offline"]
 
 
 def test_redis_that_hides_its_configuration_is_refused_if_it_may_evict(store, redis_url):

@@ -10,14 +10,15 @@ import pytest
 
 from gpuyard import Client, RefusedError
 from gpuyard_core import trees
-from gpuyard_core.job import LeaseId, Report
-from gpuyard_core.placement.fleet import Worker
+from gpuyard_core.job import LeaseId
 from gpuyard_core.placement.retries import RetryDecision
 from gpuyard_core.store import Store
-from gpuyard_core.store.connection import RedisAddress
+from gpuyard_core.transport import RedisAddress
+from gpuyard_core.worker_protocol import FinishCall
 from tests.access.api_calls import PARKED, as_manifest, send_content, send_tree, sha256
 from tests.integration.job_steps import CRASH
 from tests.support import Yard, eventually
+from tests.support.manual_worker import ManualWorker
 from tests.support.samples import TABLE
 
 MIB = 2**20
@@ -53,9 +54,9 @@ client.upload(*what) if len(what) == 1 else client.job(what[0]).download(what[1]
 @pytest.fixture(scope="module")
 def yard(tmp_path_factory):
     with Yard(tmp_path_factory.mktemp("trees"), lease=3600).up("--no-worker") as yard:
-        yard.store, yard.worker = Store(RedisAddress(yard.redis_url)), yard.http_as(yard.new_token("worker"))
-        advert = Worker(name="w", boot="boot", cpus=4096, memory=2**44, disk=2**44, kinds=["script", "kmeans"])
-        yard.store.workers.beat(advert, "folder")
+        yard.store, yard.manual = Store(RedisAddress(yard.redis_url)), ManualWorker(yard)
+        yard.worker = yard.manual.http
+        yard.manual.heartbeat("w")
         yard.stored = lambda: set((yard.home / "storage").glob("content/*"))
         yield yard
 
@@ -68,8 +69,7 @@ class Owner:
     def start(self, spec=SCRIPT, saved=None):
         """Returns a job that is running, and its lease's URL."""
         job = self.client.submit_spec(spec)
-        eventually(lambda: self.yard.store.leases.claim(LeaseId(job.id, 1, 0), "boot", "nonce"))
-        lease = f"/v1/leases/{job.id}.1.0"
+        lease = self.yard.manual.claim(job)
         if saved:
             send_tree(self.yard.worker, saved, lease, place="saved").raise_for_status()
         return job, lease
@@ -95,8 +95,9 @@ def bob(yard):
     return Owner(yard)
 
 
-def finish(yard, job, sequel=None):
-    yard.store.leases.finish(LeaseId(job.id, 1, 0), Report(), sequel, salvage=job.data["kind"] == "script")
+def finish(yard, job, decision=None):
+    call = FinishCall(lease=LeaseId(job.id, 1, 0), keep_partial=job.data["kind"] == "script")
+    yard.store.leases_of(yard.manual.instance_id).finish(call, decision)
 
 
 @pytest.mark.parametrize("state", ["running", "queued", "failed", "cancelled", "succeeded"])

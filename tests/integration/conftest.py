@@ -4,7 +4,7 @@ import pytest
 
 from gpuyard.stack.redis import LocalRedis
 from gpuyard_core.store import Store
-from gpuyard_core.store.connection import RedisAddress
+from gpuyard_core.transport import RedisAddress
 from tests.support import eventually
 
 

@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 from gpuyard_core.failures import failure
-from gpuyard_core.job import Stored, Tree, new_id
+from gpuyard_core.job import Report, Stored, Tree, new_id
 from gpuyard_core.placement.fleet import Worker
 from gpuyard_core.placement.needs import Needs
 from gpuyard_core.placement.plan import plan
 from gpuyard_core.spec import Spec
 from gpuyard_core.store.jobs import NewJob
 from gpuyard_core.store.tokens import Token
+from gpuyard_core.worker_protocol import FinishCall
 
 CRASH = failure("crashed", "It crashed.")
 
@@ -25,9 +26,9 @@ def add_tree(store):
     return Tree(manifest=manifest, files=1, checkpoints=1, listed=[part])
 
 
-def join(store, name="w", boot="boot", identity="folder", cpus=4):
-    worker = Worker(name=name, boot=boot, cpus=cpus, memory=2**34, disk=2**34, kinds=["kmeans"])
-    return store.workers.beat(worker, identity)
+def join(store, name="w", instance_id="instance", folder_id="folder", cpus=4):
+    worker = Worker(name=name, instance_id=instance_id, cpus=cpus, memory=2**34, disk=2**34, kinds=["kmeans"])
+    return store.workers.heartbeat(worker, folder_id)
 
 
 def submit(store, owner="a", **spec):
@@ -45,16 +46,25 @@ def assign(store, ranks=1):
     return store.dispatch.assign(replace(assignment, ranks=assignment.ranks * ranks), version)
 
 
+def leases_of(store):
+    return store.leases_of("instance")
+
+
+def finish(store, lease, result=None, decision=None, keep_partial=False):
+    call = FinishCall(lease=lease, report=Report(result=result), keep_partial=keep_partial)
+    return leases_of(store).finish(call, decision)
+
+
 def start(store, ranks=1):
     leases = assign(store, ranks)
     for lease in leases:
-        assert store.leases.claim(lease, "boot", "nonce")
+        assert leases_of(store).claim(lease, "nonce")
     return leases
 
 
 def expire(store, lease, beats_again=True):
     store.connection.redis.zadd("gy:leases", {str(lease): 1})
-    store.dispatch.sweep("leader")
+    store.dispatch.expire_overdue("leader")
     if beats_again:
         join(store)
 

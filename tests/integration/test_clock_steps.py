@@ -7,7 +7,7 @@ import pytest
 
 from gpuyard.stack.redis import LocalRedis
 from gpuyard_core.store import Store
-from gpuyard_core.store.connection import RedisAddress
+from gpuyard_core.transport import RedisAddress
 from tests.integration.job_steps import job_of, join, start, submit
 from tests.support import eventually
 from tests.support.clock import HOUR, Clock
@@ -42,6 +42,6 @@ def test_silent_worker_keeps_its_job_for_one_lease_after_a_step(store, clock, st
     for later, state in ((0, "running"), (LEASE / 2, "running"), (LEASE + 1, "queued")):
         clock.set(step + int(later))
         assert store.dispatch.lead("next", 2 * LEASE)
-        store.dispatch.sweep("next")
+        store.dispatch.expire_overdue("next")
         assert job_of(store, lease).state == state
     assert not store.connection.redis.zcard("gy:boots")

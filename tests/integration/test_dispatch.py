@@ -3,23 +3,23 @@
 import random
 from dataclasses import replace
 
-from gpuyard_core.job import Report
 from gpuyard_core.placement import plan as planning
 from gpuyard_core.placement.fleet import Card, Worker
 from gpuyard_core.placement.needs import Needs
 from gpuyard_core.spec import Spec
 from gpuyard_core.store import Store
-from gpuyard_core.store.connection import RedisAddress
 from gpuyard_core.store.jobs import NewJob
 from gpuyard_core.store.tokens import Token
+from gpuyard_core.transport import RedisAddress
 from gpuyard_core.units import GIB
+from gpuyard_core.worker_protocol import FinishCall
 
 
 def beat(store, name, gibibytes=16, cards=2, **readings):
     card = {"name": "T4", "capability": "7.5", "memory": gibibytes * GIB, "kinds": ["kmeans"], **readings}
     gpus = [Card(uuid=f"{name}-{index}", **card) for index in range(cards)]
     host = {"cpus": 8, "memory": 64 * GIB, "disk": 64 * GIB, "kinds": ["kmeans"]}
-    store.workers.beat(Worker(name=name, boot=name, gpus=gpus, **host), name)
+    store.workers.heartbeat(Worker(name=name, instance_id=name, gpus=gpus, **host), name)
 
 
 def queue(store, owner="a", priority=0, **needs):
@@ -57,7 +57,9 @@ def test_pass_that_remembers_decides_as_one_that_does_not(store, redis_url, monk
             case 0:
                 beat(store, name, draw.choice([16, 40]), used_by_others=draw.choice([0, 12 * GIB]))
             case 1 if running:
-                store.leases.finish(running.pop(draw.randrange(len(running))), Report())
+                lease = running.pop(draw.randrange(len(running)))
+                holder = store.jobs.get(lease.job).job.attempts[-1].workers[0]
+                assert store.leases_of(holder).finish(FinishCall(lease=lease))
             case 2 if name in {worker.name for worker in store.workers.known()}:
                 store.workers.drain(name, draw.random() < 0.3)
             case _:

@@ -2,18 +2,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpuyard_core.job import Point, Progress, Report
+from gpuyard_core.job import Point, Progress
 from gpuyard_core.placement.retries import RetryDecision
 from gpuyard_core.store.connection import UnfitStoreError
 from gpuyard_core.store.leases import StaleLeaseError
+from gpuyard_core.worker_protocol import ReportCall
 from tests.integration.job_steps import (
     CRASH,
     add_tree,
     assign,
     booked,
     expire,
+    finish,
     job_of,
     join,
+    leases_of,
     next_assignment,
     start,
     submit,
@@ -29,35 +32,36 @@ def test_result_is_stored_exactly(store):
     submit(store)
     (lease,) = start(store)
     result = {"big": 2**53 + 1, "fine": 0.1234567890123456789, "none": [], "text": "é\x00"}
-    assert store.leases.finish(lease, Report(result=result))
+    assert finish(store, lease, result)
     assert (job_of(store, lease).state, job_of(store, lease).result, booked(store)) == ("succeeded", result, 0)
 
 
 def test_only_the_first_claim_wins_and_its_own_retry(store):
     submit(store)
     (lease,) = assign(store)
-    assert store.leases.claim(lease, "another boot", "first") is None
-    assert store.leases.claim(lease, "boot", "first")
-    assert store.leases.claim(lease, "boot", "duplicate") is None
-    assert store.leases.claim(lease, "boot", "first")
+    assert store.leases_of("another").claim(lease, "first") is None
+    assert leases_of(store).claim(lease, "first")
+    assert leases_of(store).claim(lease, "duplicate") is None
+    assert leases_of(store).claim(lease, "first")
 
 
 def test_expired_lease_writes_nothing(store):
     submit(store)
     (stale,) = start(store)
-    store.leases.save_tree(stale, "outputs", add_tree(store))
+    leases_of(store).save_tree(stale, "outputs", add_tree(store))
     expire(store, stale)
     (fresh,) = start(store)
-    assert store.leases.renew(stale, Progress(done=1, unit="x")) is None
-    assert not store.leases.finish(stale, Report(result={"from": "stale"}))
+    assert leases_of(store).renew(stale) is None
+    leases_of(store).report(ReportCall(lease=stale, progress=Progress(done=1, unit="x")))
+    assert not finish(store, stale, {"from": "stale"})
     for write in (
-        lambda: store.leases.save_tree(stale, "outputs", add_tree(store)),
-        lambda: store.leases.save_tree(stale, "saved", add_tree(store)),
+        lambda: leases_of(store).save_tree(stale, "outputs", add_tree(store)),
+        lambda: leases_of(store).save_tree(stale, "saved", add_tree(store)),
         lambda: store.logs.append(stale, 0, b"x"),
     ):
         with pytest.raises(StaleLeaseError):
             write()
-    store.leases.finish(fresh, Report(result={"from": "fresh"}))
+    finish(store, fresh, {"from": "fresh"})
     job = job_of(store, fresh)
     assert (job.result, job.outputs, job.checkpoint_count, job.progress) == ({"from": "fresh"}, [], 0, None)
 
@@ -65,21 +69,21 @@ def test_expired_lease_writes_nothing(store):
 def test_attempt_commits_only_when_every_rank_has(store):
     submit(store)
     first, second = start(store, ranks=2)
-    store.leases.finish(first, Report(result={"rank": 0}))
+    finish(store, first, {"rank": 0})
     assert (job_of(store, first).state, job_of(store, first).result) == ("running", None)
-    store.leases.finish(second, Report(result={"rank": 1}))
+    finish(store, second, {"rank": 1})
     assert (job_of(store, first).state, job_of(store, first).result) == ("succeeded", {"rank": 0})
 
 
 def test_first_failure_fences_the_other_ranks_even_once_the_job_runs_again(store):
     submit(store)
     survivor, failing = start(store, ranks=2)
-    store.leases.finish(failing, Report(), RetryDecision(CRASH, retry=True))
+    finish(store, failing, decision=RetryDecision(CRASH, retry=True))
     (fresh,) = start(store)
-    assert not store.leases.renew(survivor).current
+    assert leases_of(store).renew(survivor).stop.reason == "attempt_over"
     with pytest.raises(StaleLeaseError):
-        store.leases.save_tree(survivor, "outputs", add_tree(store))
-    assert not store.leases.finish(survivor, Report(result={}))
+        leases_of(store).save_tree(survivor, "outputs", add_tree(store))
+    assert not finish(store, survivor, {})
     assert (job_of(store, fresh).state, booked(store)) == ("running", 1)
 
 
@@ -87,8 +91,8 @@ def test_cancelled_job_stays_booked_until_its_processes_are_gone(store):
     submit(store)
     (lease,) = start(store)
     store.jobs.cancel(lease.job)
-    assert (store.leases.renew(lease).current, booked(store)) == (False, 1)
-    assert not store.leases.finish(lease, Report(result={}))
+    assert (leases_of(store).renew(lease).stop.reason, booked(store)) == ("cancelled", 1)
+    assert not finish(store, lease, {})
     assert (job_of(store, lease).state, booked(store)) == ("cancelled", 0)
 
 
@@ -97,7 +101,7 @@ def test_cancel_and_commit_race_and_one_wins_whole(store):
         for _ in range(30):
             submit(store)
             (lease,) = start(store)
-            committing = pool.submit(store.leases.finish, lease, Report(result={"a": 1}))
+            committing = pool.submit(finish, store, lease, {"a": 1})
             pool.submit(store.jobs.cancel, lease.job).result()
             expected = ("succeeded", {"a": 1}) if committing.result() else ("cancelled", None)
             assert (job_of(store, lease).state, job_of(store, lease).result) == expected
@@ -126,7 +130,7 @@ def test_lost_message_and_hand_back_are_not_counted(store):
     submit(store, max_attempts=1)
     expire(store, *assign(store))
     (lease,) = start(store)
-    store.leases.finish(lease, Report(), RetryDecision(CRASH, retry=True, counts=False))
+    finish(store, lease, decision=RetryDecision(CRASH, retry=True, counts=False))
     assert job_of(store, lease).state == "queued"
 
 
@@ -135,10 +139,10 @@ def test_new_leader_gives_every_lease_a_full_term_and_excuses_it(store):
     (lease,) = start(store)
     store.connection.redis.zadd("gy:leases", {str(lease): 1})
     assert not store.dispatch.lead("rival", 600)
-    store.dispatch.sweep("rival")
+    store.dispatch.expire_overdue("rival")
     store.connection.redis.delete("gy:leader")
     assert store.dispatch.lead("leader", 600)
-    store.dispatch.sweep("leader")
+    store.dispatch.expire_overdue("leader")
     assert job_of(store, lease).state == "running"
     expire(store, lease)
     assert job_of(store, lease).state == "queued"
@@ -147,12 +151,12 @@ def test_new_leader_gives_every_lease_a_full_term_and_excuses_it(store):
 def test_name_passes_only_to_the_same_folder_whose_old_jobs_are_requeued_at_once(store):
     submit(store)
     (lease,) = start(store)
-    store.connection.redis.rpush("gy:celery:boot", "message")
-    assert not join(store, boot="second", identity="elsewhere")
-    assert join(store, boot="second")
-    store.dispatch.sweep("leader")
+    store.connection.redis.rpush("gy:celery:instance", "message")
+    assert not join(store, instance_id="second", folder_id="elsewhere")
+    assert join(store, instance_id="second")
+    store.dispatch.expire_overdue("leader")
     assert job_of(store, lease).state == "queued"
-    assert not store.connection.redis.exists("gy:celery:boot")
+    assert not store.connection.redis.exists("gy:celery:instance")
 
 
 def test_log_takes_each_byte_once(store):
@@ -188,8 +192,9 @@ def test_attempt_replaces_a_series_from_where_it_takes_it_up(store):
     join(store)
     job = submit(store)
     (first,) = start(store)
-    store.leases.add_points(first, [Point(name, step, 1) for name in ("a", "b") for step in (1, 2, 3, 4)])
+    points = [Point(name, step, 1) for name in ("a", "b") for step in (1, 2, 3, 4)]
+    leases_of(store).report(ReportCall(lease=first, points=points, new_series=["a", "b"]))
     expire(store, first)
     (second,) = start(store)
-    store.leases.add_points(second, [Point("a", 2, 2)])
+    leases_of(store).report(ReportCall(lease=second, points=[Point("a", 2, 2)], new_series=["a"]))
     assert store.jobs.points(job) == [("a", 1, 1), ("a", 2, 2), *(("b", step, 1) for step in (1, 2, 3, 4))]

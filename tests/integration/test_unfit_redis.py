@@ -11,7 +11,8 @@ import pytest
 
 from gpuyard.errors import UsageError
 from gpuyard.stack import redis as local
-from gpuyard_core.store.connection import Connection, RedisAddress, UnfitStoreError
+from gpuyard_core.store.connection import Connection, UnfitStoreError
+from gpuyard_core.transport import RedisAddress
 from tests.support import Yard, eventually
 from tests.support.programs import free_port
 
@@ -87,16 +88,13 @@ def test_sentinel_is_refused(tmp_path, database):
 
 
 @pytest.mark.slow
-def test_replica_is_refused_by_servers_and_workers_and_a_running_server_says_so(tmp_path):
+def test_replica_is_refused_by_a_new_server_and_a_running_server_says_so(tmp_path):
     with Yard(tmp_path).up("--no-worker") as yard, answering() as primary:
         yard.redis().replicaof("127.0.0.1", primary.rpartition(":")[2])
         refused = yard.cli("server", "--port", "0", GPUYARD_REDIS_URL=yard.redis_url)
         assert (refused.returncode, "is a replica" in refused.stderr) == (2, True)
         reply = yard.http.get("/readyz")
         assert (reply.status_code, "is a replica" in reply.text) == (503, True)
-        yard.redis().execute_command("ACL SETUSER", "worker", "on", ">worker", "~*", "+get")
-        with pytest.raises(UnfitStoreError, match="is a replica"):
-            Connection(RedisAddress(yard.redis_url).as_user("worker", "worker")).check_format()
 
 
 @pytest.mark.parametrize(

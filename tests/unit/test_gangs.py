@@ -15,7 +15,7 @@ from gpuyard_core.placement.fleet import Booking, Fleet
 from gpuyard_core.placement.match import settle_device
 from gpuyard_core.placement.plan import Queued, plan
 from gpuyard_core.placement.pools import Pool, with_stand_ins
-from gpuyard_core.placement.retries import decide_retry
+from gpuyard_core.placement.retries import FailedAttempt, decide_retry
 from gpuyard_core.placement.why import refusal
 from gpuyard_core.spec import Spec
 from gpuyard_core.torchrun import aborted_on_its_way_out
@@ -73,7 +73,9 @@ def test_members_are_those_that_can_talk_to_each_other(other, words):
 
 def test_workers_that_see_one_card_are_not_a_gang():
     (one,) = fleet(1)
-    assert not places([one, one.model_copy(update={"name": "twin", "boot": "twin"})], ("job", "a", script(nodes=2), 1))
+    assert not places(
+        [one, one.model_copy(update={"name": "twin", "instance_id": "twin"})], ("job", "a", script(nodes=2), 1)
+    )
 
 
 def test_auto_takes_cards_only_if_every_member_can_have_one():
@@ -127,7 +129,8 @@ def test_retry_leaves_out_the_worker_that_was_out_of_reach_and_not_the_one_that_
     workers, needs = [worker("bad", "T4", cpus=64), *fleet(2)], script(nodes=2)
     assert "bad" in places(workers, ("job", "a", needs, 1))[0]
     booking = Booking(job="job", owner="a", worker="w0", cpus=1)
-    needs = decide_retry(failure("network", ""), needs, workers[1], booking, [], workers, ["bad", "bad", "w0"]).needs
+    failed = FailedAttempt(failure=failure("network", ""), suspects=["bad", "bad", "w0"])
+    needs = decide_retry(failed, needs, booking, [], workers).needs
     assert places(workers, ("job", "a", needs, 1)) == [("job", "w1", "w0")]
 
 

@@ -12,7 +12,7 @@ from gpuyard_core.placement.fleet import Booking, Card, Fleet, Worker
 from gpuyard_core.placement.match import Fit, match, settle_device
 from gpuyard_core.placement.needs import Needs
 from gpuyard_core.placement.plan import Queued, plan
-from gpuyard_core.placement.retries import after_overrun, decide_retry
+from gpuyard_core.placement.retries import FailedAttempt, decide_retry
 from gpuyard_core.placement.why import explain, refusal
 from gpuyard_worker.inventory.monitor import GpuMonitor
 from gpuyard_worker.inventory.readings import CardReading, visible
@@ -43,7 +43,7 @@ def worker(name, model, count=1, build=("compute_35",), **more):
     described = {"name": model, "capability": capability, "memory": memory * GIB, "sees_processes": True}
     cards = [Card(uuid=f"{name}-{index}", kinds=kinds, cannot=cannot, **described) for index in range(count)]
     host = {"cpus": 8, "memory": 64 * GIB, "disk": 100 * GIB, "kinds": ["kmeans", "script"], "driver": driver}
-    return Worker(name=name, boot=name, gpus=cards, **host | more)
+    return Worker(name=name, instance_id=name, gpus=cards, **host | more)
 
 
 def script(**needs):
@@ -190,7 +190,7 @@ def test_mig_instance_serves_only_jobs_on_one_card():
 def test_failure_sends_the_job_to_a_worker_that_may_do_better(code, moved_to):
     workers = [worker("first", "T4"), worker("same", "T4"), worker("large", "T4", memory=256 * GIB)]
     booking = Booking(job="j", owner="a", worker="first", cpus=1)
-    after = decide_retry(failure(code, "It failed."), script(device="cpu"), workers[0], booking, [], workers)
+    after = decide_retry(FailedAttempt(failure=failure(code, "It failed.")), script(device="cpu"), booking, [], workers)
     assert places(workers, ("j", "a", after.needs, 1)) == [("j", moved_to)]
 
 
@@ -231,7 +231,9 @@ def test_job_that_ran_out_beside_another_program_waits_for_an_idle_card_of_that_
     crowded, idle = worker("crowded", "A100"), worker("idle", "A100")
     crowded.gpus[0].used_by_others = 19 * GIB
     booking = Booking(job="j", owner="o", worker="crowded", gpus=["crowded-0"], cpus=1)
-    after = decide_retry(failure("gpu_out_of_memory", "Full."), script(), crowded, booking, [], [crowded, idle])
+    after = decide_retry(
+        FailedAttempt(failure=failure("gpu_out_of_memory", "Full.")), script(), booking, [], [crowded, idle]
+    )
     assert (after.retry, isinstance(match(after.needs, idle, ()), Fit)) == (True, True)
     assert match(after.needs, crowded, ()).message.startswith("other programs hold 19.0 GiB")
 
@@ -275,10 +277,16 @@ def test_simulated_card_advertises_the_context_that_its_file_gives(tmp_path, mon
 
 def test_built_in_job_past_its_share_shrinks_twice_and_then_gets_a_card_of_its_own():
     fleet, found = [worker("lab", "T4")], failure("gpu_out_of_memory", "")
-    steps = [after_overrun(found, sharing(2 * GIB), GIB, [found.code] * before, fleet) for before in range(3)]
+    booking = Booking(job="j", owner="o", worker="lab", cpus=1)
+
+    def decide(context, before):
+        failed = FailedAttempt(failure=found, context_bytes=context)
+        return decide_retry(failed, sharing(2 * GIB), booking, [found.code] * before, fleet)
+
+    steps = [decide(GIB, before) for before in range(3)]
     assert [(step.retry, step.counts) for step in steps] == [(True, False)] * 3
     assert [(step.needs.share, step.needs.context_seen > GIB) for step in steps] == [(1, 1), (1, 1), (0, 0)]
-    assert not after_overrun(found, sharing(2 * GIB), 15 * GIB, [], fleet).needs.share
+    assert not decide(15 * GIB, 0).needs.share
 
 
 def test_built_in_job_takes_the_smallest_card_that_holds_it_and_streams_only_if_none_is_free():

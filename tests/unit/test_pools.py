@@ -9,7 +9,7 @@ from gpuyard_core.placement.match import settle_device
 from gpuyard_core.placement.needs import Needs
 from gpuyard_core.placement.plan import Queued, plan
 from gpuyard_core.placement.pools import Pool, with_stand_ins
-from gpuyard_core.placement.retries import decide_retry
+from gpuyard_core.placement.retries import FailedAttempt, decide_retry
 from gpuyard_core.placement.why import Lane, refusal
 from gpuyard_kinds.script.schema import ScriptParams
 from tests.unit.test_placement import GIB, script, worker
@@ -101,5 +101,5 @@ def test_worker_that_came_without_its_cards_does_not_speak_for_its_pool():
 def test_job_that_fills_a_pools_disk_is_not_sent_to_its_next_pod():
     member = worker("p1", "A100", 2, pool="a")
     booking = Booking(job="j", owner="o", worker="p1", cpus=1, gpus=["p1-0"])
-    full = failure("disk_full", "Full.")
-    assert not decide_retry(full, script(), member, booking, [], with_stand_ins([member], [AMPERE])).retry
+    full = FailedAttempt(failure=failure("disk_full", "Full."))
+    assert not decide_retry(full, script(), booking, [], with_stand_ins([member], [AMPERE])).retry

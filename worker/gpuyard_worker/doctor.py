@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import gpuyard
@@ -12,10 +13,9 @@ from gpuyard.doctor import Finding
 from gpuyard_core.errors import GpuyardError
 from gpuyard_core.formatting import format_bytes, listed
 from gpuyard_core.placement.cuda import capability_of
-from gpuyard_core.placement.fleet import Worker
 from gpuyard_core.settings import WorkerSettings
 from gpuyard_core.units import GIB
-from gpuyard_worker.connection.membership import Membership
+from gpuyard_worker.connection.server import ServerConnection
 from gpuyard_worker.files.worker_folder import WorkerFolder
 from gpuyard_worker.inventory.monitor import GpuMonitor, choose_hardware
 from gpuyard_worker.options import parse_options
@@ -27,8 +27,7 @@ _LITTLE_DISK = 2 * GIB
 
 
 def examine(settings: WorkerSettings) -> Iterator[Finding]:
-    redis, workers = _redis(settings)
-    yield redis
+    yield _redis(settings)
     yield _disk(settings.home)
     if (options := parse_options()).launcher == "docker":
         yield _engine()
@@ -37,7 +36,7 @@ def examine(settings: WorkerSettings) -> Iterator[Finding]:
         launcher = Launcher(folder.lock.fileno())
         try:
             launcher.await_warm()
-            yield from _cards(GpuMonitor(choose_hardware(options, launcher), 60, claiming=False), workers)
+            yield from _cards(GpuMonitor(choose_hardware(options, launcher), 60, claiming=False))
             problem = Isolation(launcher, folder).problem
             yield Finding(
                 "isolation",
@@ -52,7 +51,7 @@ def examine(settings: WorkerSettings) -> Iterator[Finding]:
             launcher.close()
 
 
-def _cards(monitor: GpuMonitor, workers: list[Worker]) -> Iterator[Finding]:
+def _cards(monitor: GpuMonitor) -> Iterator[Finding]:
     reading = monitor.reading
     if reading.problem:
         cause, _, remedy = reading.problem.partition(". ")
@@ -79,9 +78,6 @@ def _cards(monitor: GpuMonitor, workers: list[Worker]) -> Iterator[Finding]:
             "note",
             f"CUDA_VISIBLE_DEVICES={os.environ['CUDA_VISIBLE_DEVICES']} hides {hidden} of {len(reading.cards)}.",
         )
-    # Only the worker that is running on a card knows of a kernel that has crashed in a job.
-    running = [worker for worker in workers if worker.state != "offline"]
-    advertised = {card.uuid: card.notes for worker in running for card in worker.gpus if card.notes}
     for card in monitor.cards:
         if problem := card.problem or next(iter(card.cannot.values()), None):
             cause, dot, remedy = problem.rpartition(". ")
@@ -103,22 +99,28 @@ def _cards(monitor: GpuMonitor, workers: list[Worker]) -> Iterator[Finding]:
                 "ok",
                 f"{card.name} ({card.capability}, {memory}) passed its self-test, and runs {listed(card.kinds)}.",
             )
-        yield from (Finding("card", "note", note) for note in dict.fromkeys(card.notes + advertised.get(card.uuid, [])))
+        yield from (Finding("card", "note", note) for note in dict.fromkeys(card.notes + _notes_of_worker(card.uuid)))
         if card.torch_problem and card.state == "ok":
             cause, _, remedy = card.torch_problem.partition(". ")
             yield Finding("card", "note", f"It trains no network: {cause.rstrip('.')}.", remedy or None)
 
 
-def _redis(settings: WorkerSettings) -> tuple[Finding, list[Worker]]:
-    """With the workers that it knows of."""
+def _redis(settings: WorkerSettings) -> Finding:
     try:
-        workers = Membership(gpuyard.Client(), settings, patience=0).open_store().workers.known()
+        ServerConnection(gpuyard.Client(), settings, patience=0).check_redis()
     except gpuyard.GpuyardError:
         unknown = "Not checked: only a server tells its address, and only to a worker or an admin."
-        return Finding("redis", "note", unknown), []
+        return Finding("redis", "note", unknown)
     except GpuyardError as error:
-        return _fault("redis", error), []
-    return Finding("redis", "ok", "Reachable from this host."), workers
+        return _fault("redis", error)
+    return Finding("redis", "ok", "Reachable from this host.")
+
+
+def _notes_of_worker(uuid: str) -> list[str]:
+    """Only the worker that is running on a card knows of a kernel that has crashed in a job."""
+    with suppress(gpuyard.GpuyardError):
+        return list(gpuyard.Client().http.call("GET", f"/v1/workers/cards/{uuid}/notes", timeout=5)["notes"])
+    return []
 
 
 def _engine() -> Finding:

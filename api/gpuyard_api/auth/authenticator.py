@@ -89,7 +89,7 @@ class Authenticator:
             if open_request.digest not in live and open_request in self._open_requests:
                 self.excuse(open_request)
                 open_request.end()
-        self._tokens.redis_users.reconcile()
+        self._server.store.redis_users.reconcile()
 
     def watch(self) -> None:
         with self._server.changes.watching("tokens") as changed:

@@ -14,7 +14,7 @@ from gpuyard_core.formatting import listed
 from gpuyard_core.job import LeaseId, new_id
 from gpuyard_core.logs import JobLog
 from gpuyard_core.placement.plan import plan
-from gpuyard_core.transport import TASK, celery_app
+from gpuyard_core.transport import RENEW_TASK, RUN_TASK, celery_app, queue_of
 
 log = logging.getLogger("gpuyard.dispatcher")
 _MOST_DEPTH = 32
@@ -41,9 +41,13 @@ class Dispatcher:
                 if time.monotonic() >= next_tick:
                     next_tick = time.monotonic() + self._tick
                     leading = self._dispatch.lead(self._id, self._lead_seconds)
-                    for boot, lease in self._dispatch.sweep(self._id) if leading else ():
-                        self._send(boot, lease)
+                    for instance_id, lease in self._dispatch.expire_overdue(self._id) if leading else ():
+                        self._send(instance_id, RUN_TASK, lease)
+                to_stop, self._server.changes.to_stop = self._server.changes.to_stop, set()
                 if leading:
+                    # If one is lost, the worker learns of the stop at its next renewal.
+                    for instance_id in to_stop:
+                        self._send(instance_id, RENEW_TASK)
                     self._place()
                 reachable = True
             except (RedisError, OperationalError) as error:
@@ -74,8 +78,8 @@ class Dispatcher:
                 return
             workers = listed(assignment.placement.workers)
             JobLog(log, assignment.job, leases[0].attempt).info("assigned to %s.", workers)
-            for (boot, _), lease in zip(assignment.ranks, leases, strict=True):
-                self._send(boot, lease)
+            for (instance_id, _), lease in zip(assignment.ranks, leases, strict=True):
+                self._send(instance_id, RUN_TASK, lease)
 
     def _admit(self, job_ids: list[str]) -> None:
         put_off: tuple[str, Exception] | None = None
@@ -93,5 +97,5 @@ class Dispatcher:
             self._admitting = False
             self._woken.set()
 
-    def _send(self, boot: str, lease: LeaseId) -> None:
-        self._celery.send_task(TASK, args=list(lease), queue=boot)
+    def _send(self, instance_id: str, task: str, lease: LeaseId | None = None) -> None:
+        self._celery.send_task(task, args=list(lease or ()), queue=queue_of(instance_id))

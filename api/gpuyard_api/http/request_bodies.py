@@ -64,11 +64,11 @@ def receive_body(name: str | None = None, offset: int = 0) -> Incoming:
     return incoming
 
 
-def read_body() -> bytes:
-    _check_size(request.content_length or 0)
+def read_body(limit: int = MOST_JSON) -> bytes:
+    _check_size(request.content_length or 0, limit)
     data = b""
     while more := request.stream.read(MOST_JSON + 1):
-        _check_size(len(data := data + more))
+        _check_size(len(data := data + more), limit)
     return data
 
 
@@ -112,6 +112,6 @@ def _receive_form() -> tuple[Any, dict[str, list[tuple[str, Incoming]]]]:
     return parse_json(fields["spec"].encode(), "spec"), parts
 
 
-def _check_size(size: int) -> None:
-    if size > MOST_JSON:
-        raise RequestEntityTooLarge(f"This body is limited to {format_bytes(MOST_JSON)}. Send data as a file.")
+def _check_size(size: int, limit: int = MOST_JSON) -> None:
+    if size > limit:
+        raise RequestEntityTooLarge(f"This body is limited to {format_bytes(limit)}. Send data as a file.")

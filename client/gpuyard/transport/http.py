@@ -22,6 +22,8 @@ _INTERNAL_NAME = re.compile(r"[\w-]+|.+\.svc(\.cluster\.local)?")
 class Http:
     def __init__(self, login: Login) -> None:
         self.login, self.url = login, login.url
+        # Those of every request. More may be added until the first is sent.
+        self.headers = {"Authorization": f"Bearer {login.token}"}
         try:
             self._is_local = is_loopback(httpx.URL(login.url).host)
         except httpx.InvalidURL as error:
@@ -56,13 +58,13 @@ class Http:
             return response.json() if response.content else None
 
     def _connect(self) -> httpx.Client:
-        url, token, fingerprint = self.login
+        url, _, fingerprint = self.login
         # A proxy cannot reach such a server, and should not be shown the token.
         proxied = not (self._is_local or _INTERNAL_NAME.fullmatch(httpx.URL(url).host))
         with self._connect_lock:
             self._client = self._client or httpx.Client(
                 base_url=url,
-                headers={"Authorization": f"Bearer {token}"},
+                headers=self.headers,
                 verify=pinned_context(url, fingerprint, proxied) if fingerprint else httpx.create_ssl_context(),
                 timeout=httpx.Timeout(120, connect=5),
                 limits=httpx.Limits(max_connections=None),

@@ -1,9 +1,9 @@
-"""Workers and their cards, as they advertise themselves, and what jobs have booked on them."""
+"""Workers and their cards, as they report themselves, and what jobs have booked on them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -13,20 +13,25 @@ CardState = Literal["ok", "quarantined", "lost", "unusable"]
 # Stands for a size that a pool has not declared: the best is assumed until one of its workers has been seen.
 UNKNOWN = 2**60
 ANY_MODEL = "its card"
+# A worker says what it likes, and no figure or version of its own may be more than placement can compute with.
+_Figure = Annotated[int, Field(ge=-(2**62), le=2**62)]
+_Version = Annotated[str, Field(max_length=100)]
 
 
 class Card(BaseModel):
     uuid: str
     name: str
-    capability: str
-    memory: int
-    used: int = 0
-    used_by_others: int = 0
-    utilization: int | None = Field(None, description="Percent.")
+    capability: _Version
+    memory: _Figure
+    used: _Figure = 0
+    used_by_others: _Figure = 0
+    utilization: _Figure | None = Field(None, description="Percent.")
     mig: bool = False
     sees_processes: bool = Field(False, description="Whether the worker can tell how much of it each job uses.")
-    context: int | None = Field(None, description="Bytes that a process on gpuyard's kernels holds beside its arrays.")
-    torch_context: int | None = Field(None, description="The same for a process on PyTorch.")
+    context: _Figure | None = Field(
+        None, description="Bytes that a process on gpuyard's kernels holds beside its arrays."
+    )
+    torch_context: _Figure | None = Field(None, description="The same for a process on PyTorch.")
     state: CardState = "ok"
     problem: str | None = Field(None, description="Why its state is not `ok`.")
     kinds: list[str] = []
@@ -40,9 +45,9 @@ class Card(BaseModel):
         return [self.capability]
 
 
-class Worker(BaseModel):
+class Worker(BaseModel, validate_by_name=True, serialize_by_alias=True):
     name: str
-    boot: str
+    instance_id: str = Field(alias="boot", description="It is new at each start of the worker.")
     # Only a pool's stand-in is `declared`, and none is ever listed.
     state: Literal["online", "draining", "offline", "declared"] = "online"
     unavailable: str | None = Field(None, description="Why it is offline although it runs.")
@@ -53,16 +58,16 @@ class Worker(BaseModel):
     address: str | None = Field(None, description="At which the other workers of a job reach it.")
     network: str | None = Field(None, description="For an address on loopback, whose loopback that is.")
     build: str | None = Field(None, description="Its versions of gpuyard and PyTorch.")
-    cpus: int
-    memory: int
-    disk: int
+    cpus: _Figure
+    memory: _Figure
+    disk: _Figure
     labels: dict[str, str] = {}
     mounts: list[str] = []
     kinds: list[str]
     cannot: dict[str, str] = Field({}, description="For each kind that is installed on it and does not load, why.")
     lacks: dict[Feature, str] = Field({}, description="For each feature that it lacks, why.")
-    driver: str | None = None
-    cuda: str | None = Field(None, description="The newest CUDA that its driver supports.")
+    driver: _Version | None = None
+    cuda: _Version | None = Field(None, description="The newest CUDA that its driver supports.")
     driver_problem: str | None = None
     simulated: bool = False
     gpus: list[Card] = []

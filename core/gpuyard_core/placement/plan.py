@@ -34,7 +34,7 @@ class Queued:
 class Assignment:
     job: str
     placement: Placement
-    # For each rank, the boot of its worker and what it holds there.
+    # For each rank, the instance id of its worker and what it holds there.
     ranks: list[tuple[str, Booking]]
     # The job's needs from now on. One that has had a card never goes on without one.
     needs: Needs
@@ -112,7 +112,9 @@ class _Pass:
         if (waiting.owner, want) in self._stuck:
             return None
         if fits := self.fleet_state.free_team(want):
-            ranks = [(fit.worker.boot, fit.booking(waiting.job, waiting.owner, want.needs, self._now)) for fit in fits]
+            ranks = [
+                (fit.worker.instance_id, fit.booking(waiting.job, waiting.owner, want.needs, self._now)) for fit in fits
+            ]
             for _, booking in ranks:
                 self.fleet_state.book(booking)
                 self._standing[waiting.owner] += _HOLDING_SECONDS * booking.weight

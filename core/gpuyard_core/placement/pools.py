@@ -153,7 +153,7 @@ def _as_declared(pool: Pool) -> Worker:
     ]
     return Worker(
         **pool.model_dump(include={"name", "image", "containers", "labels", "mounts"}),
-        boot="",
+        instance_id="",
         pool=pool.name,
         cpus=pool.cpus or UNKNOWN,
         memory=pool.memory or UNKNOWN,

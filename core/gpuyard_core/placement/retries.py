@@ -1,18 +1,35 @@
-"""What follows a failed attempt."""
+"""Decides whether a failed attempt is retried, and where the job may run next. Only the server calls this."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from pydantic import BaseModel, Field
 
 from gpuyard_core.failures import RULES, Code, Failure
 from gpuyard_core.placement.fleet import Booking, Worker
 from gpuyard_core.placement.needs import Needs
 from gpuyard_core.placement.why import refusal
+from gpuyard_core.stop_request import BLAMELESS, StopReason
 from gpuyard_core.units import MIB
 
 _MOST_AVOIDED = 30
 _MOST_SHRINKS = 2
+# A job that takes down one card after another is, in the end, the cause.
+_MOST_EXCUSED_FAULTS = 5
 # A context grows as code is loaded, and the attempt was stopped at the first sight of too much.
 _CONTEXT_GROWTH = 64 * MIB
+
+
+class FailedAttempt(BaseModel):
+    """What a worker has seen of a failure."""
+
+    failure: Failure
+    reason: StopReason = "job_fault"
+    suspects: tuple[str, ...] = ()
+    # If it crashed, the fast variants of kernels that it had used.
+    crashed_variants: list[str] = Field([], max_length=100)
+    # If it went past its share of a card and could take smaller arrays, the bytes that it held beside them.
+    context_bytes: int = Field(0, ge=0, lt=2**50)
 
 
 @dataclass(frozen=True)
@@ -26,21 +43,40 @@ class RetryDecision:
 
 
 def decide_retry(
+    failed: FailedAttempt, needs: Needs, booking: Booking, earlier: Sequence[Code], fleet: Sequence[Worker]
+) -> RetryDecision:
+    """`booking` is where it ran, and `earlier` has the codes of the job's earlier attempts."""
+    failure, is_blameless = failed.failure, failed.reason in BLAMELESS
+    if failed.reason == "over_limit":
+        return RetryDecision(failure)
+    if is_blameless and failure.code != "gpu_fault":
+        return RetryDecision(failure, retry=True, counts=False)
+    if failed.crashed_variants:
+        return _after_variant_crash(failure, needs, failed.crashed_variants)
+    if failed.context_bytes:
+        return _after_overrun(failure, needs, failed.context_bytes, earlier, fleet)
+    decision = _by_failure_code(failure, needs, booking, earlier, fleet, failed.suspects)
+    if is_blameless and earlier.count(failure.code) < _MOST_EXCUSED_FAULTS:
+        return replace(decision, counts=False)
+    return decision
+
+
+def _by_failure_code(
     failure: Failure,
     needs: Needs,
-    worker: Worker,
     booking: Booking,
     earlier: Sequence[Code],
     fleet: Sequence[Worker],
-    suspects: Sequence[str] = (),
+    suspects: Sequence[str],
 ) -> RetryDecision:
-    """`worker` and `booking` are where it ran, and `earlier` the codes of the job's earlier attempts."""
     then, gpus = RULES[failure.code].then, booking.gpus
     if then == "fail" or (then == "retry_once" and failure.code in earlier):
         return RetryDecision(failure)
     needs = needs.model_copy(deep=True)
-    if then != "move":
-        needs.avoid = [*needs.avoid, *(suspects or [worker.name])][-_MOST_AVOIDED:]
+    # A worker is forgotten if it sends no heartbeat for long, although it may still renew its leases.
+    worker = next((worker for worker in fleet if worker.name == booking.worker), None)
+    if then != "move" or not worker:
+        needs.avoid = [*needs.avoid, *(suspects or [booking.worker])][-_MOST_AVOIDED:]
         return RetryDecision(failure, retry=True, needs=needs)
     if failure.code == "gpu_out_of_memory" and booking.gpu_share is not None:
         # A neighbour may have taken the memory, so the first move is to a card of its own.
@@ -53,7 +89,7 @@ def decide_retry(
     return RetryDecision(failure, retry=True, counts=False, needs=needs)
 
 
-def after_overrun(
+def _after_overrun(
     failure: Failure, needs: Needs, context: int, earlier: Sequence[Code], fleet: Sequence[Worker]
 ) -> RetryDecision:
     """For a built-in job that went past its share with `context` bytes beside its arrays. It takes fewer arrays."""
@@ -63,7 +99,7 @@ def after_overrun(
     return RetryDecision(failure, retry=True, counts=False, needs=smaller)
 
 
-def after_variant_crash(failure: Failure, needs: Needs, variants: Sequence[str]) -> RetryDecision:
+def _after_variant_crash(failure: Failure, needs: Needs, variants: Sequence[str]) -> RetryDecision:
     """The job goes on without them on any card, so a job that crashes by itself does not try every card in turn."""
     portable = needs.model_copy(update={"crashed_variants": sorted({*needs.crashed_variants, *variants})})
     return RetryDecision(failure, retry=True, counts=False, needs=portable)

@@ -1,7 +1,7 @@
 """The one record of every job, in Redis. Each change of state is one guarded script in lua/."""
 
 from gpuyard_core.store.backups import Backups
-from gpuyard_core.store.connection import Connection, RedisAddress
+from gpuyard_core.store.connection import Connection
 from gpuyard_core.store.contents import Contents
 from gpuyard_core.store.dispatch import Dispatch
 from gpuyard_core.store.events import Events
@@ -10,12 +10,14 @@ from gpuyard_core.store.jobs import Jobs
 from gpuyard_core.store.leases import Leases
 from gpuyard_core.store.listing import Listing
 from gpuyard_core.store.logs import Logs
+from gpuyard_core.store.redis_users import RedisUsers
 from gpuyard_core.store.restores import Restores
 from gpuyard_core.store.sessions import Sessions
 from gpuyard_core.store.tokens import Tokens
 from gpuyard_core.store.trash import Trash
 from gpuyard_core.store.upgrades import Upgrades
 from gpuyard_core.store.workers import Workers
+from gpuyard_core.transport import RedisAddress
 
 
 class Store:
@@ -27,12 +29,15 @@ class Store:
         self.dispatch = Dispatch(self.connection)
         self.files = Files(self.connection)
         self.jobs = Jobs(self.connection)
-        self.leases = Leases(self.connection)
         self.listing = Listing(self.connection)
         self.logs = Logs(self.connection)
+        self.redis_users = RedisUsers(self.connection)
         self.restores = Restores(self.connection)
         self.sessions = Sessions(self.connection)
         self.tokens = Tokens(self.connection)
         self.trash = Trash(self.connection)
         self.upgrades = Upgrades(self.connection)
         self.workers = Workers(self.connection)
+
+    def leases_of(self, instance_id: str) -> Leases:
+        return Leases(self.connection, instance_id)

@@ -12,7 +12,8 @@ from typing import Any
 from gpuyard_core.errors import ConflictError
 from gpuyard_core.job import Stored
 from gpuyard_core.store.connection import PREFIX, Connection
-from gpuyard_core.store.copying import AUTH_PREFIX, OF_A_JOB, Held, Key, Unit, family, is_kept, raw, text
+from gpuyard_core.store.copying import OF_A_JOB, Held, Key, Unit, family, is_kept, raw, text
+from gpuyard_core.store.tokens import TOKEN_KEYS
 
 HOLD_SECONDS = 300
 _SCANNED, _JOBS, _EVENTS, _ENTRIES, _POINTS = 1000, 50, 100, 1000, 5000
@@ -25,7 +26,7 @@ class Backups:
 
     def hold(self, backup_id: str, renew: bool) -> str:
         """Keeps every file in storage for HOLD_SECONDS. Returns an id that this store shares with its restores."""
-        lineage = self._connection.call("hold_files", backup=backup_id, renew=renew, seconds=HOLD_SECONDS)
+        lineage = self._connection.call("backups/hold_files", backup=backup_id, renew=renew, seconds=HOLD_SECONDS)
         if not lineage:
             message = f"Backup {backup_id} is over, or was silent for {HOLD_SECONDS} s. Begin it again."
             raise ConflictError(message, "backup_lapsed")
@@ -49,7 +50,7 @@ class _Copy:
         last = self._redis.xrevrange(_FEED, count=1)
         self._cursor = int(last[0][0][2:]) if last else 0
         # Keys that are one of a kind, such as counters. Those that may first be made during the scan are named.
-        self._singles = {f"{PREFIX}seq", *(f"{AUTH_PREFIX}{name}" for name in ("tokens", "names", "revoked"))}
+        self._singles = {f"{PREFIX}seq", *TOKEN_KEYS.values()}
         self._streams = {_FEED}
 
     def steps(self) -> Iterator[list[Unit]]:
@@ -96,7 +97,7 @@ class _Copy:
 
     def _call(self, **args: object) -> tuple[list[Unit], dict[bytes, bytes] | None]:
         """Also returns where each stream ends, if this step has closed the copy."""
-        reply = self._connection.call("copy", families=OF_A_JOB, most=_EVENTS, **args)
+        reply = self._connection.call("backups/copy", families=OF_A_JOB, most=_EVENTS, **args)
         if reply is None:
             raise ConflictError("Jobs changed faster than the backup was read. Begin it again.", "backup_lapsed")
         found, cursor, closed, ends = reply

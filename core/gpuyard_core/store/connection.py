@@ -1,16 +1,14 @@
 """The connection to Redis, its scripts, and the checks that a server makes at start."""
 
 import json
-import ssl
+import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from importlib.resources import files
-from typing import Any, Self
-from urllib.parse import SplitResult, urlsplit
+from typing import Any
 
 from pydantic import BaseModel
 from redis import ConnectionPool, Redis, RedisError, ResponseError
@@ -18,25 +16,17 @@ from redis.backoff import ExponentialWithJitterBackoff
 from redis.retry import Retry
 
 from gpuyard_core.errors import GpuyardError
+from gpuyard_core.transport import RedisAddress
 
 # Raise this, and add a migration, with any change that an earlier store's contents would not survive.
 FORMAT = 2
-# Workers may use every key under PREFIX. Tokens lie outside it. lua/prelude.lua has the same prefix.
-PREFIX = "gy:"
+# Tokens and sessions have the second. lua/preludes/common.lua has the first too.
+PREFIX, AUTH_PREFIX = "gy:", "gy-auth:"
 OTHER_STORAGE = "This Redis's jobs have their files in another folder or bucket. Mount it, or set GPUYARD_STORAGE."
 _QUIET_SECONDS = 5
 # Valkey's versions start at 7.2.
 _LEAST_VERSION = 7
-# A full Redis lets a script write once it has deleted. These do so, that running jobs may go on and end.
-_EVEN_IF_FULL = {
-    *("lead", "sweep", "expire", "beat", "claim", "renew", "muster", "finish", "cancel", "add_trash"),
-    *("append_log", "trim_log", "add_points", "add_content", "pin_content", "add_tree", "save_tree"),
-    *("report_storage", "begin_upgrade", "upgrade_job"),
-}
-_OF_CONTENT = {
-    *("add_content", "pin_content", "add_tree", "save_tree", "add_file", "delete_file", "sift_trash"),
-    *("submit", "finish", "delete_job", "upgrade_job", "clear_content", "restore_content"),
-}
+_PRELUDES = re.compile(r"^-- Preludes: (.+)$", re.MULTILINE)
 _DURABLE = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
 
 
@@ -46,36 +36,6 @@ class UnfitStoreError(GpuyardError):
 
 def moment(milliseconds: str | bytes | float) -> datetime:
     return datetime.fromtimestamp(float(milliseconds) / 1000, UTC)
-
-
-@dataclass(frozen=True)
-class RedisAddress:
-    url: str = field(repr=False)
-    # In PEM, what to trust besides the system's authorities: a private one, or Redis's own certificate.
-    certificate: str | None = None
-
-    @property
-    def parts(self) -> SplitResult:
-        return urlsplit(self.url)
-
-    @property
-    def place(self) -> str:
-        """Host and port, with no credentials."""
-        return self.parts.netloc.rpartition("@")[2]
-
-    @property
-    def tls(self) -> dict[str, Any]:
-        """redis-py's options. Left to itself, Celery would check no certificate."""
-        checked = {
-            "ssl_cert_reqs": ssl.CERT_REQUIRED,
-            "ssl_check_hostname": True,
-            "ssl_ca_data": self.certificate,
-            "ssl_include_verify_flags": [ssl.VERIFY_X509_PARTIAL_CHAIN],
-        }
-        return checked if self.parts.scheme == "rediss" else {}
-
-    def as_user(self, name: str | None, password: str | None) -> Self:
-        return replace(self, url=self.parts._replace(netloc=f"{name or ''}:{password or ''}@{self.place}").geturl())
 
 
 class Connection:
@@ -91,12 +51,7 @@ class Connection:
             max_connections=100_000,
             retry=Retry(ExponentialWithJitterBackoff(base=0.02, cap=0.2), retries=3),
         )
-        folder = files(__package__) / "lua"
-        sources = {file.name.removesuffix(".lua"): file.read_text() for file in folder.iterdir()}
-        prelude, of_content = sources.pop("prelude"), sources.pop("content_prelude")
-        sources |= {name: of_content + sources[name] for name in _OF_CONTENT}
-        sources |= {name: "call('DEL', key('nothing'))\n" + sources[name] for name in _EVEN_IF_FULL}
-        self._scripts = {name: self.redis.register_script(prelude + source) for name, source in sources.items()}
+        self._scripts = {name: self.redis.register_script(source) for name, source in _read_scripts().items()}
 
     def call(self, script: str, data: bytes = b"", /, **args: object) -> Any:
         """Runs a script, which finds `args` in a table of that name and `data` in ARGV[2].
@@ -150,7 +105,7 @@ class Connection:
 
     def report_storage(self, server_id: str, is_up: bool, seconds: float) -> bool:
         """Records for `seconds` whether a server reaches file storage. Returns whether any server does."""
-        return bool(self.call("report_storage", server=server_id, up=is_up, ms=round(seconds * 1000)))
+        return bool(self.call("content/report_storage", server=server_id, up=is_up, ms=round(seconds * 1000)))
 
     def prepare(self, lease_seconds: float, storage_id: str) -> list[str]:
         """Refuses a Redis that could lose an accepted job, or that holds a later format. Returns any warnings."""
@@ -190,7 +145,7 @@ class Connection:
     def _introduction(self) -> tuple[str, str, str]:
         """Redis's version, mode and role. Each is empty if it is not told, as behind some proxies."""
         with suppress(ResponseError):
-            # Every user may say HELLO, while INFO is closed to workers and on some hosted services.
+            # Every user may say HELLO, while INFO is closed on some hosted services.
             reply = self._first_database.execute_command("HELLO", 2)
             told = dict(zip(reply[::2], reply[1::2], strict=True))
             version, mode, role = (told.get(name, b"").decode() for name in (b"version", b"mode", b"role"))
@@ -210,6 +165,20 @@ class Connection:
             for name in _DURABLE:
                 shown |= self.redis.config_get(name)
         return shown
+
+
+def _read_scripts() -> dict[str, str]:
+    """By names such as `leases/claim`. Each has the common prelude before it, and any that it names."""
+    sources = {
+        f"{folder.name}/{file.name.removesuffix('.lua')}": file.read_text()
+        for folder in (files(__package__) / "lua").iterdir()
+        for file in folder.iterdir()
+    }
+    scripts = {}
+    for name, source in sources.items():
+        named = found[1].split(", ") if (found := _PRELUDES.search(source)) else []
+        scripts[name] = "".join(sources[f"preludes/{prelude}"] for prelude in ("common", *named)) + source
+    return scripts
 
 
 def _as_config(settings: dict[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""The records of stored content, of which each owner has one copy. lua/content_prelude.lua says how long it is kept."""
+"""The records of stored content, of which each owner has one copy. lua/preludes/content.lua says for how long."""
 
 from collections.abc import Mapping, Sequence
 
@@ -26,7 +26,7 @@ class Contents:
     def add(self, scope: str, file: Stored) -> Stored:
         """Returns this file's record, or that of the same bytes at another path."""
         record = file.model_copy(update={"name": "", "content": f"{scope}:{file.sha256}"})
-        stands = self._connection.call("add_content", content=record.content, record=record, seconds=UNNAMED_SECONDS)
+        stands = self._connection.call("content/add", content=record.content, record=record, seconds=UNNAMED_SECONDS)
         return Stored.model_validate_json(stands)
 
     def find(self, scope: str, sha256: str) -> Stored | None:
@@ -36,12 +36,16 @@ class Contents:
     def pin(self, scope: str, checksums: Sequence[str], seconds: float = UNNAMED_SECONDS) -> list[Stored | None]:
         """Those that are there stay for that long, or until something has held them and let go."""
         contents = [f"{scope}:{sha256}" for sha256 in checksums]
-        records = self._connection.call("pin_content", contents=contents, seconds=seconds)
+        records = self._connection.call("content/pin", contents=contents, seconds=seconds)
         return [Stored.model_validate_json(record) if record else None for record in records]
 
     def unpin_idle(self) -> None:
         """Gives up what was sent a while ago and never used, which no user can delete."""
-        self._connection.call("unpin_content", seconds=UNNAMED_SECONDS - _IDLE_SECONDS)
+        self._connection.call("content/unpin", seconds=UNNAMED_SECONDS - _IDLE_SECONDS)
+
+    def is_part_of(self, sha256: str, manifest: Stored) -> bool:
+        holder = f"tree {manifest.sha256[:16]}"
+        return bool(self._connection.redis.hexists(f"{PREFIX}content:{manifest.scope}:{sha256}", holder))
 
     def is_tree(self, manifest: Stored) -> bool:
         return bool(self._connection.redis.hexists(f"{PREFIX}content:{manifest.content}", "parts"))
@@ -49,5 +53,5 @@ class Contents:
     def add_tree(self, manifest: Stored, parts: Mapping[str, int]) -> None:
         """`parts` are the sizes by checksum."""
         given = {"content": manifest.content, "parts": list(parts), "sizes": list(parts.values())}
-        if missing := self._connection.call("add_tree", **given):
+        if missing := self._connection.call("content/add_tree", **given):
             raise MissingContentError(missing.decode())

@@ -5,9 +5,8 @@ from typing import Any, Literal, Self, cast
 
 from pydantic import BaseModel, model_validator
 
-from gpuyard_core.store.connection import PREFIX
+from gpuyard_core.store.connection import AUTH_PREFIX, PREFIX
 
-AUTH_PREFIX = "gy-auth:"
 # A key's family is the word after its prefix. A backup has every family but those in these two lists.
 # A restore makes these again from the jobs and the content.
 DERIVED = ("index", "lane", "lanes", "unblocked", "dependants", "file-jobs", "path")
@@ -48,7 +47,7 @@ class Key(BaseModel):
 
     @classmethod
     def from_reply(cls, name: bytes, kind: bytes, expires_in: int, found: Any) -> "Key":
-        """Of what lua/copy.lua returns."""
+        """Of what lua/backups/copy.lua returns."""
         value: Any
         match kind:
             case b"string":

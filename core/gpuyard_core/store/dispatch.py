@@ -46,13 +46,13 @@ class Dispatch:
 
     def lead(self, dispatcher: str, seconds: float) -> bool:
         """Takes or keeps the lead for `seconds`."""
-        return bool(self._connection.call("lead", dispatcher=dispatcher, ms=round(seconds * 1000)))
+        return bool(self._connection.call("dispatch/elect_leader", dispatcher=dispatcher, ms=round(seconds * 1000)))
 
     def snapshot(self, about: Queued | None = None, depth: int = _DEPTH) -> Snapshot:
         """Takes `depth` jobs from each lane. With `about`, it has what `explain` needs to know of that job's place."""
         asked = {"owner": about.owner, "before": f"{about.order:.0f}"} if about else {}
-        (version, now, unblocked), state, booked = self._connection.call("snapshot", depth=depth, **asked)
-        roster, found, usage = json.loads(state)
+        (version, now, unblocked), state, booked = self._connection.call("dispatch/snapshot", depth=depth, **asked)
+        workers, found, usage = json.loads(state)
         self._needs = known = _parse(Needs, [lane[1] for lane in found], self._needs)
         self._bookings = bookings = _parse(Booking, booked.splitlines(), self._bookings)
         queue, lanes = [], []
@@ -61,7 +61,7 @@ class Dispatch:
             for place, (job, order, since) in enumerate(heads, 1):
                 queue.append(Queued(job, owner, known[needs], float(order), int(since) / 1000, size > place == depth))
         held = [bookings[text] for text in booked.splitlines()]
-        fleet = Fleet(self._workers.placeable(roster), held, now / 1000, self._matched)
+        fleet = Fleet(self._workers.placeable(workers), held, now / 1000, self._matched)
         return Snapshot(fleet, queue, lanes, usage, version, bool(unblocked))
 
     def bookings(self) -> list[Booking]:
@@ -74,23 +74,23 @@ class Dispatch:
     def assign(self, assignment: Assignment, version: int) -> list[LeaseId] | None:
         """Starts an attempt. None if the job, a worker or the bookings have changed since the snapshot."""
         ranks = [
-            {"boot": boot, "worker": booking.worker, "booking": booking, "weight": booking.weight}
+            {"instance": instance_id, "worker": booking.worker, "booking": booking, "weight": booking.weight}
             | {"cards": len(booking.gpus), "cores": booking.cpus}
-            for boot, booking in assignment.ranks
+            for instance_id, booking in assignment.ranks
         ]
         decided = {"placement": assignment.placement, "needs": assignment.needs, "ranks": ranks}
-        attempt = self._connection.call("assign", job=assignment.job, version=version, **decided)
+        attempt = self._connection.call("dispatch/assign", job=assignment.job, version=version, **decided)
         return [LeaseId(assignment.job, attempt, rank) for rank in range(len(ranks))] if attempt else None
 
-    def sweep(self, dispatcher: str) -> list[tuple[str, LeaseId]]:
-        """Ends the boots and leases that have expired. Returns the assignments to send again, each with its boot."""
-        expired, unclaimed = self._connection.call("sweep", dispatcher=dispatcher)
+    def expire_overdue(self, dispatcher: str) -> list[tuple[str, LeaseId]]:
+        """Ends overdue instances and leases. Returns the assignments to send again, each with its instance id."""
+        expired, unclaimed = self._connection.call("dispatch/find_expired", dispatcher=dispatcher)
         for lease, worker, claimed in expired:
             what = "stopped answering while it ran the job" if claimed else "never took the job up"
             report = Report(failure=failure("worker_lost", f"Worker {worker.decode()} {what}."))
-            if self._connection.call("expire", lease=lease.decode(), report=report):
+            if self._connection.call("dispatch/expire", lease=lease.decode(), report=report):
                 JobLog(log, *LeaseId.parse(lease.decode())[:2]).warning("worker %s %s.", worker.decode(), what)
-        return [(boot.decode(), LeaseId.parse(lease.decode())) for boot, lease in unclaimed]
+        return [(instance_id.decode(), LeaseId.parse(lease.decode())) for instance_id, lease in unclaimed]
 
 
 def _parse(model: type[Model], texts: Iterable[Text], earlier: Mapping[Text, Model]) -> dict[Text, Model]:

@@ -35,7 +35,9 @@ class Files:
         One that is `attached` is deleted with the last job that uses it.
         """
         given = {"file": file.id, "owner": file.owner, "record": file, "attached": attached, "key": key}
-        if not (found := self._connection.call("add_file", **given, content=file.content, seconds=UNNAMED_SECONDS)):
+        if not (
+            found := self._connection.call("content/add_file", **given, content=file.content, seconds=UNNAMED_SECONDS)
+        ):
             raise MissingContentError(file.sha256)
         stands = FileRecord.model_validate_json(found)
         if (stands.name, stands.sha256) != (file.name, file.sha256):

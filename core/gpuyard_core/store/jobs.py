@@ -57,7 +57,7 @@ class NewJob:
 
 @dataclass(frozen=True)
 class JobRecord:
-    """A job, with what only servers and workers may know of it."""
+    """A job, with what only servers may know of it."""
 
     job: Job
     inputs: Inputs
@@ -98,7 +98,7 @@ class Jobs:
         """
         spec = jobs[0].spec
         outcome, detail = self._connection.call(
-            "submit",
+            "jobs/submit",
             jobs=[_as_stored(job, caller.owner) for job in jobs],
             owner=caller.owner,
             role=caller.role,
@@ -126,11 +126,11 @@ class Jobs:
         return str(detail.decode())
 
     def admit(self, job_id: str, inputs: Inputs, needs: Needs) -> None:
-        self._connection.call("admit", job=job_id, inputs=dump_inputs(inputs), needs=needs)
+        self._connection.call("jobs/admit", job=job_id, inputs=dump_inputs(inputs), needs=needs)
 
     def turn_away(self, job_id: str, failure: Failure) -> None:
         """Fails a blocked job."""
-        self._connection.call("admit", job=job_id, failure=failure)
+        self._connection.call("jobs/admit", job=job_id, failure=failure)
 
     def repeated(self, owner: str, idempotency: Idempotency) -> str | None:
         """The job that this very request has already made."""
@@ -152,14 +152,8 @@ class Jobs:
         fields = ((*name.decode().split(" ", 1), value) for name, value in found.items())
         return sorted(Point(series, int(step), float(value)) for step, series, value in fields)
 
-    def owner_and_role(self, job_id: str) -> tuple[str, str]:
-        owner, role = self._redis.hmget(f"{PREFIX}job:{job_id}", "owner", "role")
-        if not owner:
-            raise NotFoundError(f"There is no job {job_id}.")
-        return owner.decode(), role.decode()
-
     def cancel(self, *job_ids: str) -> None:
-        self._connection.call("cancel", jobs=job_ids)
+        self._connection.call("jobs/cancel", jobs=job_ids)
 
 
 def _as_stored(job: NewJob, owner: str) -> dict[str, object]:

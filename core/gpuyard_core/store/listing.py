@@ -49,7 +49,7 @@ class Listing:
         asked = {"scope": owner or "*", "indexes": indexes, "words": search.casefold().split()}
         for _ in range(_MOST_STEPS):
             before, *more = self._connection.call(
-                "page", limit=limit - len(found), before=before, most_scanned=_MOST_SCANNED, **asked
+                "jobs/list_page", limit=limit - len(found), before=before, most_scanned=_MOST_SCANNED, **asked
             )
             found += [job_id.decode() for job_id in more]
             if not before or len(found) == limit:

@@ -26,7 +26,7 @@ class Logs:
 
     def append(self, lease: LeaseId, offset: int, data: bytes) -> int:
         """Adds the rank's output from `offset` on, leaving out what it has sent before. Returns the tail's length."""
-        length = self._connection.call("append_log", data, lease=str(lease), offset=offset)
+        length = self._connection.call("logs/append", data, lease=str(lease), offset=offset)
         if length is None:
             raise StaleLeaseError(lease)
         return int(length)
@@ -35,7 +35,7 @@ class Logs:
         return int(self._connection.redis.strlen(f"{PREFIX}log:{job_id}"))
 
     def read(self, job_id: str, offset: int = 0) -> Log:
-        may_grow, stored, ends, tail = self._connection.call("read_log", job=job_id, offset=min(offset, 2**52))
+        may_grow, stored, ends, tail = self._connection.call("logs/read", job=job_id, offset=min(offset, 2**52))
         segments = [(start, end) for start, end in pairwise([0, *map(int, ends)]) if end > offset]
         return Log(segments, max(stored, offset), tail, bool(may_grow))
 
@@ -46,4 +46,4 @@ class Logs:
 
     def stored(self, job_id: str, start: int, end: int) -> None:
         """Drops from the tail what is now a segment in file storage."""
-        self._connection.call("trim_log", job=job_id, start=start, stop=end)
+        self._connection.call("logs/trim", job=job_id, start=start, stop=end)

@@ -13,12 +13,12 @@ from gpuyard_core.failures import failure
 from gpuyard_core.formatting import counted
 from gpuyard_core.job import Report
 from gpuyard_core.store.connection import FORMAT, PREFIX, Connection
-from gpuyard_core.store.copying import AUTH_PREFIX, OF_A_JOB, Key, family, is_kept, raw, text
+from gpuyard_core.store.copying import OF_A_JOB, Key, family, is_kept, raw, text
+from gpuyard_core.store.tokens import TOKEN_KEYS
 from gpuyard_core.store.trash import UNNAMED_SECONDS
 
 Stage = Literal["loading", "opening", "done"]
 _STATE, _ENDED_AT = f"{PREFIX}restoring", f"{PREFIX}restored:at"
-_TOKENS, _NAMES, _REVOKED = (f"{AUTH_PREFIX}{name}" for name in ("tokens", "names", "revoked"))
 _SCANNED, _JOBS = 1000, 100
 
 
@@ -38,7 +38,7 @@ class Restores:
         if not 1 <= of_format <= FORMAT:
             message = f"The backup has format {of_format}, and this server reads format {FORMAT}."
             raise ConflictError(f"{message} Run the version of gpuyard that wrote it, or a later one.", "unfit_backup")
-        stage, *detail = self._connection.call("begin_restore", backup=backup_id, format=of_format)
+        stage, *detail = self._connection.call("restores/begin", backup=backup_id, format=of_format)
         if stage == b"not_empty":
             message = f"This server has {counted(detail[0], 'job')}. A backup is restored into one that has none."
             raise ConflictError(message, "not_empty")
@@ -60,7 +60,7 @@ class Restores:
         stale, cursor = (*OF_A_JOB, "once", "events"), None
         while cursor != 0:
             cursor, names = self._redis.scan(cursor or 0, f"{PREFIX}*", _SCANNED)
-            self._call_on_content("clear_content", list(map(text, names)))
+            self._call_on_content("restores/clear_content", list(map(text, names)))
             if names := [name for name in names if family(text(name)) in stale]:
                 self._redis.unlink(*names)
 
@@ -84,7 +84,7 @@ class Restores:
             writes.multi()
             try:
                 for key in keys:
-                    if is_kept(key.name) and key.name not in (_TOKENS, _NAMES, _REVOKED):
+                    if is_kept(key.name) and key.name not in TOKEN_KEYS.values():
                         key.write(writes)
                 replies = writes.execute(raise_on_error=False)
             except (UnicodeEncodeError, AttributeError):
@@ -96,11 +96,12 @@ class Restores:
             # A stream refuses the entries that it has, when a request is repeated.
             if "equal or smaller" not in str(error):
                 raise InvalidError({"body": f"has a value that Redis refuses: {error}"})
-        self._call_on_content("restore_content", list(by_name))
-        tokens = cast(dict[str, str], by_name.get(_TOKENS, {}))
-        if tokens or _REVOKED in by_name:
+        self._call_on_content("restores/pin_content", list(by_name))
+        tokens = cast(dict[str, str], by_name.get(TOKEN_KEYS["by_hash"], {}))
+        revoked = by_name.get(TOKEN_KEYS["revoked"], [])
+        if tokens or revoked:
             as_stored = {digest: raw(token).decode() for digest, token in tokens.items()}
-            self._connection.call("merge_tokens", tokens=as_stored, revoked=by_name.get(_REVOKED, []))
+            self._connection.call("tokens/merge", keys=TOKEN_KEYS, tokens=as_stored, revoked=revoked)
 
     def open_some(self, backup_id: str, upgrade: Callable[[Sequence[str], int], None]) -> Stage:
         """One short step. Where it has come to is kept in the store. `upgrade` gets jobs' ids and their format."""
@@ -117,7 +118,7 @@ class Restores:
         report = Report(failure=failure("worker_lost", "It was running when the server was backed up."))
         for at in range(0, len(jobs), _JOBS):
             upgrade(jobs[at : at + _JOBS], int(of_format or 1))
-            self._connection.call("open_jobs", jobs=jobs[at : at + _JOBS], report=report)
+            self._connection.call("restores/open_jobs", jobs=jobs[at : at + _JOBS], report=report)
         if cursor:
             self._step(backup_id, "cursor", str(cursor))
             return "opening"
@@ -126,7 +127,7 @@ class Restores:
         return "done"
 
     def _step(self, backup_id: str, field: str, value: str) -> None:
-        self._connection.call("step_restore", backup=backup_id, field=field, value=value)
+        self._connection.call("restores/record_progress", backup=backup_id, field=field, value=value)
 
 
 def _not_loading(backup_id: str) -> ConflictError:

@@ -2,8 +2,7 @@
 
 from typing import Literal
 
-from gpuyard_core.store.connection import Connection
-from gpuyard_core.store.copying import AUTH_PREFIX
+from gpuyard_core.store.connection import AUTH_PREFIX, Connection
 from gpuyard_core.store.tokens import digest_of, new_secret
 
 Sort = Literal["session", "link"]

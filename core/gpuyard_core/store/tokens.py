@@ -1,4 +1,4 @@
-"""Tokens. Only their hashes are stored, under keys that workers never use."""
+"""Tokens. Only their hashes are stored."""
 
 import hashlib
 import secrets
@@ -9,17 +9,10 @@ from typing import Literal
 from pydantic import BaseModel
 
 from gpuyard_core.errors import ConflictError, NotFoundError
-from gpuyard_core.store.connection import Connection
-from gpuyard_core.store.redis_users import RedisUsers
+from gpuyard_core.store.connection import AUTH_PREFIX, Connection
 
 Role = Literal["user", "trusted", "admin", "worker", "monitor"]
-_KEYS = {
-    "by_hash": "gy-auth:tokens",
-    "by_name": "gy-auth:names",
-    "revoked": "gy-auth:revoked",
-    "joined": "gy-auth:joined",
-    "boots": "gy-auth:boots",
-}
+TOKEN_KEYS = {"by_hash": f"{AUTH_PREFIX}tokens", "by_name": f"{AUTH_PREFIX}names", "revoked": f"{AUTH_PREFIX}revoked"}
 
 
 class Token(BaseModel):
@@ -47,12 +40,11 @@ class Tokens:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._redis = connection.redis
-        self.redis_users = RedisUsers(connection, _KEYS)
 
     def add(self, secret: str, name: str, role: Role, owner: str, replace: bool = False) -> Token:
         token = Token(name=name, role=role, owner=owner, created_at=datetime.now(UTC))
         if not self._connection.call(
-            "add_token", keys=_KEYS, name=name, digest=digest_of(secret), token=token, replace=replace
+            "tokens/add", keys=TOKEN_KEYS, name=name, digest=digest_of(secret), token=token, replace=replace
         ):
             raise ConflictError(f"There is already a token named {name}. Revoke it, or choose another name.")
         return token
@@ -61,19 +53,19 @@ class Tokens:
         return self.with_digest(digest_of(secret))
 
     def with_digest(self, digest: str) -> Token | None:
-        found = self._redis.hget(_KEYS["by_hash"], digest)
+        found = self._redis.hget(TOKEN_KEYS["by_hash"], digest)
         return Token.model_validate_json(found) if found else None
 
     def live(self, digests: Collection[str]) -> set[str]:
-        found = self._redis.hmget(_KEYS["by_hash"], list(digests)) if digests else []
+        found = self._redis.hmget(TOKEN_KEYS["by_hash"], list(digests)) if digests else []
         return {digest for digest, token in zip(digests, found, strict=True) if token}
 
     def was_revoked(self, secret: str) -> bool:
-        return bool(self._redis.sismember(_KEYS["revoked"], digest_of(secret)))
+        return bool(self._redis.sismember(TOKEN_KEYS["revoked"], digest_of(secret)))
 
     def all(self) -> list[Token]:
-        return sorted(map(Token.model_validate_json, self._redis.hvals(_KEYS["by_hash"])), key=lambda t: t.name)
+        return sorted(map(Token.model_validate_json, self._redis.hvals(TOKEN_KEYS["by_hash"])), key=lambda t: t.name)
 
     def revoke(self, name: str) -> None:
-        if not self._connection.call("revoke_token", keys=_KEYS, name=name):
+        if not self._connection.call("tokens/revoke", keys=TOKEN_KEYS, name=name):
             raise NotFoundError(f"There is no token named {name}.")

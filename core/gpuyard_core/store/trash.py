@@ -20,7 +20,7 @@ class Trash:
 
     def delete_job(self, job_id: str) -> list[str]:
         """Forgets an ended job, and the files that came with a job and have no user left. Returns their paths."""
-        outcome, *paths = self._connection.call("delete_job", job=job_id, later=UNNAMED_SECONDS)
+        outcome, *paths = self._connection.call("jobs/delete", job=job_id, later=UNNAMED_SECONDS)
         if outcome == b"unfinished":
             raise ConflictError(f"Job {job_id} has not ended. Cancel it first.", "job_unfinished")
         if outcome == b"awaited":
@@ -35,7 +35,7 @@ class Trash:
 
     def delete_file(self, file_id: str, idle_seconds: float | None = None) -> list[str]:
         """With `idle_seconds`, only if no job has had it for that long."""
-        outcome, *found = self._connection.call("delete_file", file=file_id, idle=idle_seconds)
+        outcome, *found = self._connection.call("content/delete_file", file=file_id, idle=idle_seconds)
         if outcome == b"in_use":
             raise ConflictError(
                 f"File {file_id} is an input of job {found[0].decode()}, which has not ended.", "in_use"
@@ -43,7 +43,7 @@ class Trash:
         return [path.decode() for path in found[0]]
 
     def add(self, paths: Sequence[str], after_seconds: float = 0) -> None:
-        self._connection.call("add_trash", paths=paths, after=after_seconds)
+        self._connection.call("trash/add", paths=paths, after=after_seconds)
 
     def expect(self, path: str) -> None:
         """A file is about to be stored here."""
@@ -55,13 +55,13 @@ class Trash:
 
     def needless(self, paths: Sequence[str]) -> list[str] | None:
         """Those that no record names; the others leave the trash. None while a backup or a restore is under way."""
-        found = self._connection.call("sift_trash", paths=paths)
+        found = self._connection.call("trash/find_unused", paths=paths)
         return None if found is None else [path.decode() for path in found]
 
     def forget(self, paths: Sequence[str]) -> None:
         """Of those that have been removed, the ones that were due."""
         if paths:
-            self._connection.call("forget_trash", paths=paths)
+            self._connection.call("trash/forget", paths=paths)
 
     def jobs_ended_before(self, seconds_ago: float) -> Iterator[str]:
         limit = self._now() - 1000 * seconds_ago

@@ -29,7 +29,7 @@ class Upgrades:
     def begin(self) -> bool:
         """False while a server of an earlier release uses the store. It does nothing to a store of today's format."""
         report = Report(failure=failure("worker_lost", "It was running when the server was upgraded."))
-        return bool(self._connection.call("begin_upgrade", format=FORMAT, report=report))
+        return bool(self._connection.call("upgrades/begin", format=FORMAT, report=report))
 
     def oldest_format(self) -> int:
         """That which some jobs may have, until `finish`."""
@@ -52,7 +52,7 @@ class Upgrades:
     def replace_files(
         self, job_id: str, trees: Mapping[str, Tree], fields: Sequence[str], needless: Sequence[str]
     ) -> None:
-        self._connection.call("upgrade_job", job=job_id, trees=trees, fields=fields, needless=needless)
+        self._connection.call("upgrades/job_to_trees", job=job_id, trees=trees, fields=fields, needless=needless)
 
     def set_inputs(self, job_id: str, inputs: Inputs) -> None:
         self._redis.hset(f"{PREFIX}job:{job_id}", "inputs", dump_inputs(inputs))

@@ -2,31 +2,28 @@
 
 import errno
 import logging
-from contextlib import ExitStack, suppress
-from dataclasses import replace
-from functools import partial
+from contextlib import ExitStack
 
 from gpuyard import RefusedError, UnreachableError
-from gpuyard_core.errors import BadInputError, NotFoundError
+from gpuyard_core.errors import BadInputError
 from gpuyard_core.failures import Failure, failure
-from gpuyard_core.job import Job, Report
+from gpuyard_core.job import Report
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.logs import JobLog
-from gpuyard_core.placement.retries import RetryDecision, after_overrun, after_variant_crash, decide_retry
-from gpuyard_core.store.jobs import JobRecord
+from gpuyard_core.placement.retries import FailedAttempt
+from gpuyard_core.stop_request import StopRequest
+from gpuyard_core.worker_protocol import ClaimedJob
 from gpuyard_worker.attempt.built_in import BuiltInStep
 from gpuyard_worker.attempt.script import ScriptStep
 from gpuyard_worker.attempt.step import AttemptContext
 from gpuyard_worker.attempt.worker_services import WorkerServices
-from gpuyard_worker.connection.lease import FENCED, EndedError, Ending, HeldLease
+from gpuyard_worker.connection.lease import HeldLease, StoppedError
 from gpuyard_worker.connection.log_shipper import LogShipper
 from gpuyard_worker.gang.member import Member
 from gpuyard_worker.inventory.gpu_usage import GpuUsage
 from gpuyard_worker.supervision.supervisor import Supervisor
 
 log = logging.getLogger("gpuyard.worker")
-# A job that takes down one card after another is, in the end, the cause.
-_MOST_EXCUSED_FAULTS = 5
 # A dead card can show as any of these.
 _CARD_IN_DOUBT = ("gpu_fault", "crashed", "exit_code", "network", "internal")
 
@@ -41,30 +38,26 @@ class Attempt:
         self._crashed_with: set[tuple[int, str]] | None = None
 
     def run(self) -> None:
-        lease, store = self._lease, self._services.store
+        lease, record = self._lease, self._lease.claimed
         self._log.info("attempt %d has started.", lease.id.attempt)
-        with suppress(EndedError):
-            try:
-                record = lease.with_retries(lambda: store.jobs.get(lease.id.job), even_if_ended=True)
-                ending = self._work(record)
-                next_step = (
-                    lease.with_retries(partial(self._sequel, ending, record), even_if_ended=True) if ending else None
-                )
-                salvage = not KINDS[record.job.kind].built_in
-            except NotFoundError:
-                next_step, salvage = RetryDecision(FENCED.failure), False
-            lease.with_retries(lease.send_points, even_if_ended=True)
-            finish = partial(store.leases.finish, lease.id, self._report, next_step, lease.progress, salvage)
-            if lease.with_retries(finish, even_if_ended=True):
+        outcome = self._work(record)
+        failed = self._describe(outcome) if outcome else None
+        if failed and failed.failure.code in ("gpu_fault", "gpu_out_of_memory"):
+            # The server must know how the cards stand before it decides on a retry.
+            self._services.send_heartbeat()
+        try:
+            if lease.finish(self._report, failed, keep_partial=not KINDS[record.job.kind].built_in):
                 # A failure's message may quote the job, and so the values in its `env`.
-                self._log.info("%s", f"failed ({next_step.failure.code})." if next_step else "succeeded.")
+                self._log.info("%s", f"failed ({failed.failure.code})." if failed else "succeeded.")
+        except (StoppedError, RefusedError) as error:
+            self._log.warning("its end could not be reported. %s", error)
 
-    def _work(self, record: JobRecord) -> Ending | None:
+    def _work(self, record: ClaimedJob) -> Failure | StopRequest | None:
         """None if the job has succeeded."""
         services, lease = self._services, self._lease
         held = ExitStack()
         try:
-            folder = held.enter_context(services.folder.attempts.make(lease.id, self._first_job(record.job)))
+            folder = held.enter_context(services.folder.attempts.make(lease.id, record.first_job))
             prefix = f"[rank {lease.id.rank}] " if record.job.needs.nodes > 1 else ""
             spool, notes = folder / "log", self._report.notes
             with LogShipper(services.http, lease, spool, services.settings.max_log, prefix, notes) as shipper:
@@ -76,7 +69,6 @@ class Attempt:
                     services.options.name,
                     services.settings,
                     services.fabric,
-                    services.store.leases,
                     lease,
                     record.job,
                     supervisor.pids_meant_to_run,
@@ -85,75 +77,61 @@ class Attempt:
                     if found := self._run_step(attempt):
                         found = member.defer(found)
             return self._blame(found)
-        except EndedError:
-            return lease.ending
+        except StoppedError:
+            return lease.stop
         except (UnreachableError, RefusedError) as error:
             if isinstance(error, RefusedError) and error.status not in (401, 403):
-                return lease.ending or Ending(self._diagnose(error))
-            services.withdraw()
-            return Ending(failure("worker_lost", f"Its worker could not move the job's files: {error}"), blameless=True)
+                return lease.stop or self._diagnose(error)
+            found = failure("worker_lost", f"Its worker could not move the job's files: {error}")
+            return StopRequest(reason="worker_fault", failure=found)
         except Exception as error:
-            return lease.ending or Ending(self._diagnose(error))
+            return lease.stop or self._diagnose(error)
         finally:
             held.close()
-
-    def _first_job(self, job: Job) -> str:
-        """The earliest in its chain of resumed jobs that is still known."""
-        with suppress(NotFoundError):
-            while job.spec.resume:
-                job = self._lease.with_retries(partial(self._services.store.jobs.get, job.spec.resume)).job
-        return job.spec.resume or job.id
 
     def _run_step(self, attempt: AttemptContext) -> Failure | None:
         services, lease = self._services, self._lease
         step = BuiltInStep(attempt) if KINDS[attempt.record.job.kind].built_in else ScriptStep(attempt)
         first_card = lease.id.rank * len(lease.booking.gpus)
-        usage = GpuUsage(lease.booking, attempt.supervisor.pids, lease.end, lease.record, first_card, step.can_shrink)
+        usage = GpuUsage(
+            lease.booking, attempt.supervisor.pids, lease.request_stop, lease.record, first_card, step.can_shrink
+        )
         try:
-            with services.monitor.tracking(usage), services.guard.watching(usage.pids, usage.end):
+            with services.monitor.tracking(usage), services.guard.watching(usage.pids, usage.request_stop):
                 return step.run()
         finally:
             self._context, self._crashed_with, self._overrun = step.cuda_context, step.crashed_with, usage.overrun
             self._report.use = usage.use()
             self._report.notes += usage.notes()
 
-    def _blame(self, found: Failure | None) -> Ending | None:
+    def _blame(self, found: Failure | None) -> Failure | StopRequest | None:
         """A job's own words may classify the job, but only the worker's own check may quarantine a card."""
-        ending, gpus = self._lease.ending, self._lease.booking.gpus
-        if ending and ending.failure.code == "gpu_fault":
+        stop, gpus = self._lease.stop, self._lease.booking.gpus
+        if stop and stop.failure.code == "gpu_fault":
             # Even with exit status 0: a framework that finds no card carries on, quietly, on the CPU.
-            return ending
+            return stop
         if found and found.code in _CARD_IN_DOUBT and (problem := self._services.monitor.examine(gpus)):
-            return Ending(failure("gpu_fault", problem, found.output), blameless=True)
+            return StopRequest(reason="worker_fault", failure=failure("gpu_fault", problem, found.output))
         if found and self._crashed_with is not None:
             for place, uuid in enumerate(gpus):
                 used = {name for card, name in self._crashed_with if card == place}
                 self._services.monitor.job_crashed(uuid, self._lease.id.job, used, found.message)
-        return Ending(found) if found else None
+        return found
 
-    def _sequel(self, ending: Ending, record: JobRecord) -> RetryDecision:
-        services, found = self._services, ending.failure
-        if record.job.needs.nodes > 1 and not found.message.startswith("Rank "):
-            where = f"Rank {self._lease.id.rank}, on {services.options.name}"
-            found = found.model_copy(update={"message": f"{where}: {found.message}"})
-        earlier = [attempt.failure.code for attempt in record.job.attempts if attempt.failure]
-        if ending.final:
-            return RetryDecision(found)
-        if found.code == "gpu_fault":
-            # The dispatcher must know of the card before it has the job to place again.
-            services.beat()
-        elif ending.blameless:
-            return RetryDecision(found, retry=True, counts=False)
+    def _describe(self, outcome: Failure | StopRequest) -> FailedAttempt:
+        if isinstance(outcome, StopRequest):
+            failed = FailedAttempt(failure=outcome.failure, reason=outcome.reason, suspects=outcome.suspects)
+        else:
+            failed = FailedAttempt(failure=outcome)
+        found = failed.failure
+        if self._lease.claimed.job.needs.nodes > 1 and not found.message.startswith("Rank "):
+            where = f"Rank {self._lease.id.rank}, on {self._services.options.name}"
+            failed.failure = found.model_copy(update={"message": f"{where}: {found.message}"})
         if found.code == "crashed" and self._crashed_with:
-            return after_variant_crash(found, record.job.needs, [name for _, name in self._crashed_with])
-        fleet = services.store.workers.placeable()
+            failed.crashed_variants = sorted({name for _, name in self._crashed_with})
         if found.code == "gpu_out_of_memory" and self._overrun:
-            return after_overrun(found, record.job.needs, self._context + self._overrun, earlier, fleet)
-        decided = decide_retry(
-            found, record.job.needs, services.advert(), self._lease.booking, earlier, fleet, ending.suspects
-        )
-        excused = ending.blameless and earlier.count(found.code) < _MOST_EXCUSED_FAULTS
-        return replace(decided, counts=False) if excused else decided
+            failed.context_bytes = self._context + self._overrun
+        return failed
 
     def _diagnose(self, error: Exception) -> Failure:
         name = self._services.options.name

@@ -11,7 +11,6 @@ from gpuyard_core.units import MIB
 from gpuyard_kinds.script.schema import ScriptParams
 from gpuyard_worker.attempt import script_metrics
 from gpuyard_worker.attempt.step import AttemptContext, Step
-from gpuyard_worker.connection.lease import FENCED
 from gpuyard_worker.files.job_files import JobFolder
 from gpuyard_worker.files.working_directory import WorkingDirectory
 from gpuyard_worker.processes.messages import Work
@@ -75,10 +74,9 @@ class ScriptStep(Step):
     def _store(self, outcome: Outcome, found: Failure | None) -> Failure | None:
         lease, report, exit_ = self._lease, self._report, outcome.exit
         report.notes += self._checkpoints.save_last(exit_)
-        # A cancel shows as FENCED. Any other blameless ending leads to another attempt.
-        if lease.ending is FENCED or not (lease.ending and lease.ending.blameless and exit_.stopped):
+        if not (lease.stop and lease.stop.leads_to_retry and exit_.stopped):
             incomplete = self._outputs.upload(lease.id.rank, report.notes)
-            if incomplete and (found or lease.ending):
+            if incomplete and (found or lease.stop):
                 report.notes.append(incomplete.message)
             found, report.result = found or incomplete, _read_result(self._folder, report.notes)
         # A script that obeys SIGTERM may well exit with 0, but it has not finished.

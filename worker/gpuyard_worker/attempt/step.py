@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpuyard_core.failures import Failure
 from gpuyard_core.job import Report
-from gpuyard_core.store.jobs import JobRecord
+from gpuyard_core.worker_protocol import ClaimedJob
 from gpuyard_worker.attempt.worker_services import WorkerServices
 from gpuyard_worker.checkpoints.saver import Checkpoints
 from gpuyard_worker.connection.lease import HeldLease
@@ -28,7 +28,7 @@ class AttemptContext:
 
     services: WorkerServices
     lease: HeldLease
-    record: JobRecord
+    record: ClaimedJob
     folder: Path
     supervisor: Supervisor
     member: Member
@@ -50,11 +50,11 @@ class Step(ABC):
         self._supervisor, self._member, self._report = attempt.supervisor, attempt.member, attempt.report
         transfers = Transfers(services.http, services.file_transfer, lease)
         self._fetcher = InputFetcher(services.cache, transfers, record, folder, lease.check)
-        self._outputs = Outputs(folder, transfers, services.max_outputs(), work)
-        self._checkpoints = Checkpoints(record, lease, services.store.leases, self._supervisor, self._outputs)
+        self._outputs = Outputs(folder, transfers, record.max_outputs, work)
+        self._checkpoints = Checkpoints(record, lease, self._supervisor, self._outputs)
 
     def run(self) -> Failure | None:
-        """None if the job has succeeded. Raises EndedError if it was stopped."""
+        """None if the job has succeeded. Raises StoppedError if it was stopped."""
         spec = self._job.spec
         with closing(self._folder):
             with self._prepare() as program, self._checkpoints.saving():

@@ -67,7 +67,7 @@ class Observer:
             if writing is not None:
                 self.open_outputs.update(scan.at_ns, dict(self._open_outputs(writing)))
             self.last, self.verdict = scan, self._detector.judge(scan)
-            if not self._lease.ending:
+            if not self._lease.stop:
                 self._before_stop = scan
             return self.verdict
 
@@ -75,13 +75,13 @@ class Observer:
         """Also gives the times at which a file may have been cut short. There are none after an orderly end."""
         has_obeyed = exit_.stopped and not exit_.killed
         alive = self._before_stop if has_obeyed else self.last
-        death_ns = (has_obeyed and self._lease.ended_ns) or self._ended_ns
+        death_ns = (has_obeyed and self._lease.stop_requested_ns) or self._ended_ns
         is_orderly = not exit_.status and not (exit_.stopped and exit_.killed)
         is_abrupt = bool(exit_.signal or exit_.stopped) and not is_orderly
         verdict = self._detector.judge_last(scan := self.scan(), None if is_orderly else alive, death_ns, is_abrupt)
         self.verdict = verdict
         self.faults |= dict.fromkeys(verdict.left_out, "may have been cut short")
-        if is_orderly and not self._lease.ending:
+        if is_orderly and not self._lease.stop:
             unfinished = (path for path in scan.items if path.endswith(".tmp"))
             self.faults |= dict.fromkeys(unfinished, "has a name that ends in .tmp")
         return verdict, range(alive.at_ns - 10**9, death_ns + 10**8) if is_abrupt else range(0)

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from gpuyard_core.store.leases import Leases
 from gpuyard_worker.checkpoints.snapshot import NotTakenError
 from gpuyard_worker.connection.lease import HeldLease
 
@@ -12,8 +11,8 @@ _ASKED, _EVERY_ROUND = "save", 2**53
 
 
 class RankBarrier:
-    def __init__(self, leases: Leases, lease: HeldLease, nodes: int) -> None:
-        self._leases, self._lease, self._nodes = leases, lease, nodes
+    def __init__(self, lease: HeldLease, nodes: int) -> None:
+        self._lease, self._nodes = lease, nodes
         self._round = 0
 
     def await_others(self, give_up: Callable[[], bool]) -> None:
@@ -37,6 +36,4 @@ class RankBarrier:
         self._post(f"saved:{self._lease.id.rank}", asked)
 
     def _post(self, field: str | None, value: int) -> dict[str, str]:
-        return self._lease.with_retries(
-            partial(self._leases.rendezvous, self._lease.id, field, str(value), replace=True)
-        )
+        return self._lease.with_retries(partial(self._lease.meet, field, str(value), replace=True))

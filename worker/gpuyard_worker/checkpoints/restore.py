@@ -4,9 +4,8 @@ import json
 from contextlib import suppress
 
 from gpuyard_core.formatting import listed
-from gpuyard_core.store.jobs import JobRecord
-from gpuyard_core.store.leases import saved_name
 from gpuyard_core.trees import Entry
+from gpuyard_core.worker_protocol import ClaimedJob
 from gpuyard_worker.files.inputs import InputFetcher
 from gpuyard_worker.files.job_files import JobFolder
 from gpuyard_worker.files.working_directory import Changes, WorkingDirectory
@@ -16,14 +15,14 @@ CHANGES = "work.json"
 
 
 def restore(
-    record: JobRecord, rank: int, fetcher: InputFetcher, disk: JobFolder, work: WorkingDirectory | None
+    record: ClaimedJob, rank: int, fetcher: InputFetcher, disk: JobFolder, work: WorkingDirectory | None
 ) -> list[str]:
     """Returns notes on what is not as the earlier attempt left it."""
     if not record.job.checkpoint_count:
         return []
     if rank:
-        fetcher.restore(record.trees["saved"].manifest, lambda entry: entry.path.startswith("checkpoints/"))
-    if not (own := record.trees.get(saved_name(rank))):
+        fetcher.restore(record.saved[0].manifest, lambda entry: entry.path.startswith("checkpoints/"))
+    if not (own := record.saved.get(rank)):
         return []
     changes = Changes.model_validate(json.loads(fetcher.read(own.manifest, CHANGES) or "{}"))
     # A job that resumes another may have other code, and a file that the user has changed is meant.

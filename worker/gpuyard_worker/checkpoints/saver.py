@@ -18,15 +18,14 @@ from gpuyard.trees.pack import Part, Reader, divide
 from gpuyard.trees.scan import ChangedError, Item
 from gpuyard_core.formatting import listed
 from gpuyard_core.logs import JobLog
-from gpuyard_core.store.jobs import JobRecord
-from gpuyard_core.store.leases import Leases
 from gpuyard_core.units import MIB
+from gpuyard_core.worker_protocol import ClaimedJob
 from gpuyard_worker.checkpoints.observer import OVERHEAD_RATIO, Observer
 from gpuyard_worker.checkpoints.open_files import WriteMode
 from gpuyard_worker.checkpoints.rank_barrier import RankBarrier
 from gpuyard_worker.checkpoints.restore import CHANGES, restore
 from gpuyard_worker.checkpoints.snapshot import NotTakenError, Snapshot
-from gpuyard_worker.connection.lease import FENCED, EndedError, HeldLease
+from gpuyard_worker.connection.lease import HeldLease, StoppedError
 from gpuyard_worker.files.inputs import InputFetcher
 from gpuyard_worker.files.outputs import Outputs, Quota, placed
 from gpuyard_worker.files.working_directory import Changes
@@ -66,12 +65,10 @@ class _NotYetError(NotTakenError):
 
 
 class Checkpoints:
-    def __init__(
-        self, record: JobRecord, lease: HeldLease, leases: Leases, supervisor: Supervisor, outputs: Outputs
-    ) -> None:
+    def __init__(self, record: ClaimedJob, lease: HeldLease, supervisor: Supervisor, outputs: Outputs) -> None:
         self._record, self._lease, self._supervisor, self._outputs = record, lease, supervisor, outputs
         self._disk, self._rank, self._is_script = outputs.disk, lease.id.rank, outputs.work is not None
-        self._ranks = RankBarrier(leases, lease, record.job.needs.nodes if self._is_script else 1)
+        self._ranks = RankBarrier(lease, record.job.needs.nodes if self._is_script else 1)
         self._observer = Observer(self._disk, lease, supervisor)
         # What was last saved, and the files that were open then.
         self._saved, self._were_open = _Listing(), set[str]()
@@ -110,7 +107,7 @@ class Checkpoints:
 
     def save_last(self, exit_: Exit) -> list[str]:
         """Returns notes. A job that has succeeded must not lose its checkpoint to an outage, so that one is raised."""
-        has_succeeded, notes = not (exit_.status or self._lease.ending), list[str]()
+        has_succeeded, notes = not (exit_.status or self._lease.stop), list[str]()
         if not self._is_script and (has_succeeded or self._rank):
             return notes
         try:
@@ -118,14 +115,14 @@ class Checkpoints:
         except NotTakenError as error:
             earlier = " The one before it stands." if self._observer.saved else ""
             notes.append(f"Its last checkpoint was not taken, since {error}.{earlier}")
-        except (EndedError, GpuyardError) as error:
+        except (StoppedError, GpuyardError) as error:
             if has_succeeded:
                 raise
             if str(error):
                 notes.append(f"Its last checkpoint could not be stored: {error}")
         if not self._rank and (faults := self._observer.faults):
             notes.append(f"Not in its checkpoint: {listed((f'{path!r} {why}' for path, why in faults.items()), 5)}")
-        if (ending := self._lease.ending) and ending.blameless and ending is not FENCED:
+        if self._lease.stop and self._lease.stop.leads_to_retry:
             # The job will show the next attempt's notes.
             self._supervisor.shipper.write("".join(f"gpuyard: {note}\n" for note in notes).encode())
         return notes
@@ -143,7 +140,7 @@ class Checkpoints:
                 return
             try:
                 self._save_if_due()
-            except EndedError:
+            except StoppedError:
                 return
             except (_NotYetError, ChangedError) as error:
                 self._held_since = self._held_since or time.monotonic()
@@ -163,14 +160,14 @@ class Checkpoints:
 
     def _warn(self, error: Exception) -> None:
         """In the job's log, which the user has also if this worker dies."""
-        if (why := str(error).rstrip(".")) and not (self._has_warned or self._lease.ending):
+        if (why := str(error).rstrip(".")) and not (self._has_warned or self._lease.stop):
             self._has_warned = True
             JobLog(log, *self._lease.id[:2]).warning("a checkpoint was not saved.")
             self._supervisor.shipper.write(f"gpuyard: No new checkpoint has been saved, since {why}.\n".encode())
 
     def _save_if_due(self) -> None:
         verdict, now = self._observer.verdict, time.monotonic()
-        if self._lease.ending or now < self._next_at:
+        if self._lease.stop or now < self._next_at:
             return
         if self._rank:
             if asked := self._ranks.round_to_answer():

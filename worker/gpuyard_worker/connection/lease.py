@@ -1,165 +1,138 @@
-"""A claimed lease, renewed on its own thread from the claim to the commit."""
+"""The lease on one rank of one attempt, from its claim to its finish, and any request that the attempt stop."""
 
 import math
 import threading
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Self, TypeVar
-
-from redis import RedisError
+from functools import partial
+from typing import TypeVar
 
 from gpuyard import RefusedError, UnreachableError
 from gpuyard.transport.http import TRY_LATER_STATUSES
-from gpuyard_core.failures import Failure, failure
-from gpuyard_core.job import LeaseId, Point, Progress, new_id
-from gpuyard_core.placement.fleet import Booking
-from gpuyard_core.store.leases import Leases
+from gpuyard_core.failures import failure
+from gpuyard_core.job import LeaseId, Point, Progress, Report
+from gpuyard_core.placement.retries import FailedAttempt
+from gpuyard_core.stop_request import StopRequest
+from gpuyard_core.worker_protocol import MOST_POINTS, ClaimedJob, FinishCall, MeetCall, Renewal, ReportCall
+from gpuyard_worker.connection.server import ServerConnection
 from gpuyard_worker.processes.messages import now
 
 T = TypeVar("T")
-# The job is stopped with this share of the lease gone, which leaves time to kill it and room for clocks' drift.
+RETRY_SECONDS = 0.2
+# The job is stopped with this share of the lease gone, which leaves time to do so and room for clocks' drift.
 _USABLE_SHARE = 0.85
-_RENEWALS_PER_LEASE = 6
-_PROGRESS_SECONDS = 0.3
+# Its cards may already be another job's, so there is no grace.
+_LEASE_GONE = StopRequest(
+    reason="attempt_over", failure=failure("worker_lost", "The attempt is over."), grace_seconds=0
+)
+CUT_OFF = StopRequest(reason="worker_fault", failure=failure("worker_lost", "Its worker lost touch."))
+# So that an attempt's last points are not sent by two threads.
+_reporting = threading.Lock()
 
 
-@dataclass(frozen=True)
-class Ending:
-    """Why an attempt is over without having succeeded."""
-
-    failure: Failure
-    # Not the job's own doing, so it does not count against max_attempts.
-    blameless: bool = False
-    # No retry or move could help.
-    final: bool = False
-    # Whether its processes get time to checkpoint.
-    grace: bool = True
-    # The workers that may be to blame, if not this one. One that is named twice is the likelier.
-    suspects: tuple[str, ...] = ()
-
-
-FENCED = Ending(failure("worker_lost", "The attempt is over."), blameless=True)
-HANDED_BACK = Ending(failure("worker_lost", "Its worker was shut down, and handed the job back."), blameless=True)
-NO_ROOM = Ending(failure("worker_lost", "Its worker's disk was full, so it handed the job back."), blameless=True)
-CUT_OFF = Ending(failure("worker_lost", "Its worker lost touch with Redis, and stopped the job."), blameless=True)
-
-
-class EndedError(Exception):
-    """The attempt is to stop. `HeldLease.ending` says why."""
+class StoppedError(Exception):
+    """The attempt is to stop. `HeldLease.stop` says why."""
 
 
 class HeldLease:
-    def __init__(self, leases: Leases, lease_id: LeaseId, booking: Booking, asked_at: float, seconds: float) -> None:
-        self.id, self.booking = lease_id, booking
-        self.progress: Progress | None = None
-        self.ending: Ending | None = None
-        # When it was told to stop, on the clock of files' times.
-        self.ended_ns = 0
+    def __init__(self, server: ServerConnection, lease_id: LeaseId, claimed: ClaimedJob, asked_at: float) -> None:
+        self._server, self.id, self.claimed, self.booking = server, lease_id, claimed, claimed.booking
+        self.claimed_at = self.renewed_at = asked_at
+        self.seconds = claimed.lease_seconds
+        # Counted from before the request, so that it falls before the store's however slow the reply was.
+        self.deadline = asked_at + _USABLE_SHARE * self.seconds
+        self.stop: StopRequest | None = None
+        # When it was asked to stop, on the clock of files' times.
+        self.stop_requested_ns = 0
         # Called, on any thread, when the deadline has moved or the attempt is to stop.
         self.on_change: Callable[[], None] = lambda: None
-        # Counted from before the request, so that it falls before the store's however slow the reply was.
-        self.deadline = asked_at + _USABLE_SHARE * seconds
-        self._leases, self._seconds = leases, seconds
+        self.progress: Progress | None = None
+        self._reported_progress: Progress | None = None
         self._points: list[Point] = []
-        self._series: set[str] = set()
-        self._sending = threading.Lock()
-        self._due, self._closed, self._has_dispatcher = threading.Event(), False, True
-        threading.Thread(target=self._keep, daemon=True).start()
+        self._reported_series: set[str] = set()
 
-    @classmethod
-    def claim(cls, leases: Leases, lease_id: LeaseId, boot: str) -> Self | None:
-        """None for a duplicate or outdated message."""
-        nonce = new_id()
-        for _ in range(100):
-            with suppress(RedisError):
-                asked_at = now()
-                claimed = leases.claim(lease_id, boot, nonce)
-                return cls(leases, lease_id, claimed[0], asked_at, claimed[1]) if claimed else None
-            time.sleep(0.2)
-        return None
+    def request_stop(self, request: StopRequest) -> None:
+        """The first request stands."""
+        if self.stop is None:
+            self.stop_requested_ns, self.stop = time.time_ns(), request
+            self.on_change()
 
     def check(self) -> None:
         if now() >= self.deadline:
-            self.end(CUT_OFF)
-        if self.ending:
-            raise EndedError
-
-    def with_retries(self, call: Callable[[], T], even_if_ended: bool = False, patience: float = math.inf) -> T:
-        """Repeats a call through an outage of the server or of Redis, for as long as the attempt goes on.
-
-        With `even_if_ended` it goes on for one more lease, after which the store has no use for the call.
-        It gives up on the server after `patience` leases in which one was dispatching, and so was there for others.
-        """
-        give_up_at, failing_since = None, None
-        while True:
-            try:
-                return call()
-            except (RedisError, UnreachableError, RefusedError) as error:
-                if isinstance(error, RefusedError) and error.status not in TRY_LATER_STATUSES:
-                    raise
-                again_at = now() + min(getattr(error, "retry_after", None) or 0, self._seconds)
-                others_reach_it = not isinstance(error, RedisError) and self._has_dispatcher
-                failing_since = (failing_since or now()) if others_reach_it else None
-                if failing_since and now() - failing_since > patience * self._seconds:
-                    raise
-                try:
-                    self.check()
-                except EndedError:
-                    give_up_at = give_up_at or now() + self._seconds * even_if_ended
-                    if now() >= give_up_at:
-                        raise
-            time.sleep(0.2)
-            while now() < again_at and not self.ending:
-                time.sleep(0.2)
-
-    def end(self, why: Ending) -> None:
-        if self.ending is None:
-            self.ended_ns, self.ending = time.time_ns(), why
-            self.on_change()
+            self.request_stop(CUT_OFF)
+        if self.stop:
+            raise StoppedError
 
     def record(self, points: Iterable[Point]) -> None:
         self._points.extend(points)
 
-    def send_points(self) -> None:
-        with self._sending:
-            if points := self._points[:]:
-                self._leases.add_points(self.id, points, self._series)
-                self._series.update(point.series for point in points)
-                del self._points[: len(points)]
+    def meet(self, field: str | None = None, value: str = "", replace: bool = False) -> dict[str, str]:
+        return self._server.meet(MeetCall(lease=self.id, field=field, value=value, replace=replace))
 
-    def renew_now(self) -> None:
-        self._due.set()
+    def finish(self, report: Report, failed: FailedAttempt | None, keep_partial: bool) -> bool:
+        """False if the attempt was over already."""
+        while self._points:
+            self.with_retries(partial(send_reports, self._server, [self]), even_if_stopped=True)
+        call = FinishCall(
+            lease=self.id, report=report, failed=failed, progress=self.progress, keep_partial=keep_partial
+        )
+        try:
+            return self.with_retries(partial(self._server.finish, call), even_if_stopped=True)
+        except RefusedError as error:
+            if error.status not in (413, 422) or report.result is None:
+                raise
+        note = "Its result is not shown, since it is too large or too deeply nested"
+        without_result = report.model_copy(update={"result": None, "notes": [*report.notes, note]})
+        return self.finish(without_result, failed, keep_partial)
 
-    def close(self) -> None:
-        self._closed = True
-        self._due.set()
+    def apply(self, renewal: Renewal | None, asked_at: float) -> None:
+        self.renewed_at = asked_at
+        if renewal:
+            self.seconds = renewal.lease_seconds
+        self.deadline = asked_at + _USABLE_SHARE * self.seconds if renewal else asked_at
+        if stop := renewal.stop if renewal else _LEASE_GONE:
+            self.request_stop(stop)
+        self.on_change()
 
-    def _keep(self) -> None:
-        sent, renewed_at = self.progress, now()
+    def with_retries(self, call: Callable[[], T], even_if_stopped: bool = False, patience: float = math.inf) -> T:
+        """Repeats a call through an outage, until the attempt is asked to stop.
+
+        With `even_if_stopped` it goes on after that too, but for only one lease if the worker is shutting down.
+        It gives up on a call that has failed for `patience` leases in which the server answered the worker's others.
+        """
+        failing_since = None
         while True:
-            hastened = self._due.wait(min(_PROGRESS_SECONDS, self._seconds / _RENEWALS_PER_LEASE))
-            self._due.clear()
-            if self._closed:
-                return
-            asked_at, progress = now(), self.progress
-            if not hastened and progress is sent and asked_at < renewed_at + self._seconds / _RENEWALS_PER_LEASE:
-                continue
-            with suppress(RedisError):
-                renewal = self._leases.renew(self.id, progress)
-                if renewal is None:
-                    # The cards may already be another job's, so there is no grace.
-                    self.deadline = asked_at
-                    self.end(FENCED)
-                    self.on_change()
-                    return
-                if now() >= self.deadline:
-                    self.end(CUT_OFF)
-                self._has_dispatcher = renewal.has_dispatcher
-                sent, renewed_at, self._seconds = progress, asked_at, renewal.seconds
-                self.deadline = asked_at + _USABLE_SHARE * renewal.seconds
-                if not renewal.current:
-                    self.end(FENCED)
-                self.on_change()
-                self.send_points()
+            try:
+                return call()
+            except (UnreachableError, RefusedError) as error:
+                if isinstance(error, RefusedError) and error.status not in TRY_LATER_STATUSES:
+                    raise
+                again_at = now() + min(error.retry_after or 0, self.seconds / 6)
+                failing_since = (failing_since or now()) if self._server.is_answering else None
+                if failing_since and now() - failing_since > patience * self.seconds:
+                    raise
+            if not even_if_stopped or (self.stop and self.stop.reason == "shutdown" and now() >= self.deadline):
+                self.check()
+            time.sleep(RETRY_SECONDS)
+            while now() < again_at and not self.stop:
+                time.sleep(RETRY_SECONDS)
+
+    def unreported(self) -> ReportCall | None:
+        if not self._points and self.progress is self._reported_progress:
+            return None
+        points = self._points[:MOST_POINTS]
+        new_series = {point.series for point in points} - self._reported_series
+        return ReportCall(lease=self.id, progress=self.progress, points=points, new_series=sorted(new_series))
+
+    def mark_reported(self, call: ReportCall) -> None:
+        self._reported_progress = call.progress
+        self._reported_series.update(call.new_series)
+        del self._points[: len(call.points)]
+
+
+def send_reports(server: ServerConnection, leases: Iterable[HeldLease]) -> None:
+    with _reporting:
+        if calls := {lease: call for lease in leases if (call := lease.unreported())}:
+            server.report(list(calls.values()))
+        for lease, call in calls.items():
+            lease.mark_reported(call)

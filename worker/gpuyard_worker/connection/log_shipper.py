@@ -12,7 +12,7 @@ from gpuyard import RefusedError, UnreachableError
 from gpuyard.transport.http import Http
 from gpuyard_core.formatting import format_bytes
 from gpuyard_core.units import KIB
-from gpuyard_worker.connection.lease import EndedError, HeldLease
+from gpuyard_worker.connection.lease import HeldLease, StoppedError
 from gpuyard_worker.connection.transfers import UPLOAD_PATIENCE, call_through_outages
 
 _PIECE = 512 * KIB
@@ -74,7 +74,7 @@ class LogShipper:
             self._thread.start()
 
     def _ship(self) -> None:
-        with suppress(EndedError):
+        with suppress(StoppedError):
             last = False
             while not last:
                 closing = self._closing.wait(0 if self._written - self._sent > _PIECE else _PAUSE_SECONDS)

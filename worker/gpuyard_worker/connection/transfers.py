@@ -24,7 +24,7 @@ _LONGEST_PAUSE_SECONDS = 10
 
 
 def call_through_outages(http: Http, lease: HeldLease, call: Callable[[], object], patience: float) -> Any:
-    """As `HeldLease.insist`, but while no server has file storage it waits for as long as the attempt lasts.
+    """As `HeldLease.with_retries`, but while no server has file storage it waits for as long as the attempt lasts.
 
     No other worker would fare better then, and giving up would throw away what the job has done.
     """

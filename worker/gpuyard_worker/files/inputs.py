@@ -13,8 +13,8 @@ from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.job import Stored, new_id
 from gpuyard_core.kinds import KINDS
-from gpuyard_core.store.jobs import JobRecord
 from gpuyard_core.trees import Entry, ManifestError, checked, within
+from gpuyard_core.worker_protocol import ClaimedJob
 from gpuyard_worker.connection.transfers import Transfers
 from gpuyard_worker.files import job_files
 from gpuyard_worker.files.input_cache import FileAttributes, InputCache
@@ -27,7 +27,7 @@ class InputFetcher:
     """Fetches through the worker's cache, in which no owner has another's content."""
 
     def __init__(
-        self, cache: InputCache, transfers: Transfers, record: JobRecord, folder: JobFolder, check: Callable[[], None]
+        self, cache: InputCache, transfers: Transfers, record: ClaimedJob, folder: JobFolder, check: Callable[[], None]
     ) -> None:
         self._cache, self._transfers, self._record = cache, transfers, record
         self.folder, self.check = folder, check

@@ -1,6 +1,6 @@
 """A connection from each worker of an attempt to each other, with a pulse on it.
 
-Redis may well hear from two workers that can no longer hear each other, and a lease is slow to run out.
+Two workers can both reach the server and still be unable to reach each other, and a lease is slow to run out.
 """
 
 import select

@@ -10,15 +10,15 @@ from functools import partial
 from typing import Self
 
 from pydantic import BaseModel
-from redis import RedisError
 
+from gpuyard import GpuyardError
 from gpuyard.stack.sockets import bind
 from gpuyard_core.failures import Failure, failure
 from gpuyard_core.job import Job, new_id
 from gpuyard_core.rank_assignment import RankAssignment
 from gpuyard_core.settings import WorkerSettings
-from gpuyard_core.store.leases import Leases
-from gpuyard_worker.connection.lease import FENCED, Ending, HeldLease
+from gpuyard_core.stop_request import StopRequest
+from gpuyard_worker.connection.lease import HeldLease
 from gpuyard_worker.gang.fabric import Fabric
 from gpuyard_worker.gang.links import GOODBYE, Links
 from gpuyard_worker.gang.watch import FOLLOWING, PULSE_SECONDS, Watch
@@ -48,12 +48,11 @@ class Member:
         worker: str,
         settings: WorkerSettings,
         fabric: Fabric,
-        leases: Leases,
         lease: HeldLease,
         job: Job,
         pids: Callable[[], set[int]],
     ) -> None:
-        self._worker, self._settings, self._fabric, self._leases = worker, settings, fabric, leases
+        self._worker, self._settings, self._fabric = worker, settings, fabric
         self._lease, self._job, self._pids = lease, job, pids
         self.rank, self.nodes = lease.id.rank, job.needs.nodes
         self._silence = settings.silence_seconds
@@ -66,9 +65,10 @@ class Member:
         return self
 
     def __exit__(self, raised: object, *_: object) -> None:
-        with self._held, suppress(RedisError):
-            if self._joined and (raised or self._failed) and self._lease.ending is not FENCED:
-                if self._lease.ending and self._lease.ending.failure.code == "timeout" and (early := self._early()):
+        with self._held, suppress(GpuyardError):
+            is_over = self._lease.stop and self._lease.stop.is_over_on_server
+            if self._joined and (raised or self._failed) and not is_over:
+                if self._lease.stop and self._lease.stop.failure.code == "timeout" and (early := self._early()):
                     self._notes.append(f"{early} The others may have been waiting for it.")
                 self._leave(*self._joined)
 
@@ -93,11 +93,11 @@ class Member:
 
     def report_failure(self, found: Failure | None) -> None:
         """At once, since the others are about to lose their connections, and will ask who failed first."""
-        if self._joined and found and found.code != "network" and not self._lease.ending:
+        if self._joined and found and found.code != "network" and not self._lease.stop:
             self._joined[1].stop_all()
             # Unless another's word has come just before.
-            if not self._lease.ending:
-                self._lease.with_retries(partial(self._post, _CAUSE, str(self.rank)))
+            if not self._lease.stop:
+                self._lease.with_retries(partial(self._lease.meet, _CAUSE, str(self.rank)))
 
     def defer(self, found: Failure) -> Failure:
         """A rank that has only lost a connection gives the others time to fail, or to be missed."""
@@ -106,7 +106,7 @@ class Member:
             return found
         links, watch = self._joined
         waited_until = links.clock + self._silence + self._settings.grace_seconds
-        self._await(lambda: (links.clock >= waited_until or watch.alone) and not self._lease.ending)
+        self._await(lambda: (links.clock >= waited_until or watch.alone) and not self._lease.stop)
         hint = self._early() or "The workers still heard each other."
         return found.model_copy(update={"message": f"{found.message.rstrip('.')}. {hint}"})
 
@@ -120,11 +120,11 @@ class Member:
         """The first to report a failure ends the attempt. So the cause waits for the others, and they for it."""
         watch.stop_all()
         links.send(GOODBYE)
-        follows = self._lease.ending in FOLLOWING.values()
-        is_cause = not follows and self._post(_CAUSE, str(self.rank)).get(_CAUSE) == str(self.rank)
+        follows = self._lease.stop in FOLLOWING.values()
+        is_cause = not follows and self._lease.meet(_CAUSE, str(self.rank)).get(_CAUSE) == str(self.rank)
         patience = self._settings.grace_seconds + _STORING_SECONDS * (1 if is_cause else 1.5)
         while time.monotonic() < (watch.stopping_at or 0) + patience:
-            if (is_cause and watch.alone) or not self._post(None, ""):
+            if (is_cause and watch.alone) or not self._lease.meet():
                 return
             time.sleep(PULSE_SECONDS / 5)
 
@@ -152,7 +152,9 @@ class Member:
             except OSError as error:
                 target = f"rank {rank}, on {card.worker} at {card.address} port {card.links_port}"
                 found = failure("network", f"It cannot reach {target}: {error.strerror or error}. Check its --address.")
-                self._lease.end(Ending(found, suspects=(card.worker, card.worker, own.worker)))
+                self._lease.request_stop(
+                    StopRequest(reason="job_fault", failure=found, suspects=(card.worker, card.worker, own.worker))
+                )
                 self._lease.check()
         self._barrier("linked", "")
         links.expect({card.greeting.encode(): rank for rank, card in others.items()})
@@ -163,7 +165,7 @@ class Member:
         fields, posted = [f"{name}:{rank}" for rank in range(self.nodes)], dict[str, str]()
 
         def all_posted() -> bool:
-            posted.update(self._post(None if fields[self.rank] in posted else fields[self.rank], value))
+            posted.update(self._lease.meet(None if fields[self.rank] in posted else fields[self.rank], value))
             return all(field in posted for field in fields)
 
         self._await(all_posted)
@@ -174,9 +176,6 @@ class Member:
         while not self._lease.with_retries(condition):
             self._lease.check()
             time.sleep(pause := min(1.5 * pause, PULSE_SECONDS))
-
-    def _post(self, field: str | None, value: str) -> dict[str, str]:
-        return self._leases.rendezvous(self._lease.id, field, value)
 
     def _infiniband_problem(self) -> str | None:
         earlier = (attempt.failure for attempt in self._job.attempts if attempt.failure)

@@ -9,14 +9,19 @@ import psutil
 
 from gpuyard_core.failures import Code, failure
 from gpuyard_core.formatting import format_seconds
-from gpuyard_worker.connection.lease import FENCED, Ending, HeldLease
+from gpuyard_core.stop_request import BLAMELESS, StopRequest
+from gpuyard_worker.connection.lease import HeldLease
 from gpuyard_worker.gang.links import FAILED, LEAVING, Links
 
 PULSE_SECONDS = 0.25
 # Of a rank that stops because another has told it to. That one reports the cause.
 FOLLOWING = {
-    FAILED: Ending(failure("worker_lost", "Another rank failed, and did not say why.")),
-    LEAVING: Ending(failure("worker_lost", "Another rank's worker gave the job up."), blameless=True),
+    FAILED: StopRequest(
+        reason="job_fault", failure=failure("worker_lost", "Another rank failed, and did not say why.")
+    ),
+    LEAVING: StopRequest(
+        reason="worker_fault", failure=failure("worker_lost", "Another rank's worker gave the job up.")
+    ),
 }
 
 
@@ -49,9 +54,9 @@ class Watch:
         """So that all get their SIGTERM together, while the attempt can still take checkpoints and outputs."""
         with self._settling:
             if self.stopping_at is None:
-                self.stopping_at, ending = time.monotonic(), self._lease.ending
-                if ending not in FOLLOWING.values():
-                    self._links.send(LEAVING if ending and ending.blameless else FAILED)
+                self.stopping_at, stop = time.monotonic(), self._lease.stop
+                if stop not in FOLLOWING.values():
+                    self._links.send(LEAVING if stop and stop.reason in BLAMELESS else FAILED)
 
     def _run(self) -> None:
         links, span, running_at = self._links, format_seconds(self._silence), self._links.clock
@@ -69,19 +74,21 @@ class Watch:
                 running_at = links.clock
             elif links.clock - running_at > self._silence:
                 self._end("worker_lost", f"Its process {frozen} has been frozen by a signal for {span}.")
-            if self._lease.ending not in (None, FENCED):
+            if self._lease.stop and not self._lease.stop.is_over_on_server:
                 self.stop_all()
             self.alone = len(silent) == links.present
 
     def _end(self, code: Code, message: str, *suspects: int) -> None:
         names = tuple(self._places[rank][0] for rank in suspects)
-        self._end_unless_stopping(Ending(failure(code, message), grace=False, suspects=names))
+        self._end_unless_stopping(
+            StopRequest(reason="job_fault", failure=failure(code, message), grace_seconds=0, suspects=names)
+        )
 
-    def _end_unless_stopping(self, why: Ending) -> None:
+    def _end_unless_stopping(self, why: StopRequest) -> None:
         """What happens to the others after this rank has failed is not the cause."""
         with self._settling:
             if self.stopping_at is None:
-                self._lease.end(why)
+                self._lease.request_stop(why)
 
 
 def _stopped(pids: set[int]) -> int | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from gpuyard_core.job import CardUse, Point
 from gpuyard_core.placement.fleet import Booking
-from gpuyard_worker.connection.lease import Ending
+from gpuyard_core.stop_request import StopRequest
 
 # A shorter job spends much of its time starting up, and says little about its card.
 _FEWEST_SAMPLES = 10
@@ -18,7 +18,7 @@ _IDLE_BELOW = 30
 class GpuUsage:
     booking: Booking
     pids: Callable[[], set[int]]
-    end: Callable[[Ending], None]
+    request_stop: Callable[[StopRequest], None]
     record: Callable[[list[Point]], None]
     # Its first card's place among those of all the attempt's workers.
     first_card: int = 0

@@ -12,7 +12,7 @@ from gpuyard_core.failures import failure
 from gpuyard_core.formatting import format_bytes
 from gpuyard_core.placement.cuda import NO_TORCH, build_problem
 from gpuyard_core.placement.fleet import Card
-from gpuyard_worker.connection.lease import Ending
+from gpuyard_core.stop_request import StopReason, StopRequest
 from gpuyard_worker.inventory.gpu_usage import GpuUsage
 from gpuyard_worker.inventory.health import CardHealth
 from gpuyard_worker.inventory.readings import Hardware, Reading, visible
@@ -129,7 +129,9 @@ class GpuMonitor:
         card, (_, problem) = health.reading, health.condition
         if problem:
             for usage in usages:
-                usage.end(Ending(failure("gpu_fault", problem), blameless=True, grace=False))
+                usage.request_stop(
+                    StopRequest(reason="worker_fault", failure=failure("gpu_fault", problem), grace_seconds=0)
+                )
             return
         pids = {usage: usage.pids() for usage in usages}
         if card.processes is not None and (health.status().sees_processes or not usages):
@@ -148,7 +150,10 @@ class GpuMonitor:
                     f"It used {format_bytes(used[usage])} of {card.name}, past its share of {format_bytes(share)}."
                 )
                 usage.overrun = max(usage.overrun, used[usage] - share)
-                usage.end(Ending(failure("gpu_out_of_memory", message), final=not usage.can_shrink, grace=False))
+                reason: StopReason = "job_fault" if usage.can_shrink else "over_limit"
+                usage.request_stop(
+                    StopRequest(reason=reason, failure=failure("gpu_out_of_memory", message), grace_seconds=0)
+                )
 
     def _start_due_tests(self) -> list[threading.Thread]:
         with self._lock:

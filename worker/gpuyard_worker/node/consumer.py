@@ -1,4 +1,4 @@
-"""The Celery side of a worker: one task, one queue, and the heartbeat."""
+"""The Celery side of a worker: its own queue, the two tasks that come by it, and the heartbeat."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from celery import bootsteps
 from celery.worker.consumer import Consumer
 
 from gpuyard_core.job import LeaseId
-from gpuyard_core.transport import TASK, celery_app
+from gpuyard_core.transport import RENEW_TASK, RUN_TASK, celery_app, queue_of
 from gpuyard_worker.node.lifecycle import Node
 
 # The dispatcher decides how many jobs a worker has. Threads start only as they are needed.
@@ -18,17 +18,17 @@ def consume(node: Node) -> None:
         def ensure_connected(self, conn: Any) -> Any:
             """Celery's own pauses grow to 30 s, for which a worker would stay offline after Redis is back."""
             pauses = {"interval_start": 0.2, "interval_step": 0.2, "interval_max": 1}
-            return conn.ensure_connection(lambda *_: node.miss_beat(), max_retries=None, **pauses)
+            return conn.ensure_connection(lambda *_: node.note_redis_is_away(), max_retries=None, **pauses)
 
     class Heartbeat(bootsteps.StartStopStep):  # type: ignore[misc]
-        """Beats from the consumer's own loop, so that a worker that can take no job does not look alive."""
+        """It is sent from the consumer's own loop, so that a worker that can take no job does not look alive."""
 
         requires = ("celery.worker.consumer.tasks:Tasks",)
         timer: Any = None
 
         def start(self, consumer: Any) -> None:
-            node.beat()
-            self.timer = consumer.timer.call_repeatedly(node.beat_seconds, node.beat)
+            node.send_heartbeat()
+            self.timer = consumer.timer.call_repeatedly(node.heartbeat_seconds, node.send_heartbeat)
 
         def stop(self, consumer: Any) -> None:
             if self.timer:
@@ -37,11 +37,16 @@ def consume(node: Node) -> None:
     def run(job: str, attempt: int, rank: int) -> None:
         node.run(LeaseId(job, attempt, rank))
 
+    def renew() -> None:
+        node.leases.renew_now()
+
     app = celery_app(node.redis)
-    app.task(run, name=TASK)
+    app.conf.task_queues = [queue_of(node.instance_id)]
+    app.task(run, name=RUN_TASK)
+    app.task(renew, name=RENEW_TASK)
     app.steps["consumer"].add(Heartbeat)
     app.WorkController(
-        queues=[node.boot],
+        queues=[node.instance_id],
         consumer_cls=PromptConsumer,
         pool_cls="threads",
         concurrency=_MOST_THREADS,

@@ -10,8 +10,9 @@ from typing import NoReturn
 from gpuyard_core.failures import Failure
 from gpuyard_core.job import Job, LeaseId
 from gpuyard_core.placement.needs import Feature
+from gpuyard_core.stop_request import StopRequest
 from gpuyard_kinds.script.schema import ScriptParams
-from gpuyard_worker.connection.lease import EndedError, Ending, HeldLease
+from gpuyard_worker.connection.lease import HeldLease, StoppedError
 from gpuyard_worker.files.job_files import JobFolder
 from gpuyard_worker.inventory.readings import Reading
 from gpuyard_worker.processes.messages import Command, Container
@@ -61,8 +62,8 @@ class Script:
         return {"HOME": str(self.folder.seen_as / "home"), "USER": "job", "LOGNAME": "job"}
 
     def fail(self, found: Failure) -> NoReturn:
-        self.lease.end(Ending(found))
-        raise EndedError
+        self.lease.request_stop(StopRequest(reason="job_fault", failure=found))
+        raise StoppedError
 
 
 class Runtime(ABC):

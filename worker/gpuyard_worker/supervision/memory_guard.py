@@ -13,8 +13,8 @@ import psutil
 
 from gpuyard_core.failures import failure
 from gpuyard_core.formatting import format_bytes
+from gpuyard_core.stop_request import StopRequest
 from gpuyard_core.units import MIB
-from gpuyard_worker.connection.lease import Ending
 
 # A job can fill a few hundred MiB between two checks.
 _SECONDS, _MARGIN, _LEAST_MARGIN = 0.05, 0.05, 256 * MIB
@@ -24,7 +24,7 @@ Pids = Callable[[], set[int]]
 
 class MemoryGuard:
     def __init__(self, cgroup: Path) -> None:
-        self._cgroup, self._jobs = cgroup, dict[Pids, Callable[[Ending], None]]()
+        self._cgroup, self._jobs = cgroup, dict[Pids, Callable[[StopRequest], None]]()
         with suppress(OSError, ValueError):
             if int((cgroup / "memory.oom.group").read_text()):
                 threading.Thread(
@@ -32,7 +32,7 @@ class MemoryGuard:
                 ).start()
 
     @contextmanager
-    def watching(self, pids: Pids, end: Callable[[Ending], None]) -> Iterator[None]:
+    def watching(self, pids: Pids, end: Callable[[StopRequest], None]) -> Iterator[None]:
         self._jobs[pids] = end
         try:
             yield
@@ -46,7 +46,9 @@ class MemoryGuard:
             time.sleep(_SECONDS)
             jobs = self._jobs.copy()
             if jobs and self._used() > most and _held(largest := max(jobs, key=_held)):
-                jobs[largest](Ending(failure("out_of_memory", message), grace=False))
+                jobs[largest](
+                    StopRequest(reason="job_fault", failure=failure("out_of_memory", message), grace_seconds=0)
+                )
                 # Until its folder and processes are gone its memory still counts, and another must not pay for it.
                 for _ in range(100):
                     if largest not in self._jobs:

@@ -14,7 +14,8 @@ from gpuyard_core.failures import failure
 from gpuyard_core.formatting import format_bytes, format_seconds
 from gpuyard_core.job import Report
 from gpuyard_core.settings import WorkerSettings
-from gpuyard_worker.connection.lease import CUT_OFF, Ending, HeldLease
+from gpuyard_core.stop_request import StopRequest
+from gpuyard_worker.connection.lease import CUT_OFF, HeldLease
 from gpuyard_worker.connection.log_shipper import LogShipper
 from gpuyard_worker.processes import pausing
 from gpuyard_worker.processes.launcher import Launcher, Process
@@ -57,7 +58,7 @@ class Supervisor:
         self.variants: set[tuple[int, str]] = set()
 
     def run(self, program: Program[Work], timeout: float | None, memory_limit: int | None = None) -> Outcome:
-        """If the process was ended from outside, the lease's `ending` says why."""
+        """If the process was ended from outside, the lease's `stop` says why."""
         lease, most = self._lease, self._most_processes
         task = Task(
             work=program.work,
@@ -71,14 +72,12 @@ class Supervisor:
         lease.check()
         self.shipper.tail, self._report = b"", None
         too_long = failure("timeout", f"It was still running after its timeout of {format_seconds(timeout or 0)}.")
-        timer = threading.Timer(timeout or 0, lease.end, [Ending(too_long)])
+        timer = threading.Timer(timeout or 0, lease.request_stop, [StopRequest(reason="timeout", failure=too_long)])
         with closing(
             self._launcher.launch(task, self._folder / "task.json", lambda: lease.deadline, program.listener)
         ) as process:
             self._process = process
-            lease.on_change = lambda: process.set_deadline(
-                lease.deadline, self._grace * lease.ending.grace if lease.ending else None
-            )
+            lease.on_change = lambda: process.set_deadline(lease.deadline, self._grace_seconds())
             lease.on_change()
             if timeout:
                 timer.start()
@@ -90,13 +89,14 @@ class Supervisor:
         if self._out_of_memory:
             exit_.over_limit, exit_.out_of_memory = bool(memory_limit), True
         if exit_.overdue:
-            lease.end(CUT_OFF)
+            lease.request_stop(CUT_OFF)
         if exit_.over_limit:
             message = f"It used more than the {format_bytes(memory_limit or 0)} of memory that it asked for."
-            lease.end(Ending(failure("out_of_memory", f"{message} {program.memory_advice}".rstrip()), final=True))
+            found = failure("out_of_memory", f"{message} {program.memory_advice}".rstrip())
+            lease.request_stop(StopRequest(reason="over_limit", failure=found))
         if exit_.too_many:
             message = f"It had more than {most:,} processes at once, which is the worker's GPUYARD_MAX_PROCESSES."
-            lease.end(Ending(failure("too_large", message), final=True))
+            lease.request_stop(StopRequest(reason="over_limit", failure=failure("too_large", message)))
         tail = self.shipper.tail.decode(errors="replace")
         return Outcome(exit_, self._report, tail, on_gpu=bool(lease.booking.gpus), folder=self._folder)
 
@@ -124,6 +124,12 @@ class Supervisor:
     def is_alive(self) -> bool:
         """A process that is dying has closed its files before it is gone."""
         return any(map(_has_files_open, self.pids()))
+
+    def _grace_seconds(self) -> float | None:
+        """None while the job is to go on."""
+        if not (stop := self._lease.stop):
+            return None
+        return self._grace if stop.grace_seconds is None else stop.grace_seconds
 
     def _on_event(self, event: Event) -> None:
         self._lease.progress = event.progress or self._lease.progress

@@ -1,0 +1,29 @@
+"""Which instance of a worker is calling. Workers may share a token, so each also has a secret key of its own."""
+
+import hmac
+
+from flask import request
+from werkzeug.exceptions import Forbidden
+
+from gpuyard_api.auth.caller import bearer
+from gpuyard_core.worker_protocol import KEY_HEADER, VERSION, VERSION_HEADER, version_mismatch
+
+_SHORTEST_KEY = 16
+
+
+def instance_id() -> str:
+    """Anyone may know it, but only its worker has the token and the key from which it follows."""
+    return _derive("instance")[:24]
+
+
+def redis_password() -> str:
+    """Every server gives the same one, and none stores it."""
+    return _derive("redis")
+
+
+def _derive(purpose: str) -> str:
+    if (version := request.headers.get(VERSION_HEADER, 1, type=int)) != VERSION:
+        raise Forbidden(version_mismatch(version, VERSION))
+    if len(key := request.headers.get(KEY_HEADER, "")) < _SHORTEST_KEY:
+        raise Forbidden(f"A worker sends a secret of at least {_SHORTEST_KEY} characters in the header {KEY_HEADER}.")
+    return hmac.new(bearer().encode(), f"{purpose} {key}".encode(), "sha256").hexdigest()

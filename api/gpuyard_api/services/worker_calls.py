@@ -1,0 +1,87 @@
+"""Answers a worker's calls: its heartbeats, and the claim, the renewals and the end of each of its attempts."""
+
+from contextlib import suppress
+
+from gpuyard_api.server import Server
+from gpuyard_core.errors import NotFoundError
+from gpuyard_core.job import Job
+from gpuyard_core.placement.pools import no_card
+from gpuyard_core.placement.retries import RetryDecision, decide_retry
+from gpuyard_core.store.leases import Leases, saved_name
+from gpuyard_core.worker_protocol import (
+    Call,
+    ClaimCall,
+    ClaimedJob,
+    FinishCall,
+    HeartbeatCall,
+    HeartbeatReply,
+    LeaveCall,
+    MeetCall,
+    RenewCall,
+    ReportCall,
+)
+
+
+def answer(server: Server, instance_id: str, call: Call) -> object:
+    leases = server.store.leases_of(instance_id)
+    match call:
+        case HeartbeatCall():
+            return _heartbeat(server, instance_id, call)
+        case LeaveCall():
+            server.store.workers.leave(instance_id)
+        case ClaimCall():
+            return _claim(server, leases, call)
+        case RenewCall():
+            return leases.renew(call.lease)
+        case ReportCall():
+            leases.report(call)
+        case MeetCall():
+            return leases.meet(call)
+        case FinishCall():
+            return leases.finish(call, _decide_retry(server, leases, call))
+    return None
+
+
+def _heartbeat(server: Server, instance_id: str, call: HeartbeatCall) -> HeartbeatReply:
+    store, status, problem = server.store, call.status, None
+    if not store.redis_users.has_joined(instance_id):
+        return HeartbeatReply(outcome="not_joined")
+    has_no_card = all(card.state != "ok" for card in status.gpus)
+    if status.pool and has_no_card and any(pool.name == status.pool and pool.gpus for pool in store.workers.pools()):
+        status.unavailable = problem = no_card(status)
+    status.instance_id = instance_id
+    is_accepted = store.workers.heartbeat(status, call.folder_id)
+    return HeartbeatReply(outcome="accepted" if is_accepted else "name_taken", problem=problem)
+
+
+def _claim(server: Server, leases: Leases, call: ClaimCall) -> ClaimedJob | None:
+    if not (claimed := leases.claim(call.lease, call.nonce)):
+        return None
+    record, booking, seconds = claimed
+    return ClaimedJob(
+        job=record.job,
+        inputs=record.inputs,
+        saved={rank: tree for rank in (0, call.lease.rank) if (tree := record.trees.get(saved_name(rank)))},
+        first_job=_first_job(server, record.job),
+        booking=booking,
+        lease_seconds=seconds,
+        max_outputs=server.settings.max_outputs,
+    )
+
+
+def _first_job(server: Server, job: Job) -> str:
+    with suppress(NotFoundError):
+        while job.spec.resume:
+            job = server.store.jobs.get(job.spec.resume).job
+    return job.spec.resume or job.id
+
+
+def _decide_retry(server: Server, leases: Leases, call: FinishCall) -> RetryDecision | None:
+    if not call.failed:
+        return None
+    with suppress(NotFoundError):
+        if booking := leases.booking(call.lease):
+            job = server.store.jobs.get(call.lease.job).job
+            earlier = [attempt.failure.code for attempt in job.attempts if attempt.failure]
+            return decide_retry(call.failed, job.needs, booking, earlier, server.store.workers.placeable())
+    return RetryDecision(call.failed.failure)

@@ -1,2 +1,0 @@
--- Notes paths in file storage that are to be removed after a time, unless a record names them by then.
-for _, path in ipairs(args.paths) do call('ZADD', key('trash'), now + args.after * 1000, path) end

@@ -1,9 +1,0 @@
--- The first claim of a rank wins. Only the same caller, known by its nonce, may make it again.
-local lease = load('lease', args.lease)
-if not lease or lease.boot ~= args.boot then return false end
-if lease.nonce and lease.nonce ~= args.nonce then return false end
-
-call('HSET', key('lease', args.lease), 'nonce', args.nonce)
-call('ZREM', key('unclaimed'), args.lease)
-call('ZADD', key('leases'), now + lease_ms(), args.lease)
-return {call('HGET', key('bookings'), args.lease), lease_ms()}

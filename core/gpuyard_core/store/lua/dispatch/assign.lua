@@ -1,0 +1,33 @@
+-- queued -> running. Holds only if nothing was booked since the dispatcher's snapshot and every worker is alive.
+local id, job = args.job, load('job', args.job)
+if not job or job.state ~= 'queued' or job.blocked then return false end
+if tonumber(call('GET', key('assignments')) or 0) ~= args.version then return false end
+for _, rank in ipairs(args.ranks) do
+  if not is_alive(rank.instance) or call('HEXISTS', key('worker', rank.worker), 'drained') == 1 then return false end
+end
+
+call('INCR', key('assignments'))
+-- Waits are counted by the power of four that holds them, in milliseconds.
+local waited = math.max(0, now - job.queued_at)
+local power = 0
+while 4 ^ power < waited do power = power + 1 end
+call('HINCRBY', key('tally', 'waits'), power, 1)
+call('HINCRBY', key('tally', 'waits'), 'sum', waited)
+local attempt = call('HINCRBY', key('job', id), 'attempt', 1)
+call('HINCRBY', key('job', id), 'leases', #args.ranks)
+call('HSET', key('job', id), 'ranks', #args.ranks, 'unfinished', #args.ranks,
+  'placement:' .. attempt, args.placement, 'started_at:' .. attempt, now)
+for i, rank in ipairs(args.ranks) do
+  local lease_id = table.concat({id, attempt, i - 1}, '.')
+  call('HSET', key('lease', lease_id), 'job', id, 'attempt', attempt, 'rank', i - 1, 'owner', job.owner,
+    'boot', rank.instance, 'worker', rank.worker, 'weight', rank.weight, 'cards', rank.cards, 'cores', rank.cores,
+    'charged_at', now, 'logged', 0)
+  call('ZADD', key('leases'), now + lease_ms(), lease_id)
+  call('ZADD', key('unclaimed'), now, lease_id)
+  call('HSET', key('bookings'), lease_id, rank.booking)
+  call('SADD', key('boot-leases', rank.instance), lease_id)
+end
+move(id, 'running')
+-- Only now, since the old needs name the lane that it has just left.
+call('HSET', key('job', id), 'needs', args.needs)
+return attempt

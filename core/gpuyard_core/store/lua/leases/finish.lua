@@ -1,0 +1,26 @@
+-- A rank's processes are gone. running -> succeeded once every rank has succeeded; the first failure ends the attempt.
+-- Preludes: content, even_if_full
+local lease = held_lease()
+if not lease then return false end
+release(args.lease, lease)
+if args.keep_partial and was_cancelled(lease) then call('HSET', key('job', lease.job), 'committed', lease.attempt) end
+if not is_current(lease) then return false end
+
+local job = key('job', lease.job)
+show_progress(lease, args.progress)
+if args.failed then
+  if args.needs then call('HSET', job, 'needs', args.needs) end
+  -- The last attempt's outputs are shown, also of a job that has failed.
+  if not fail_attempt(lease, args.report, args.retry, args.counts) then call('HSET', job, 'committed', lease.attempt) end
+  return 1
+end
+call('HSET', job, lease.rank == '0' and 'pending_report' or 'rank_report:' .. lease.attempt .. ':' .. lease.rank, args.report)
+if call('HINCRBY', job, 'unfinished', -1) == 0 then
+  call('HSET', job, 'committed', lease.attempt, 'report:' .. lease.attempt, call('HGET', job, 'pending_report'))
+  call('HDEL', job, 'pending_report')
+  end_attempt(lease.job, 'succeeded')
+  -- A built-in job's model is among its outputs. A script's last checkpoint may be all that it has made.
+  local saved = call('HGET', job, 'tree:saved')
+  if not (args.keep_partial and saved and cjson.decode(saved).checkpoints > 0) then drop_trees(lease.job, load('job', lease.job), 'saved') end
+end
+return 1

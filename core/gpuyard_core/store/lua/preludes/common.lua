@@ -1,0 +1,205 @@
+-- Stands before every script. All times are milliseconds on Redis's own clock, so hosts' clocks need not agree.
+local args = cjson.decode(ARGV[1])
+local call = redis.call
+local clock = call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local USAGE_HALF_LIFE, DAY = 3600 * 1000, 86400 * 1000
+local EVENTS_KEPT = 100000
+
+local function key(...)
+  return 'gy:' .. table.concat({...}, ':')
+end
+
+local function load(...)
+  local flat, record = call('HGETALL', key(...)), {}
+  for i = 1, #flat, 2 do record[flat[i]] = flat[i + 1] end
+  return next(record) and record or nil
+end
+
+local function lease_ms()
+  return tonumber(call('GET', key('lease_ms')))
+end
+
+local function wake_dispatcher()
+  call('PUBLISH', key('wake'), '')
+end
+
+local function announce(id)
+  call('PUBLISH', key('changed'), id)
+end
+
+-- For a change that no event would tell a backup of.
+local function tell_backups(name)
+  if call('ZCOUNT', key('backups'), now, '+inf') > 0 then call('SADD', key('backups', 'changed'), name) end
+end
+
+local function has_ended(id)
+  return call('HEXISTS', key('job', id), 'ended_at') == 1
+end
+
+local function index(id, name, present)
+  local owner, seq = unpack(call('HMGET', key('job', id), 'owner', 'seq'))
+  for _, scope in ipairs({owner, '*'}) do
+    if present then call('ZADD', key('index', scope, name), seq, id) else call('ZREM', key('index', scope, name), id) end
+  end
+end
+
+-- A lane holds the queued jobs of one owner with the same needs, so the dispatcher need only look at its head.
+local function lane_of(job)
+  return job.owner .. ' ' .. redis.sha1hex(job.needs)
+end
+
+local function enqueue(id)
+  local job = load('job', id)
+  call('HSET', key('job', id), 'queued_at', now)
+  call('HSET', key('lanes'), lane_of(job), job.needs)
+  call('ZADD', key('lane', lane_of(job)), job.order, id)
+  wake_dispatcher()
+end
+
+-- Hands a blocked job to the dispatcher once the jobs that it waits for have all succeeded, or one has not.
+local function review(id)
+  local blocked, after = unpack(call('HMGET', key('job', id), 'blocked', 'after'))
+  if not blocked then return end
+  local waiting, doomed = false, false
+  for _, other in ipairs(cjson.decode(after)) do
+    if not has_ended(other) then waiting = true else doomed = doomed or call('HGET', key('job', other), 'state') ~= 'succeeded' end
+  end
+  if doomed or not waiting then call('SADD', key('unblocked'), id) end
+end
+
+-- The only writer of a job's state. It keeps the lanes, the indexes and the events in step.
+local function move(id, state)
+  local job = load('job', id)
+  local lane = lane_of(job)
+  if job.state then index(id, 'state:' .. job.state, false) end
+  if job.state == 'queued' then
+    call('ZREM', key('lane', lane), id)
+    if call('EXISTS', key('lane', lane)) == 0 then call('HDEL', key('lanes'), lane) end
+  end
+  call('HSET', key('job', id), 'state', state)
+  index(id, 'state:' .. state, true)
+  if state == 'queued' then
+    call('HDEL', key('job', id), 'progress')
+    if not job.blocked then enqueue(id) end
+  elseif state ~= 'running' then
+    call('HSET', key('job', id), 'ended_at', now)
+    for _, dependant in ipairs(call('SMEMBERS', key('dependants', id))) do review(dependant) end
+    wake_dispatcher()
+  end
+  for _, scope in ipairs({job.owner, '*'}) do
+    call('XADD', key('events', scope), 'MAXLEN', '~', EVENTS_KEPT, '0-*', 'job', id, 'state', state, 'at', now)
+    announce('events:' .. scope)
+  end
+  announce(id)
+end
+
+-- The lease that the caller names, unless it is gone or another's. The store's word for a worker's instance is `boot`.
+local function held_lease()
+  local lease = load('lease', args.lease)
+  return lease and lease.boot == args.instance and lease or nil
+end
+
+-- The fence: a lease may change its job only while its attempt is the one that runs.
+local function is_current(lease)
+  local state, attempt = unpack(call('HMGET', key('job', lease.job), 'state', 'attempt'))
+  return state == 'running' and attempt == lease.attempt
+end
+
+-- A cancel ends the job at once, but what its script has made until it stops is still worth keeping.
+local function was_cancelled(lease)
+  local state, attempt, ended = unpack(call('HMGET', key('job', lease.job), 'state', 'attempt', 'report:' .. lease.attempt))
+  return state == 'cancelled' and attempt == lease.attempt and not ended
+end
+
+local function show_progress(lease, progress)
+  if lease.rank ~= '0' then return end
+  if progress then call('HSET', key('job', lease.job), 'progress', progress) else call('HDEL', key('job', lease.job), 'progress') end
+end
+
+local function usage_of(owner)
+  local used, at = string.match(call('HGET', key('usage'), owner) or '0 0', '(%S+) (%S+)')
+  return used * 0.5 ^ (math.max(0, now - at) / USAGE_HALF_LIFE)
+end
+
+-- Adds the time since the last charge to the owner's recent usage, and to the day's account.
+local function charge(lease_id, lease)
+  local held = math.max(0, now - lease.charged_at)
+  call('HSET', key('usage'), lease.owner, usage_of(lease.owner) + lease.weight * held / 1000 .. ' ' .. now)
+  for _, unit in ipairs({'cards', 'cores'}) do
+    local amount = string.format('%d', lease[unit] * held)
+    if amount ~= '0' then call('HINCRBY', key('held', math.floor(now / DAY)), unit .. ' ' .. lease.owner, amount) end
+  end
+  call('HSET', key('lease', lease_id), 'charged_at', now)
+end
+
+local function is_alive(instance)
+  return tonumber(call('ZSCORE', key('boots'), instance) or 0) > now
+end
+
+-- Frees what a rank has booked.
+local function release(lease_id, lease)
+  charge(lease_id, lease)
+  call('DEL', key('lease', lease_id))
+  call('ZREM', key('leases'), lease_id)
+  call('ZREM', key('unclaimed'), lease_id)
+  call('HDEL', key('bookings'), lease_id)
+  call('SREM', key('boot-leases', lease.boot), lease_id)
+  if call('EXISTS', key('job', lease.job)) == 1 then call('HINCRBY', key('job', lease.job), 'leases', -1) end
+  announce(lease.job)
+  wake_dispatcher()
+end
+
+-- Ends the running attempt. Its claimed ranks are told to stop, and stay booked until they have.
+local function end_attempt(id, state, failure_code)
+  local job = load('job', id)
+  call('HINCRBY', key('tally', 'attempts'), failure_code or state, 1)
+  call('HSET', key('job', id), 'ended_at:' .. job.attempt, now)
+  call('DEL', key('gang', id, job.attempt))
+  for rank = 0, job.ranks - 1 do
+    local lease_id = table.concat({id, job.attempt, rank}, '.')
+    local lease = load('lease', lease_id)
+    if lease and lease.nonce then
+      -- The queue of a worker that is offline has been deleted, and a message would make it again.
+      if is_alive(lease.boot) then call('PUBLISH', key('stop'), lease.boot) end
+    elseif lease then
+      release(lease_id, lease)
+    end
+  end
+  move(id, state)
+end
+
+local function fail_attempt(lease, report, retry, counts)
+  local job = key('job', lease.job)
+  local spent = call('HINCRBY', job, 'spent', counts and 1 or 0)
+  local again = retry and spent < tonumber(call('HGET', job, 'max_attempts'))
+  call('HSET', job, 'report:' .. lease.attempt, report)
+  end_attempt(lease.job, again and 'queued' or 'failed', string.match(report, '"code":"([%w_]+)"'))
+  return again
+end
+
+-- Takes an instance offline and deletes its Celery queue. The leases that no process can be using expire at the next sweep.
+local function end_instance(instance, processes_gone)
+  call('ZREM', key('boots'), instance)
+  call('DEL', key('celery', instance))
+  for _, lease_id in ipairs(call('SMEMBERS', key('boot-leases', instance))) do
+    if processes_gone or call('ZSCORE', key('unclaimed'), lease_id) then call('ZADD', key('leases'), 0, lease_id) end
+  end
+  wake_dispatcher()
+end
+
+local function forget_worker(name)
+  call('ZREM', key('seen'), name)
+  call('DEL', key('worker', name))
+end
+
+-- Each known worker's name, state, last heartbeat and the digest of its status; and the declared pools.
+local function list_workers()
+  local seen, workers = call('ZRANGE', key('seen'), 0, -1, 'WITHSCORES'), {}
+  for i = 1, #seen, 2 do
+    local instance, drained, digest = unpack(call('HMGET', key('worker', seen[i]), 'boot', 'drained', 'digest'))
+    table.insert(workers, {seen[i], not is_alive(instance) and 'offline' or drained and 'draining' or 'online', seen[i + 1], digest})
+  end
+  return {workers, call('HVALS', key('pools'))}
+end
+

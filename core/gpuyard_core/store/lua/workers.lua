@@ -1,2 +1,0 @@
--- The roster, as JSON.
-return cjson.encode(roster())

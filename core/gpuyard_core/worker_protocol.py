@@ -1,0 +1,142 @@
+"""What a worker asks of its server. docs/internals/worker-protocol.md explains it.
+
+Every call is safe to repeat. One that names a lease has no effect unless the caller holds that lease.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from gpuyard_core.job import Job, LeaseId, Point, Progress, Report, Stored, Tree
+from gpuyard_core.placement.fleet import Booking, Worker
+from gpuyard_core.placement.retries import FailedAttempt
+from gpuyard_core.stop_request import StopRequest
+from gpuyard_core.units import MIB
+
+# Raise it with any change that a server and a worker must both know of. A worker that sends none has version 1.
+VERSION = 2
+VERSION_HEADER = "Gpuyard-Protocol"
+# A secret that a worker draws at each start. Its instance id follows from this and its token.
+KEY_HEADER = "Gpuyard-Worker-Key"
+MOST_CALLS, MOST_BATCH_BYTES, MOST_POINTS = 1000, 16 * MIB, 5000
+
+
+def version_mismatch(of_worker: int, of_server: int) -> str:
+    older = "this worker" if of_worker < of_server else "the server"
+    return f"This worker speaks protocol {of_worker} and its server speaks {of_server}, so upgrade gpuyard on {older}."
+
+
+class Welcome(BaseModel):
+    """The reply to a worker that joins."""
+
+    protocol: int = VERSION
+    instance_id: str
+    redis_url: str
+    redis_certificate: str | None
+    lease_seconds: float
+    pools: list[str]
+
+
+class HeartbeatCall(BaseModel):
+    """Keeps the worker online for one more lease."""
+
+    call: Literal["heartbeat"] = "heartbeat"
+    status: Worker
+    # A secret of the worker's folder. An instance that holds the folder's lock knows that the last one's jobs are gone.
+    folder_id: str
+
+
+class HeartbeatReply(BaseModel):
+    outcome: Literal["accepted", "name_taken", "not_joined"]
+    # Why it gets no jobs, if its pool has cards and it has none that works.
+    problem: str | None = None
+
+
+class LeaveCall(BaseModel):
+    """Takes the worker offline until its next heartbeat. It keeps its leases."""
+
+    call: Literal["leave"] = "leave"
+
+
+class ClaimCall(BaseModel):
+    """Takes up an assignment. The reply is null for a duplicate or an outdated message."""
+
+    call: Literal["claim"] = "claim"
+    lease: LeaseId
+    # It tells a repeat of this call from the claim of a duplicate message.
+    nonce: str = Field(max_length=100)
+
+
+class ClaimedJob(BaseModel):
+    """All that a worker is told of a job."""
+
+    job: Job
+    inputs: dict[str, list[Stored]]
+    # What it resumes from, by rank.
+    saved: dict[int, Tree]
+    # The earliest job in its chain of resumed jobs.
+    first_job: str
+    booking: Booking
+    lease_seconds: float
+    max_outputs: int
+
+
+class RenewCall(BaseModel):
+    """Extends a lease. The reply is null if the lease is gone."""
+
+    call: Literal["renew"] = "renew"
+    lease: LeaseId
+
+
+class Renewal(BaseModel):
+    lease_seconds: float
+    stop: StopRequest | None = None
+
+
+class ReportCall(BaseModel, ser_json_inf_nan="constants"):
+    """Shows a running attempt's progress, and adds to its job's metrics."""
+
+    call: Literal["report"] = "report"
+    lease: LeaseId
+    progress: Progress | None = None
+    points: list[Point] = Field([], max_length=MOST_POINTS)
+    # The series that this attempt takes up here. From their first steps on, they replace what earlier attempts left.
+    new_series: list[str] = []
+
+
+class MeetCall(BaseModel):
+    """Posts a field for the other ranks. The reply is all that they have posted, and empty once the attempt is over."""
+
+    call: Literal["meet"] = "meet"
+    lease: LeaseId
+    field: str | None = Field(None, max_length=100)
+    value: str = Field("", max_length=10_000)
+    # Without this, the first value of a field stands.
+    replace: bool = False
+
+
+class FinishCall(BaseModel):
+    """Confirms that the rank's processes are gone, and says how it went. The reply is false if that came too late."""
+
+    call: Literal["finish"] = "finish"
+    lease: LeaseId
+    report: Report = Report()
+    failed: FailedAttempt | None = None
+    progress: Progress | None = None
+    # Whether its outputs are shown also if the job was cancelled, and its checkpoint stays also if it has succeeded.
+    keep_partial: bool = False
+
+
+Call = HeartbeatCall | LeaveCall | ClaimCall | RenewCall | ReportCall | MeetCall | FinishCall
+
+
+class CallBatch(BaseModel):
+    calls: list[Annotated[Call, Field(discriminator="call")]] = Field(max_length=MOST_CALLS)
+
+
+class ReplyBatch(BaseModel):
+    replies: list[Any] = Field(description="One for each call, in their order.")
+
+
+class CardNotes(BaseModel):
+    notes: list[str]
