@@ -28,7 +28,7 @@ def blocks(page):
     return [(language, text) for language, text in found if not any(words in text for words in ELSEWHERE)]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def newcomer(tmp_path_factory):
     """Runs a block in a clone, in a second terminal beside `gpuyard up`."""
     # The tutorial makes a folder beside the clone.
