@@ -125,7 +125,7 @@ class VariantCases:
                 engine.advance()
                 engine.assign()
                 (layout,), own = engine.layouts, engine.labels()[:, None] == np.arange(9)
-                upper, lower = card.download(layout.bounds).reshape(2, -1) / (frame.zoom * layout.search.shape.shrink)
+                upper, lower = card.download(layout.bounds).reshape(2, -1) / (frame.zoom * layout.assigner.shape.shrink)
                 distances = np.sqrt(squared_distances(points, engine.centroids()))
                 assert (distances[own] <= upper).all()
                 assert (lower <= np.where(own, np.inf, distances).min(axis=1)).all()
