@@ -1,19 +1,22 @@
 """Arrays that lie in files, so that an input may be larger than memory."""
 
 import ctypes
-import math
 import mmap
 import tempfile
-from collections.abc import Iterator
-from typing import IO, Any, Self
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from gpuyard_core.paging import Pager, row_bytes
 from gpuyard_core.units import MIB
 
 _WINDOW_BYTES = 4 * MIB
+# Pages that have been sent out are slow to read again, and so few are not worth it.
+_RESIDENT_BYTES = 16 * MIB
 _MADV_PAGEOUT = 21
 _LIBC = ctypes.CDLL(None)
 
@@ -25,12 +28,17 @@ def windows(*arrays: NDArray[Any], beside: int = 0) -> Iterator[slice]:
     """
     # Columns of one array share its pages.
     distinct = {id(array if array.base is None else array.base): array for array in arrays}.values()
-    step = max(1, _WINDOW_BYTES // max(1, beside + sum(map(_row_bytes, distinct))))
-    mappings = [mapping for array in distinct if (mapping := _mapping(array))]
-    for start in range(0, len(arrays[0]), step):
-        yield slice(start, start + step)
-        for mapping in mappings:
-            mapping.madvise(mmap.MADV_DONTNEED)
+    pager = Pager(_WINDOW_BYTES)
+    return pager.windows(*arrays, step=pager.window_rows(beside + sum(map(row_bytes, distinct))))
+
+
+def table_windows(table: Any, *arrays: NDArray[Any], beside: int = 0) -> Iterator[tuple[slice, Any]]:
+    """As `windows`, with each run's rows of an Arrow table."""
+    size, arrays = table.nbytes, arrays or (np.broadcast_to(0, len(table)),)
+    for rows in windows(*arrays, beside=beside + 64 + size // len(arrays[0])):
+        yield rows, (run := table[rows])
+        if size > _RESIDENT_BYTES:
+            page_out(run)
 
 
 def map_table(file: IO[bytes]) -> Any:
@@ -57,9 +65,7 @@ def _advise(buffer: Any, advice: int) -> None:
 
 
 def take_rows(array: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
-    """`array[rows]`, for rows in order."""
-    parts = [array[rows[slice(*np.searchsorted(rows, [run.start, run.stop]))]] for run in windows(array)]
-    return np.concatenate(parts)
+    return Pager(_WINDOW_BYTES).take(array, rows)
 
 
 def sample_rows(count: int, size: int) -> NDArray[Any]:
@@ -67,15 +73,17 @@ def sample_rows(count: int, size: int) -> NDArray[Any]:
     return np.sort(np.random.default_rng(0).choice(count, min(count, size), replace=False))
 
 
-def _row_bytes(array: NDArray[Any]) -> int:
-    """One column of a wide array brings in its whole rows."""
-    return max(array.itemsize * math.prod(array.shape[1:]), array.strides[0])
+def take_columns(array: NDArray[Any], places: Sequence[int]) -> NDArray[Any]:
+    """Of each row, read flat."""
+    blocks = (array[run].reshape(-1, array[0].size).take(places, axis=1) for run in windows(array))
+    return stack_in_file(blocks, len(places))
 
 
-def _mapping(array: object) -> mmap.mmap | None:
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return array if isinstance(array, mmap.mmap) else None
+def stack_in_file(blocks: Iterable[NDArray[Any]], width: int) -> NDArray[Any]:
+    with closing(ArrayBuilder(width)) as whole:
+        for block in blocks:
+            whole.extend(block.reshape(len(block), width))
+        return whole.array()
 
 
 class ArrayBuilder:
@@ -85,12 +93,6 @@ class ArrayBuilder:
         self.width, self.rows = width, 0
         self._dtype: np.dtype[Any] = np.dtype(np.float32)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         self._file.close()

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from gpuyard_core.paging import row_bytes
 from gpuyard_kernels.arrays import Doubles
 from gpuyard_kernels.checks import MAX_MAGNITUDE
 from gpuyard_kernels.knn.task import Task
-from gpuyard_kernels.memory import row_bytes
 from gpuyard_kernels.standardizing import OneHot, standard_scale
 
 # Small enough that a block and what is computed from it add little to a call's memory.

@@ -10,6 +10,7 @@ import torch
 
 from gpuyard_core.data.datasets.labelled_images import Images
 from gpuyard_core.data.formats.image_files import holds_image_files
+from gpuyard_core.data.memory_map import stack_in_file
 from gpuyard_core.data.source import Source
 from gpuyard_kernels.nets import onnx_export
 from gpuyard_kernels.nets.lenet import LeNet
@@ -71,7 +72,7 @@ def in_units_of(model: CnnModel, images: Images, sources: Sequence[Source]) -> I
     if model.brightest <= 1 < brightest <= top and holds_image_files(sources) and training.in_other_units(brightest, 1):
         blocks = training.map_windows(lambda block: block.astype(np.float32) / top, images.pixels)
         notes = [*images.notes, f"Pixels were divided by {top:,}, since the model's went up to {model.brightest:g}"]
-        images = replace(images, pixels=training.stack_in_file(blocks, images.pixels.shape[1]), notes=notes)
+        images = replace(images, pixels=stack_in_file(blocks, images.pixels.shape[1]), notes=notes)
         brightest /= top
     training.check_units(images.file, brightest, model.brightest)
     return images

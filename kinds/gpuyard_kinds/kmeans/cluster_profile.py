@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuyard_core.data.datasets.one_hot import Encoded
-from gpuyard_core.data.memory_map import windows
+from gpuyard_core.data.memory_map import table_windows, windows
 from gpuyard_core.data.tables import tallies
 from gpuyard_core.data.tables.categories import UNKNOWN
 from gpuyard_core.formatting import format_figure
@@ -156,7 +156,7 @@ class Profile:
         # Names and ids describe no group, even in a table that is too short to call them free text.
         if counts and len(counts) > 1 and 2 * tallies.count_singles(counts) <= counts.total():
             numbering = tallies.Numbering(names := sorted(counts), na_values)
-            runs = ((rows, numbering(run.column(0))) for rows, run in tallies.table_windows(cells, self._labels))
+            runs = ((rows, numbering(run.column(0))) for rows, run in table_windows(cells, self._labels))
             self._offer_categories(column, names, runs)
 
     def _offer_categories(self, column: str, names: Sequence[str], runs: Runs) -> None:

@@ -12,9 +12,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gpuyard_core.data.formats.table_writer import write_table
-from gpuyard_core.data.memory_map import page_out
+from gpuyard_core.data.memory_map import page_out, table_windows
 from gpuyard_core.data.tables.cells import as_cells
-from gpuyard_core.data.tables.tallies import table_windows
 from gpuyard_core.units import MIB
 from gpuyard_kinds.knn.schema import TABLE_NEIGHBORS
 

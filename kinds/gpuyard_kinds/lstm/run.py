@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from gpuyard_core.data.datasets.corpus import read_text
-from gpuyard_core.data.memory_map import windows
+from gpuyard_core.data.memory_map import stack_in_file, windows
 from gpuyard_core.formatting import counted
 from gpuyard_kernels.nets.lstm import CharLstm
 from gpuyard_kernels.nets.splitting import Rows, split_runs
@@ -25,12 +25,12 @@ from gpuyard_kinds.shared.networks import training
 def run(context: Context) -> dict[str, Any]:
     params = LstmParams.model_validate(context.task.params)
     pieces = (np.frombuffer(piece.encode("utf-32-le"), np.uint32) for piece in read_text(context.inputs["data"]))
-    text, length = training.stack_in_file(pieces, 1), params.sequence_length
+    text, length = stack_in_file(pieces, 1), params.sequence_length
     check_text(context.files("data"), len(text), 1 + any((text[run] != text[0]).any() for run in windows(text)), params)
     split = split_runs((len(text) - 1) // length, params.validation, params.seed)
     alphabet, numbers = _alphabet(_as_rows(text, length), split.training), np.zeros(sys.maxunicode + 1, np.int16)
     numbers[alphabet] = np.arange(1, len(alphabet) + 1)
-    rows = _as_rows(training.stack_in_file(training.map_windows(numbers.take, text), 1), length)
+    rows = _as_rows(stack_in_file(training.map_windows(numbers.take, text), 1), length)
     print(f"Read {counted(len(text), 'character')} from {context.files('data')}, {len(alphabet):,} different ones.")
     shape = params.model_dump(include={"hidden", "layers", "peepholes"})
     model = LstmModel(alphabet="".join(map(chr, alphabet)), **shape)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuyard_core.data.datasets.examples import Examples
-from gpuyard_core.data.memory_map import windows
+from gpuyard_core.data.memory_map import stack_in_file, windows
 from gpuyard_core.data.tables.cells import as_cells, is_missing
 from gpuyard_core.data.tables.tallies import MOST_CATEGORIES
 from gpuyard_core.errors import BadInputError
@@ -19,7 +19,7 @@ from gpuyard_kernels.nets.splitting import Rows
 from gpuyard_kinds.mlp.schema import read_dates
 from gpuyard_kinds.shared.models.base import UsedColumn
 from gpuyard_kinds.shared.models.networks import CategoryColumn, DateColumn, Features, MlpModel
-from gpuyard_kinds.shared.networks.training import sampled_rows, stack_in_file
+from gpuyard_kinds.shared.networks.training import sampled_rows
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuyard_core.data.formats.table_writer import write_table
-from gpuyard_core.data.memory_map import windows
+from gpuyard_core.data.memory_map import stack_in_file, windows
 from gpuyard_kernels.nets.hardware import Hardware
 from gpuyard_kernels.nets.network import Supervised
 from gpuyard_kinds import report
@@ -74,7 +74,7 @@ def _classify(
     device: Hardware,
 ) -> Made:
     classes, head = model.classes or [], OutputHead(model.classes, class_weights=model.weights_for(params.threshold))
-    chances = training.stack_in_file(probabilities(network.to(device.device), inputs, device), len(classes))
+    chances = stack_in_file(probabilities(network.to(device.device), inputs, device), len(classes))
     context.save_array("probabilities.npy", chances)
     chosen = np.concatenate([head.answers(chances[run]) for run in windows(chances)])
     certainty = np.concatenate(

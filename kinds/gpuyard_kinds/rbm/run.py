@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from gpuyard_core.data.memory_map import stack_in_file
 from gpuyard_core.data.source import Source
 from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.errors import BadInputError
@@ -70,11 +71,11 @@ def load_scaling(tensors: Tensors, features: Features, source: Source) -> Scalin
 
 
 def scaled(values: NDArray[Any], scaling: Scaling) -> NDArray[Any]:
-    return training.stack_in_file(training.map_windows(scaling, values), scaling.width)
+    return stack_in_file(training.map_windows(scaling, values), scaling.width)
 
 
 def features_of(network: Rbm, inputs: NDArray[Any], device: Hardware) -> NDArray[Any]:
-    return training.stack_in_file(inference.outputs(network, inputs, device), len(network.machines[-1].bias))
+    return stack_in_file(inference.outputs(network, inputs, device), len(network.machines[-1].bias))
 
 
 def _train_layers(

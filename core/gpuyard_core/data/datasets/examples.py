@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from gpuyard_core.data.datasets.column_matching import preview_like
 from gpuyard_core.data.datasets.matrices import of_first_with_rows, read_as_written, read_matrix
-from gpuyard_core.data.memory_map import ArrayBuilder, windows
+from gpuyard_core.data.memory_map import take_columns
 from gpuyard_core.data.options import TableOptions, TrainingOptions, has_categories, training_options
 from gpuyard_core.data.source import Source
 from gpuyard_core.data.tables.categories import Cells
@@ -71,10 +71,7 @@ class Examples:
         places = [starts[column.index] + at for column in columns for at in range(column.width)]
         if not places or places == list(range(places[0], places[0] + len(places))):
             return all_values[:, places[0] : places[-1] + 1] if places else all_values[:, :0]
-        with ArrayBuilder(len(places)) as chosen:
-            for run in windows(all_values):
-                chosen.extend(all_values[run].take(places, axis=1))
-            return chosen.array()
+        return take_columns(all_values, places)
 
     def is_number(self, column: Column) -> bool:
         return any(column.index == used.index for used in self.matrix.used)

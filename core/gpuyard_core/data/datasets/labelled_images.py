@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -157,7 +158,7 @@ def _tidied(file: str, values: NDArray[Any], shape: Shape, colours_first: bool) 
     """As bytes if they hold every pixel, and else as float32."""
     if values.dtype == np.uint8 and values.flags.c_contiguous and not colours_first:
         return values
-    with ArrayBuilder(values.shape[1]) as pixels:
+    with closing(ArrayBuilder(values.shape[1])) as pixels:
         for run in windows(values):
             with np.errstate(over="ignore", invalid="ignore"):
                 block = values[run].astype(np.float32)

@@ -1,6 +1,7 @@
 """Several files as one input."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -41,7 +42,7 @@ def read_matrix(
         if preview and (first.total_rows or size > MIB):
             rows = (first.total_rows or len(first.values)) * size / source.size
             return replace(first, total_rows=round(rows), total_is_exact=False)
-        with ArrayBuilder(first.values.shape[1]) as values:
+        with closing(ArrayBuilder(first.values.shape[1])) as values:
             return _joined(first, source.name, remaining, options, notes + first.notes, values)
     raise BadInputError(f"none of the {len(sources)} files has a row")
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, Self
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from gpuyard_core.data.datasets.column_matching import options_for, options_like
 from gpuyard_core.data.datasets.description import Description, describe
 from gpuyard_core.data.datasets.matrices import of_first_with_rows, read_as_written, read_matrix
-from gpuyard_core.data.memory_map import ArrayBuilder, sample_rows, take_rows
+from gpuyard_core.data.memory_map import ArrayBuilder, sample_rows, table_windows, take_rows
 from gpuyard_core.data.options import TableOptions, training_options
 from gpuyard_core.data.source import Source
 from gpuyard_core.data.tables import tallies
@@ -254,8 +255,8 @@ def _encode(
     numbers = [at for column in matrix.used for at in spans[column.index]]
     numberings = [tallies.Numbering(names, options.na_values) for names in categories.values()]
     unknown = {column: _Unknown() for column in categories}
-    with ArrayBuilder(width) as values:
-        for rows, run in tallies.table_windows(cells, matrix.values, beside=8 * width):
+    with closing(ArrayBuilder(width)) as values:
+        for rows, run in table_windows(cells, matrix.values, beside=8 * width):
             block = np.zeros((len(run), width), matrix.values.dtype if numbers else np.float32)
             block[:, numbers] = matrix.values[rows]
             for column, numbering, own in zip(categories, numberings, run.columns, strict=True):

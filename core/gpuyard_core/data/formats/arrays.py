@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+from contextlib import closing
 from dataclasses import dataclass, replace
 from tokenize import TokenError
 from typing import IO, Any, Literal
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from gpuyard_core.data.memory_map import ArrayBuilder, windows
+from gpuyard_core.data.memory_map import ArrayBuilder, stack_in_file, take_columns, windows
 from gpuyard_core.data.options import TableOptions, TrainingOptions
 from gpuyard_core.data.source import PREVIEW_BYTES, Source, Start
 from gpuyard_core.data.tables.columns import MOST_COLUMNS, Column, select
@@ -112,12 +113,10 @@ def _with_target(
     assert isinstance(options, TrainingOptions)
     columns = [*data.columns, Column(len(data.columns), options.target or target, "number")]
     used, values = select(source.name, columns, options).used, data.values[: len(labels)]
-    with ArrayBuilder(len(used)) as chosen:
-        for run in windows(values):
-            block = np.column_stack([values[run], labels[: len(values)][run]])
-            chosen.extend(block.take([column.index for column in used], axis=1))
-        total = rows if len(values) < rows else None
-        return replace(data, values=chosen.array(), columns=columns, used=used, total_rows=total)
+    places = [column.index for column in used]
+    blocks = (np.column_stack([values[run], labels[run]]).take(places, axis=1) for run in windows(values))
+    total = rows if len(values) < rows else None
+    return replace(data, values=stack_in_file(blocks, len(used)), columns=columns, used=used, total_rows=total)
 
 
 def is_one_hot(values: NDArray[Any]) -> bool:
@@ -191,7 +190,7 @@ def _read(
     source.check_unpacked(header.size, source.size)
     rows = min(shape[0], max(1, PREVIEW_BYTES // (width * dtype.itemsize))) if preview else shape[0]
     wanted = rows * width * dtype.itemsize
-    with ArrayBuilder(1) as unpacked:
+    with closing(ArrayBuilder(1)) as unpacked:
         while unpacked.rows < wanted and (data := file.read(min(4 * MIB, wanted - unpacked.rows))):
             unpacked.extend(np.frombuffer(data, np.uint8))
         if unpacked.rows < wanted or rows == shape[0]:
@@ -209,10 +208,7 @@ def _matrix(format_: str, source: Source, array: NDArray[Any], options: TableOpt
     if used == columns and (shown.ndim <= 2 or shown.flags.c_contiguous):
         values = shown.reshape(len(shown), width)
     else:
-        with ArrayBuilder(len(used)) as chosen:
-            for run in windows(shown):
-                chosen.extend(shown[run].reshape(-1, width).take([column.index for column in used], axis=1))
-            values = chosen.array()
+        values = take_columns(shown, [column.index for column in used])
     return Matrix(
         format_, values, columns, used, total_rows=rows if len(values) < rows else None, entry_shape=array.shape[1:]
     )

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePosixPath
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from gpuyard_core.data.memory_map import ArrayBuilder, sample_rows, windows
+from gpuyard_core.data.memory_map import ArrayBuilder, sample_rows, stack_in_file, windows
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted, listed
@@ -96,7 +96,7 @@ def _read(name: str, files: list[_File], by_ending: bool, wanted: Sequence[int] 
     if colours not in (1, 3):
         raise BadInputError(f"{name} has image files, which have 1 or 3 colours and not {colours}")
     shape, resized, deep, blank = (height, width, colours), 0, list[bool](), not preview
-    with ArrayBuilder(height * width * colours) as pixels:
+    with closing(ArrayBuilder(height * width * colours)) as pixels:
         for file in () if preview else files:
             with _opened(file) as image:
                 resized += sorted(image.size) != sorted(shape[:2])
@@ -114,10 +114,8 @@ def _as_bytes(pixels: NDArray[Any], deep: NDArray[np.bool_]) -> NDArray[Any]:
     """Beside images of bytes, the `deep` ones are scaled so that the brightest of their pixels is 255."""
     brightest = max(float(pixels[run][deep[run]].max(initial=0)) for run in windows(pixels))
     factors = np.where(deep, 255 / (brightest or 1), 1)[:, None]
-    with ArrayBuilder(pixels.shape[1]) as scaled:
-        for run in windows(pixels):
-            scaled.extend((pixels[run] * factors[run]).round().clip(0, 255).astype(np.uint8))
-        return scaled.array()
+    scaled = ((pixels[run] * factors[run]).round().clip(0, 255).astype(np.uint8) for run in windows(pixels))
+    return stack_in_file(scaled, pixels.shape[1])
 
 
 def _usual_shape(files: list[_File]) -> Shape:

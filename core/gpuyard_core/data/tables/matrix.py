@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gpuyard_core.data.memory_map import ArrayBuilder, sample_rows, take_rows, windows
+from gpuyard_core.data.memory_map import sample_rows, stack_in_file, take_rows, windows
 from gpuyard_core.data.tables.columns import Column
 
 _DOMINANT_SHARE = 0.9
@@ -43,11 +43,8 @@ class Matrix:
         """Each row's number in the input, from 0. None if that is its place here."""
         if not (self.gaps < len(self.values)).any():
             return None
-        with ArrayBuilder(1) as numbers:
-            for run in windows(self.values, beside=24):
-                places = np.arange(*run.indices(len(self.values)))
-                numbers.extend((places + np.searchsorted(self.gaps, places, "right"))[:, None])
-            return numbers.array()[:, 0]
+        runs = (np.arange(run.start, run.stop) for run in windows(self.values, beside=24))
+        return stack_in_file((places + np.searchsorted(self.gaps, places, "right") for places in runs), 1)[:, 0]
 
     @property
     def names(self) -> list[str]:

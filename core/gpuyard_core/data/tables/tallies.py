@@ -1,32 +1,20 @@
 """The categories in an Arrow column, counted and numbered a run of rows at a time, since it may outgrow memory."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_core.data.memory_map import page_out, windows
+from gpuyard_core.data.memory_map import table_windows
 from gpuyard_core.data.tables.categories import UNKNOWN, Cells, meaning
 from gpuyard_core.data.tables.column_types import FEW_CATEGORIES
-from gpuyard_core.units import MIB
 
 MOST_CATEGORIES = 1000
 MISSING = UNKNOWN - 1
 # A category may have several.
 _MOST_SPELLINGS = 4 * MOST_CATEGORIES
-# Pages that have been sent out are slow to read again, and so few are not worth it.
-_RESIDENT_BYTES = 16 * MIB
-
-
-def table_windows(table: Any, *arrays: NDArray[Any], beside: int = 0) -> Iterator[tuple[slice, Any]]:
-    """As `windows`, with each run's rows of an Arrow table."""
-    size, arrays = table.nbytes, arrays or (np.broadcast_to(0, len(table)),)
-    for rows in windows(*arrays, beside=beside + 64 + size // len(arrays[0])):
-        yield rows, (run := table[rows])
-        if size > _RESIDENT_BYTES:
-            page_out(run)
 
 
 def count_spellings(column: Any, na_values: Sequence[str]) -> Counter[str]:

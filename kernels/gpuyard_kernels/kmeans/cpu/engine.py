@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuyard_core.kernel_sizes import REPACK_BYTES, cpu_groups
+from gpuyard_core.paging import is_column_major, row_bytes
 from gpuyard_kernels.arrays import Doubles, Flags, Floats, Ints, Longs, ceil_div, round_up
 from gpuyard_kernels.checks import float_type_for
 from gpuyard_kernels.cpu.simd import LANES, aligned_zeros, private_doubles
@@ -50,7 +51,6 @@ from gpuyard_kernels.kmeans.interface import (
     Totals,
     onto_sphere,
 )
-from gpuyard_kernels.memory import is_column_major, row_bytes
 from gpuyard_kernels.settings import Settings
 
 # A block's rows, in float32, should stay in a core's L2 cache while every group passes over them.

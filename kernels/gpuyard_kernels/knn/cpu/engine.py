@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuyard_core.paging import row_bytes
 from gpuyard_kernels.arrays import Doubles, Flags, Longs
 from gpuyard_kernels.checks import float_type_for
 from gpuyard_kernels.cpu.threads import ThreadTeam, even_part
@@ -15,7 +16,7 @@ from gpuyard_kernels.knn.cpu.heaps import Neighbors
 from gpuyard_kernels.knn.cpu.kd_tree import KdTreeSearch
 from gpuyard_kernels.knn.cpu.rows import Rows
 from gpuyard_kernels.knn.task import Task
-from gpuyard_kernels.memory import Budget, row_bytes
+from gpuyard_kernels.memory import Budget
 
 
 def search_on_cpu(task: Task) -> tuple[Longs, Doubles]:

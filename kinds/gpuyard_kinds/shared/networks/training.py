@@ -1,7 +1,7 @@
 """What the kinds that train a network share on a worker: the device, the log, metrics and checkpoints."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from gpuyard_core import curves
-from gpuyard_core.data.memory_map import ArrayBuilder, windows
+from gpuyard_core.data.memory_map import windows
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted
@@ -99,14 +99,6 @@ def check_units(file: str, brightest: float, trained: float) -> None:
 def check_row_units(file: str, values: NDArray[Any], scaling: Scaling) -> None:
     if (pixels := scaling.pixels[: values.shape[1]]).any():
         check_units(file, brightest_of(values, pixels), float(scaling.spread.max()))
-
-
-def stack_in_file(blocks: Iterable[NDArray[Any]], width: int) -> NDArray[Any]:
-    """In a file, so that it may be larger than memory."""
-    with ArrayBuilder(width) as whole:
-        for block in blocks:
-            whole.extend(block.reshape(len(block), width))
-        return whole.array()
 
 
 def map_windows(convert: Callable[[NDArray[Any]], NDArray[Any]], values: NDArray[Any]) -> Iterator[NDArray[Any]]:
