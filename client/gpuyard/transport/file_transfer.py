@@ -103,56 +103,31 @@ class FileTransfer:
         file: IO[bytes],
         headers: Mapping[str, str] | None = None,
         on_progress: OnProgress = lambda _: None,
+        size: int | None = None,
+        arrived: Callable[[], int | None] = lambda: 0,
     ) -> Callable[[], Any]:
         """Gives a call that posts a file to `path`. Made again after a failure, it keeps the parts in the bucket.
 
-        `begin` is where to ask for presigned URLs.
+        `begin` is where to ask for presigned URLs. With `size`, only the file's first `size` bytes are sent. For a
+        route that takes an offset, `arrived` says how many bytes the server has, or None if it has all.
         """
-        parts = MultipartUpload(file, on_progress)
+        parts = MultipartUpload(file, on_progress, size)
 
         def through_server() -> Any:
-            content = read_chunks(file, 0, parts.size, parts.counter())
-            return self._http.call("POST", path, params=query, headers=headers, content=content)
-
-        return self._uploader(begin, path, query, headers, parts, through_server)
-
-    def content_uploader(
-        self,
-        url: str,
-        file: IO[bytes],
-        size: int,
-        sha256: str,
-        arrived: Callable[[], int | None],
-        on_progress: OnProgress,
-    ) -> Callable[[], Any]:
-        """As `uploader`, for a file's first `size` bytes. `arrived` says how many the server has, or None for all."""
-        parts, path, query = MultipartUpload(file, on_progress, size), f"{url}/content", {"sha256": sha256}
-
-        def through_server() -> None:
             if (offset := arrived()) is None:
-                return
-            offset, count = offset if offset <= size else 0, parts.counter()
+                return None
+            offset, count = offset if offset <= parts.size else 0, parts.counter()
             count(offset)
-            content = read_chunks(file, offset, size, count)
+            asked = {**query, "offset": offset} if offset else query
+            content = read_chunks(file, offset, parts.size, count)
             try:
-                self._http.call("POST", path, params=query | {"offset": offset}, content=content)
+                return self._http.call("POST", path, params=asked, headers=headers, content=content)
             except RefusedError as error:
                 # Another sender of the same content has taken up what was there.
                 if error.code != "wrong_offset":
                     raise
-                through_server()
+                return through_server()
 
-        return self._uploader(f"{url}/uploads", path, query, None, parts, through_server)
-
-    def _uploader(
-        self,
-        begin: str,
-        path: str,
-        query: Mapping[str, Any],
-        headers: Mapping[str, str] | None,
-        parts: MultipartUpload,
-        through_server: Callable[[], Any],
-    ) -> Callable[[], Any]:
         def put_parts() -> None:
             asked = {"size": parts.size} | ({"upload": parts.upload_id} if parts.upload_id else {})
             plan = self._http.call("POST", str(httpx.URL(begin).copy_merge_params(asked)))

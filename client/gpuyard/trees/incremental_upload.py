@@ -101,7 +101,8 @@ class IncrementalUploader:
             answer = self._http.call("POST", f"{self._url}/content/missing", json={"checksums": [part.sha256]})
             return dict[str, int](answer["missing"]).get(part.sha256)
 
-        return self._file_transfer.content_uploader(self._url, file, part.size, part.sha256, offset, on_progress)
+        begin, path, query = f"{self._url}/uploads", f"{self._url}/content", {"sha256": part.sha256}
+        return self._file_transfer.uploader(begin, path, query, file, None, on_progress, part.size, offset)
 
     def _post(self, path: str, **options: Any) -> Any:
         return self._retrying(partial(self._http.call, "POST", f"{self._url}/{path}", **options))
