@@ -26,29 +26,31 @@ ONCE, RESUMED = [(["far"], None)], [(["far"], "worker_lost"), (["far"], None)]
 
 @pytest.fixture(scope="module")
 def yard(tmp_path_factory):
-    """Its worker has a disk, a wall clock, a time since boot and a link to Redis of its own."""
+    """Its worker has a disk, a wall clock, a time since boot and links to the server and Redis of its own."""
     need_root("a worker's own mounts and clocks")
     folder = tmp_path_factory.mktemp("outages")
     clock, far_clock, home = Clock(folder, "near", -5 * HOUR), Clock(folder, "far", 9 * HOUR), folder / "far"
     with (
         Yard(folder, **clock.variables).up("--no-worker") as yard,
-        closing(Relay(httpx.URL(yard.redis_url).port)) as link,
+        closing(Relay(httpx.URL(yard.redis_url).port)) as redis_link,
+        closing(Relay(yard.port)) as link,
     ):
         home.mkdir()
         namespaces = ["unshare", "--mount", "--time", f"--boottime={7 * HOUR}", f"--monotonic={3 * HOUR}"]
         yard.command = [*namespaces, "sh", "-c", 'mount -t tmpfs -o size=64m disk "$0" && exec "$@"', home, *GPUYARD]
-        joining = {"GPUYARD_URL": yard.url, "GPUYARD_TOKEN": yard.new_token("worker"), "GPUYARD_HOME": str(home)}
-        redis_url = f"redis://127.0.0.1:{link.port}/0"
+        joining = {"GPUYARD_TOKEN": yard.new_token("worker"), "GPUYARD_HOME": str(home)}
+        joining["GPUYARD_URL"] = f"http://127.0.0.1:{link.port}"
+        redis_url = f"redis://127.0.0.1:{redis_link.port}/0"
         worker = yard.add_worker("far", GPUYARD_WORKER_REDIS_URL=redis_url, **joining, **far_clock.variables)
-        yard.clock, yard.far_clock, yard.link = clock, far_clock, link
+        yard.clock, yard.far_clock, yard.link, yard.redis_link = clock, far_clock, link, redis_link
         yard.disk = Path(f"/proc/{worker.pid}/root{home}")
         yield yard
 
 
 @contextmanager
-def running(yard, release):
+def running(yard, release, **more):
     """Gives a job that has saved a checkpoint, and its process. At the end it lets the job finish."""
-    job = yard.client.submit("script", command=["sh", "-c", SAVING, str(release)], max_attempts=1)
+    job = yard.client.submit("script", command=["sh", "-c", SAVING, str(release)], max_attempts=1, **more)
     process = psutil.Process(int(await_line(job, "running")[1]))
     eventually(lambda: job.checkpoints)
     try:
@@ -56,6 +58,10 @@ def running(yard, release):
     finally:
         release.touch()
     job.wait(60)
+
+
+def is_paused(process):
+    return process.status() == psutil.STATUS_STOPPED
 
 
 def await_renewal(yard, job):
@@ -80,21 +86,38 @@ def test_outage_of_redis_shorter_than_half_a_lease_costs_a_job_nothing(yard, tmp
     assert story(job) == ONCE
 
 
-def test_job_resumes_from_its_checkpoint_after_a_longer_outage_of_redis(yard, tmp_path):
-    with running(yard, tmp_path / "go") as (job, process), frozen(yard.part("redis-server")):
-        eventually(lambda: is_gone(process))
-    assert story(job) == RESUMED
-    assert "resumed at 7" in job.logs()
+@pytest.mark.parametrize("part", ["gunicorn", "redis-server"])
+def test_job_is_paused_through_a_longer_outage_and_goes_on_with_its_timeout_unspent(yard, tmp_path, part):
+    with running(yard, tmp_path / "go", timeout=5 * yard.lease) as (job, process):
+        with frozen(yard.part(part)):
+            eventually(lambda: is_paused(process))
+            # Something else that wakes it does so in vain.
+            process.resume()
+            eventually(lambda: is_paused(process))
+            time.sleep(4.5 * yard.lease if part == "gunicorn" else 0)
+        eventually(lambda: not is_paused(process))
+        await_renewal(yard, job)
+    assert story(job) == ONCE
 
 
-def test_cut_off_worker_stops_its_job_before_the_lease_ends_though_its_reaper_is_frozen(yard, tmp_path):
+def test_worker_that_reaches_only_its_server_keeps_its_job(yard, tmp_path):
+    with running(yard, tmp_path / "go") as (job, process), yard.redis_link.cut():
+        for _ in range(8):
+            await_renewal(yard, job)
+        assert not is_paused(process)
+    assert story(job) == ONCE
+
+
+def test_cut_off_worker_pauses_its_job_before_the_lease_ends_though_its_reaper_is_frozen(yard, tmp_path):
     with running(yard, tmp_path / "go") as (job, process):
         redis = yard.redis()
         # The job is to outlast this loss, which counts.
         redis.hset(f"gy:job:{job.id}", "max_attempts", 2)
         with frozen([process.parent()]), yard.link.cut():
             eventually(lambda: not redis.exists(f"gy:lease:{job.id}.1.0"))
-            assert is_gone(process)
+            assert is_paused(process)
+        await_line(job, "resumed at 7")
+        assert is_gone(process)
     assert (story(job)[0], job.state) == (RESUMED[0], "succeeded")
 
 

@@ -48,13 +48,15 @@ def test_frozen_worker_loses_its_job_and_cannot_commit_when_it_thaws(yard):
     process = yard.freeze_job("frozen")
     frozen.send_signal(signal.SIGSTOP)
     eventually(lambda: job.refresh().data["attempts"][0]["ended_at"])
-    assert is_gone(process)
+    # Its reaper holds it still, whoever wakes it.
+    process.resume()
+    eventually(lambda: process.status() == psutil.STATUS_STOPPED)
     yard.add_worker("spare")
     finished = job.wait(120).data
     frozen.send_signal(signal.SIGCONT)
     eventually(lambda: all(worker["state"] == "online" for worker in yard.client.workers()))
     eventually(lambda: not list((yard.home / "workers" / "frozen" / "scratch").iterdir()))
-    assert job.refresh().data == finished
+    assert (job.refresh().data, is_gone(process)) == (finished, True)
     assert story(job) == [(["frozen"], "worker_lost"), (["spare"], None)]
 
 

@@ -105,7 +105,7 @@ def _frozen(find):
 def _abandoned(stack, worker):
     with ExitStack() as faults:
         faults.enter_context(_frozen(partial(generation, worker, _REAPER)))
-        faults.enter_context(stack.links[f"{worker.name} to redis"].cut(["to", "from"]))
+        faults.enter_context(stack.links[f"{worker.name} to server"].cut(["to", "from"]))
         yield
 
 

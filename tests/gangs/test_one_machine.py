@@ -120,14 +120,14 @@ def test_gang_goes_on_after_its_host_stood_still_for_longer_than_the_silence(yar
 
 
 def test_rank_that_has_failed_stays_the_cause_when_another_then_falls_silent(yard, steady, tmp_path):
-    failing = "pathlib.Path(os.environ['GPUYARD_OUTPUTS'], 'part').write_text('x'); sys.exit(3)"
+    failing = "pathlib.Path(os.environ['GPUYARD_OUTPUTS'], 'part').write_bytes(bytes(2**26)); sys.exit(3)"
     job, workers = cued(yard, steady, tmp_path / "go", "time.sleep(99)", failing)
+    server, redis = yard.part("gunicorn"), yard.redis()
+    (tmp_path / "go").touch()
+    eventually(lambda: redis.hexists(f"gy:gang:{job.id}:1", "cause"), longest_pause=0.01)
     # The server holds up rank 1's output until rank 0 has long been silent.
-    with frozen(yard.part("gunicorn")):
-        (tmp_path / "go").touch()
-        eventually(lambda: yard.redis().hexists(f"gy:gang:{job.id}:1", "cause"))
-        with frozen(workers[:1]):
-            time.sleep(6)
+    with frozen([*server, workers[0]]):
+        time.sleep(6)
     assert [code for _, code in story(job.wait(60))] == ["exit_code"]
 
 

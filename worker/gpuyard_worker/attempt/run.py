@@ -122,7 +122,9 @@ class Attempt:
         if isinstance(outcome, StopRequest):
             failed = FailedAttempt(failure=outcome.failure, reason=outcome.reason, suspects=outcome.suspects)
         else:
-            failed = FailedAttempt(failure=outcome)
+            # A pause may outlast the patience of a gang's connections.
+            is_from_pause = outcome.code == "network" and self._lease.paused_seconds
+            failed = FailedAttempt(failure=outcome, reason="worker_fault" if is_from_pause else "job_fault")
         found = failed.failure
         if self._lease.claimed.job.needs.nodes > 1 and not found.message.startswith("Rank "):
             where = f"Rank {self._lease.id.rank}, on {self._services.options.name}"

@@ -41,6 +41,10 @@ class HeldLeases:
             if self._stop:
                 lease.request_stop(self._stop)
         try:
+            # A paused job may lie on the very cards that this one has been given.
+            while not lease.stop and any(other.is_overdue for other in list(self._held.values())):
+                self.renew_now()
+                time.sleep(RETRY_SECONDS)
             yield lease
         finally:
             with self._changed:

@@ -19,13 +19,12 @@ from gpuyard_worker.processes.messages import now
 
 T = TypeVar("T")
 RETRY_SECONDS = 0.2
-# The job is stopped with this share of the lease gone, which leaves time to do so and room for clocks' drift.
+# The job is paused with this share of the lease gone, which leaves time to do so and room for clocks' drift.
 _USABLE_SHARE = 0.85
 # Its cards may already be another job's, so there is no grace.
 _LEASE_GONE = StopRequest(
     reason="attempt_over", failure=failure("worker_lost", "The attempt is over."), grace_seconds=0
 )
-CUT_OFF = StopRequest(reason="worker_fault", failure=failure("worker_lost", "Its worker lost touch."))
 # So that an attempt's last points are not sent by two threads.
 _reporting = threading.Lock()
 
@@ -41,6 +40,8 @@ class HeldLease:
         self.seconds = claimed.lease_seconds
         # Counted from before the request, so that it falls before the store's however slow the reply was.
         self.deadline = asked_at + _USABLE_SHARE * self.seconds
+        # For how long it has been past its deadline, before the last renewal.
+        self.paused_seconds = 0.0
         self.stop: StopRequest | None = None
         # When it was asked to stop, on the clock of files' times.
         self.stop_requested_ns = 0
@@ -51,6 +52,15 @@ class HeldLease:
         self._points: list[Point] = []
         self._reported_series: set[str] = set()
 
+    @property
+    def is_overdue(self) -> bool:
+        """If so its job is paused, or is being killed, since the server may have given it to another worker."""
+        return now() >= self.deadline
+
+    def running_seconds(self) -> float:
+        """A clock that stands still while the job is paused."""
+        return min(now(), self.deadline) - self.paused_seconds
+
     def request_stop(self, request: StopRequest) -> None:
         """The first request stands."""
         if self.stop is None:
@@ -58,8 +68,6 @@ class HeldLease:
             self.on_change()
 
     def check(self) -> None:
-        if now() >= self.deadline:
-            self.request_stop(CUT_OFF)
         if self.stop:
             raise StoppedError
 
@@ -89,7 +97,10 @@ class HeldLease:
         self.renewed_at = asked_at
         if renewal:
             self.seconds = renewal.lease_seconds
-        self.deadline = asked_at + _USABLE_SHARE * self.seconds if renewal else asked_at
+        deadline = asked_at + _USABLE_SHARE * self.seconds if renewal else asked_at
+        # The clock of `running_seconds` may lag for a moment, and must never jump ahead.
+        self.paused_seconds += max(0, min(now(), deadline) - self.deadline)
+        self.deadline = deadline
         if stop := renewal.stop if renewal else _LEASE_GONE:
             self.request_stop(stop)
         self.on_change()
@@ -111,7 +122,7 @@ class HeldLease:
                 failing_since = (failing_since or now()) if self._server.is_answering else None
                 if failing_since and now() - failing_since > patience * self.seconds:
                     raise
-            if not even_if_stopped or (self.stop and self.stop.reason == "shutdown" and now() >= self.deadline):
+            if not even_if_stopped or (self.stop and self.stop.reason == "shutdown" and self.is_overdue):
                 self.check()
             time.sleep(RETRY_SECONDS)
             while now() < again_at and not self.stop:

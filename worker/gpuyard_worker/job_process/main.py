@@ -11,7 +11,7 @@ from gpuyard_worker.job_process.built_in import run_built_in
 from gpuyard_worker.job_process.exceptions import failure_from
 from gpuyard_worker.job_process.selftest import run_self_test, run_torch_test
 from gpuyard_worker.processes.messages import Container, Emit, Event, Pull, SelfTest, Task, TorchTest
-from gpuyard_worker.runtimes.docker.engine import remove_container
+from gpuyard_worker.runtimes.docker.engine import pause_container, remove_container
 from gpuyard_worker.runtimes.docker.pull import pull_image
 from gpuyard_worker.runtimes.docker.relay import run_container
 
@@ -36,6 +36,11 @@ def run_task(task: Task, events: int, listener: int | None) -> None:
                 _report(partial(run_self_test, work), emit)
             case TorchTest():
                 _report(partial(run_torch_test, work), emit)
+
+
+def set_paused(task: Task, paused: bool) -> bool:
+    """In its reaper, for what a signal to its processes does not reach. Returns whether that could be done."""
+    return pause_container(task.work, paused) if isinstance(task.work, Container) else True
 
 
 def clean_up_after(task: Task) -> None:

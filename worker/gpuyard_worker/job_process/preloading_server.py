@@ -10,16 +10,17 @@ from functools import partial
 
 from gpuyard_kernels.cpu.jit import has_filled_cache
 from gpuyard_kinds.runners import warm
-from gpuyard_worker.job_process.main import clean_up_after, run_task
+from gpuyard_worker.job_process.main import clean_up_after, run_task, set_paused
 from gpuyard_worker.processes import fork_server, limits, process_tree
 from gpuyard_worker.processes.messages import Task
+from gpuyard_worker.processes.reaper import StartedJob
 
 
 @contextmanager
-def _start(task: Task, pipes: list[int]) -> Iterator[int]:
+def _start(task: Task, pipes: list[int]) -> Iterator[StartedJob]:
     # Blocked, it waits for the child to be ready for it. The fork server's handler would swallow it.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    yield process_tree.fork(partial(_become_job, task, *pipes), pipes)
+    yield StartedJob(process_tree.fork(partial(_become_job, task, *pipes), pipes), partial(set_paused, task))
     clean_up_after(task)
 
 

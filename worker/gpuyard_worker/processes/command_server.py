@@ -10,16 +10,17 @@ from pathlib import Path
 
 from gpuyard_worker.processes import fork_server, limits, process_tree, sandbox
 from gpuyard_worker.processes.messages import Command, Sandbox, Task
+from gpuyard_worker.processes.reaper import StartedJob
 
 
 @contextmanager
-def _start(task: Task, pipes: list[int]) -> Iterator[int]:
+def _start(task: Task, pipes: list[int]) -> Iterator[StartedJob]:
     assert isinstance(task.work, Command)
     own_score = limits.set_oom_score(1000)
     job = _spawn(task.work, task.gpus, pipes[0])
     limits.set_oom_score(own_score)
     with process_tree.killing_at_exit(job):
-        yield job
+        yield StartedJob(job)
 
 
 def _spawn(command: Command, gpus: list[str], output: int) -> int:

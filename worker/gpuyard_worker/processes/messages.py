@@ -91,6 +91,8 @@ class Task(BaseModel):
     # If so, its reaper does not measure its memory.
     limits_own_memory: bool = False
     most_processes: int = 4096
+    # If so, it waits at its deadline for a later one. Otherwise it is killed.
+    pauses_at_deadline: bool = False
 
 
 class Event(BaseModel):
@@ -123,7 +125,7 @@ class Exit(BaseModel):
     # It was sent SIGTERM; some of its processes had to be killed.
     stopped: bool = False
     killed: bool = False
-    # Why the reaper ended it, if it did: the lease ran out; it had more memory, or more processes, than it may.
+    # Why the reaper ended it, if it did: its deadline passed; it had more memory, or more processes, than it may.
     overdue: bool = False
     over_limit: bool = False
     too_many: bool = False

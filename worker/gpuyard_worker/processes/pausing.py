@@ -2,8 +2,8 @@
 
 import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 import psutil
 
@@ -12,24 +12,31 @@ _STOPPING_SECONDS = 1
 _STILL = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 
 
-@contextmanager
-def paused(pids: Callable[[], set[int]]) -> Iterator[bool]:
-    """Gives whether all have stopped in time. A process that was stopped already stays so."""
-    seen, stopped, deadline = set[int](), list[psutil.Process](), time.monotonic() + _STOPPING_SECONDS
-    try:
-        while (new := pids() - seen) and time.monotonic() < deadline:
+class Pause:
+    """A process that was stopped already stays so afterwards."""
+
+    def __init__(self, pids: Callable[[], set[int]]) -> None:
+        self._pids, self._stopped = pids, dict[psutil.Process, None]()
+
+    def hold(self) -> bool:
+        """Returns whether all have stopped in time. It may be called again, for any that something has woken."""
+        seen, deadline = set[int](), time.monotonic() + _STOPPING_SECONDS
+        while (new := self._pids() - seen) and time.monotonic() < deadline:
             seen |= new
+            stopping = []
             for pid in sorted(new):
                 with suppress(psutil.Error):
                     if (process := psutil.Process(pid)).status() not in _STILL:
-                        stopped.append(process)
+                        stopping.append(process)
                         process.send_signal(signal.SIGSTOP)
-            while not all(map(_is_still, stopped)) and time.monotonic() < deadline:
+            self._stopped |= dict.fromkeys(stopping)
+            while not all(map(_is_still, stopping)) and time.monotonic() < deadline:
                 time.sleep(0.0005)
-        yield time.monotonic() < deadline
-    finally:
+        return time.monotonic() < deadline
+
+    def release(self) -> None:
         # Children first, so that a shell does not see them stopped.
-        for process in reversed(stopped):
+        for process in reversed(self._stopped):
             with suppress(psutil.Error):
                 process.send_signal(signal.SIGCONT)
 

@@ -1,4 +1,4 @@
-"""The parent of a job. It kills every descendant when the job ends, the lease runs out or the worker dies.
+"""The parent of a job. It pauses the job if the lease runs out, and kills all of it when it ends or the worker dies.
 
 worker ── fork server ── reaper ── job ── whatever the job starts
 """
@@ -13,13 +13,22 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from gpuyard_worker.processes import limits, process_tree
 from gpuyard_worker.processes.messages import LONGEST_MESSAGE, Deadline, Exit, Task, now
+from gpuyard_worker.processes.pausing import Pause
 
-# Starts a job in a process group of its own, and gives its id for as long as it is watched. It takes the descriptors of
+
+class StartedJob(NamedTuple):
+    pid: int
+    # Pauses or resumes whatever part of it is not the reaper's descendant, and returns whether it could.
+    set_paused: Callable[[bool], bool] = lambda _: True
+
+
+# Starts a job in a process group of its own, and gives it for as long as it is watched. It takes the descriptors of
 # the pipes for output and for events, and of any socket at which ranks meet.
-Starter = Callable[[Task, list[int]], AbstractContextManager[int]]
+Starter = Callable[[Task, list[int]], AbstractContextManager[StartedJob]]
 # Also bounds each wait, since select's own clock stands still while the host sleeps.
 _CHECK_SECONDS = 0.25
 _SIGEV_SIGNAL = 0
@@ -61,8 +70,7 @@ def run_reaper(start: Starter, path: bytes, descriptors: list[int]) -> None:
             with suppress(OSError):
                 worker.send(str(os.getpid()).encode())
             timer.wake_after(_CHECK_SECONDS)
-            # It may have waited so long for the fork server that its cards are already given away.
-            if (first := _receive(worker, socket.MSG_PEEK)) and now() < first.deadline:
+            if _may_start(task, worker):
                 oom_kills, process_limit = limits.oom_kills(), limits.ProcessLimit(task.most_processes)
                 with start(task, pipes) as job:
                     exit_ = _watch(job, task, worker, child_ended, timer, process_limit)
@@ -74,8 +82,17 @@ def run_reaper(start: Starter, path: bytes, descriptors: list[int]) -> None:
             path, descriptors = _report_and_await_next(worker, exit_)
 
 
+def _may_start(task: Task, worker: socket.socket) -> bool:
+    """It may have waited so long for the fork server that its cards are already given away."""
+    while (update := _receive(worker, socket.MSG_PEEK)) and now() >= update.deadline:
+        if update.grace is not None or not task.pauses_at_deadline:
+            return False
+        _receive(worker)
+    return update is not None
+
+
 def _watch(
-    job: int,
+    job: StartedJob,
     task: Task,
     worker: socket.socket,
     child_ended: int,
@@ -87,7 +104,12 @@ def _watch(
     deadline = stop_by = math.inf
     any_left, over_limit, too_many, check_at = True, False, False, now() + _CHECK_SECONDS
     limit = None if task.limits_own_memory else task.memory_limit
-    while (left := min(deadline, stop_by) - now()) > 0:
+    while True:
+        if (left := min(deadline, stop_by) - now()) <= 0:
+            if stop_by != math.inf or not (task.pauses_at_deadline and _pause(job, worker, child_ended)):
+                break
+            # The new deadline is still to be read.
+            left = _CHECK_SECONDS
         timer.wake_after(min(left, _CHECK_SECONDS) + 0.01)
         ready = select.select([control, child_ended], [], [], min(left, _CHECK_SECONDS))[0]
         if child_ended in ready:
@@ -95,7 +117,7 @@ def _watch(
             ended, any_left = process_tree.reap()
             statuses = ended | statuses
             # The grace is for all of them: a shell dies at once, and the program under it may need the time.
-            if not any_left or (job in statuses and stop_by == math.inf):
+            if not any_left or (job.pid in statuses and stop_by == math.inf):
                 break
         if control in ready:
             if not (update := _receive(worker)):
@@ -111,14 +133,38 @@ def _watch(
                 break
     timer.wake_after(_CHECK_SECONDS)
     return Exit(
-        status=(process_tree.kill_descendants() | statuses)[job],
+        status=(process_tree.kill_descendants() | statuses)[job.pid],
         stopped=stop_by != math.inf,
         killed=any_left,
-        overdue=job not in statuses and now() >= deadline,
+        overdue=job.pid not in statuses and now() >= deadline,
         over_limit=over_limit,
         too_many=too_many,
-        out_of_memory=statuses.get(job) in (-signal.SIGKILL, 128 + signal.SIGKILL),
+        out_of_memory=statuses.get(job.pid) in (-signal.SIGKILL, 128 + signal.SIGKILL),
     )
+
+
+def _pause(job: StartedJob, worker: socket.socket, child_ended: int) -> bool:
+    """Holds the job still until its lease has been renewed. False if it is to be killed, without running again."""
+    pause = Pause(lambda: {process.pid for process in process_tree.descendants()})
+    if not (pause.hold() and job.set_paused(True)):
+        return False
+    while pause.hold():
+        # A child that something wakes sends SIGCHLD too, and so is stopped again at once.
+        ready = select.select([worker.fileno(), child_ended], [], [], _CHECK_SECONDS)[0]
+        if child_ended in ready:
+            os.read(child_ended, 4096)
+        if worker.fileno() not in ready:
+            continue
+        update = _receive(worker, socket.MSG_PEEK)
+        if update and now() < update.deadline and job.set_paused(False):
+            pause.release()
+            # Any child that has ended meanwhile is yet to be reaped.
+            signal.raise_signal(signal.SIGCHLD)
+            return True
+        if not update or update.grace is not None or now() < update.deadline:
+            break
+        _receive(worker)
+    return False
 
 
 def _report_and_await_next(worker: socket.socket, exit_: Exit) -> tuple[bytes, list[int]]:

@@ -1,7 +1,7 @@
 """Runs an attempt's processes one after another, each bound to its lease and its limits."""
 
 import socket
-import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -15,14 +15,18 @@ from gpuyard_core.formatting import format_bytes, format_seconds
 from gpuyard_core.job import Report
 from gpuyard_core.settings import WorkerSettings
 from gpuyard_core.stop_request import StopRequest
-from gpuyard_worker.connection.lease import CUT_OFF, HeldLease
+from gpuyard_worker.connection.lease import HeldLease
 from gpuyard_worker.connection.log_shipper import LogShipper
-from gpuyard_worker.processes import pausing
 from gpuyard_worker.processes.launcher import Launcher, Process
 from gpuyard_worker.processes.messages import Event, Task, Work
+from gpuyard_worker.processes.pausing import Pause
 from gpuyard_worker.supervision.diagnosis import Outcome
 
 W = TypeVar("W", bound=Work, covariant=True)
+_CUT_OFF = StopRequest(
+    reason="worker_fault",
+    failure=failure("worker_lost", "Its worker lost touch with the server, and could not pause it."),
+)
 
 
 @dataclass
@@ -68,28 +72,32 @@ class Supervisor:
             memory_limit=memory_limit,
             limits_own_memory=program.limits_own_memory,
             most_processes=most,
+            pauses_at_deadline=True,
         )
         lease.check()
         self.shipper.tail, self._report = b"", None
-        too_long = failure("timeout", f"It was still running after its timeout of {format_seconds(timeout or 0)}.")
-        timer = threading.Timer(timeout or 0, lease.request_stop, [StopRequest(reason="timeout", failure=too_long)])
+        started = lease.running_seconds()
+
+        def on_tick() -> None:
+            program.on_tick()
+            if timeout and lease.running_seconds() - started >= timeout:
+                too_long = failure("timeout", f"It was still running after its timeout of {format_seconds(timeout)}.")
+                lease.request_stop(StopRequest(reason="timeout", failure=too_long))
+
         with closing(
             self._launcher.launch(task, self._folder / "task.json", lambda: lease.deadline, program.listener)
         ) as process:
             self._process = process
             lease.on_change = lambda: process.set_deadline(lease.deadline, self._grace_seconds())
             lease.on_change()
-            if timeout:
-                timer.start()
             try:
-                exit_ = process.wait(self.shipper.write, self._on_event, program.on_tick)
+                exit_ = process.wait(self.shipper.write, self._on_event, on_tick)
             finally:
-                timer.cancel()
                 self._process = self._root_pid = None
         if self._out_of_memory:
             exit_.over_limit, exit_.out_of_memory = bool(memory_limit), True
         if exit_.overdue:
-            lease.request_stop(CUT_OFF)
+            lease.request_stop(_CUT_OFF)
         if exit_.over_limit:
             message = f"It used more than the {format_bytes(memory_limit or 0)} of memory that it asked for."
             found = failure("out_of_memory", f"{message} {program.memory_advice}".rstrip())
@@ -111,15 +119,19 @@ class Supervisor:
     @contextmanager
     def paused(self) -> Iterator[bool]:
         """Stops the job's processes for a while. Gives whether all of them have stopped."""
-        self._is_paused = True
+        self._is_paused, pause = True, Pause(self.pids)
         try:
-            with pausing.paused(self.pids) as is_still:
-                yield is_still
+            # Its reaper may be the one that has stopped them, and may let them go on at any moment.
+            yield not self._lease.is_overdue and pause.hold()
         finally:
+            # Its reaper has found them stopped, and takes them to stay so.
+            while self._lease.is_overdue and self._process:
+                time.sleep(0.05)
+            pause.release()
             self._is_paused = False
 
     def pids_meant_to_run(self) -> set[int]:
-        return set() if self._is_paused else self.pids()
+        return set() if self._is_paused or self._lease.is_overdue else self.pids()
 
     def is_alive(self) -> bool:
         """A process that is dying has closed its files before it is gone."""
