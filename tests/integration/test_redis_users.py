@@ -81,8 +81,9 @@ def test_user_that_an_earlier_release_made_for_a_token_is_removed(store):
 
 
 def test_documented_rules_are_the_ones_that_servers_use():
-    documented = (Path(__file__).parents[2] / "docs" / "internals" / "worker-protocol.md").read_text("utf-8")
-    assert f"`{' '.join(rules_for('INSTANCE'))}`" in documented
+    for page, instance in (("internals/worker-protocol.md", "INSTANCE"), ("operations/secure-a-pool.md", "*")):
+        documented = (Path(__file__).parents[2] / "docs" / page).read_text("utf-8")
+        assert f"`{' '.join(rules_for(instance))}`" in documented
 
 
 def test_stores_in_two_databases_keep_their_workers_apart(store, redis_url):
