@@ -127,7 +127,7 @@ def all_commands(group: Any = _ROOT_COMMAND, path: str = "gpuyard") -> Iterator[
 def _untyped(spelling: str) -> str:
     """Typer's "--limit <int range>" as "--limit N", and its "JOB <str>" as "JOB"."""
     name, _, type_name = spelling.removesuffix(">").partition(" <")
-    if not type_name or not name.startswith("-"):
+    if not type_name or (not name.startswith("-") and "|" not in type_name):
         return name
     return f"{name} {_METAVARS.get(type_name, type_name)}"
 
@@ -156,9 +156,9 @@ def commands(_: str) -> str:
         if path == "gpuyard submit":
             continue
         _, *arguments = command.collect_usage_pieces(command.make_context("", [], resilient_parsing=True))
-        usage = " ".join([path, *arguments]).replace("{", "").replace("}", "")
         if any("--json" in each.opts for each in command.params):
-            usage += " [--json]"
+            arguments.insert(0, "[--json]")
+        usage = " ".join([path, *arguments]).replace("{", "").replace("}", "")
         parts += [f"## {path}", f"`{usage}`", inspect.cleandoc(command.help)]
         rows = _flags(command)
         if own := [row for row in rows if row not in shared]:
