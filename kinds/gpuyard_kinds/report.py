@@ -27,6 +27,7 @@ def compile_templates() -> None:
     folder = Path(__file__).parent
     for path in folder.rglob("*.html"):
         _ENVIRONMENT.get_template(path.relative_to(folder.parent).as_posix())
+    _ENVIRONMENT.get_template("gpuyard_core/line_chart.html")
 
 
 def write(context: Context, figures: Mapping[str, float], template: str = "report.html", **view: Any) -> None:

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 from gpuyard_kinds.context import Context
 from gpuyard_kinds.word2vec import run as word2vec
 from tests.support.in_process import run
-from tests.unit.test_cluster_charts import chart, number, scale_of
+from tests.unit.test_cluster_charts import chart, line_chart, number, scale_of
 
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame({"x": (X := RNG.normal(size=300)), "y": np.array(["a", "b", "c"])[np.digitize(X, [-1, 0.3])]})
@@ -42,11 +42,9 @@ def vertical_axis(svg):
 
 
 def assert_curves(job, label, wanted, steps_in_epoch):
-    svg = chart(job, label)
-    up, (start, _, end) = vertical_axis(svg), svg.findall("text")[-3:]
-    across = scale_of([float(start.get("x")), float(end.get("x"))], [number(start.text), number(end.text)])
-    for line, points in zip(svg.iter("polyline"), wanted, strict=True):
-        x, y = np.array([pair.split(",") for pair in line.get("points").split()], float).T
+    lines, x_ticks, y_ticks = line_chart(job, label)
+    across, up = scale_of(*x_ticks), scale_of(*y_ticks)
+    for (x, y), points in zip(lines, wanted, strict=True):
         steps, values = np.array(points).T
         assert len(x) >= 0.9 * len(points)
         np.testing.assert_allclose(across(x[1:]), steps[1 - len(x) :] / steps_in_epoch, atol=across(1) - across(0))

@@ -31,6 +31,18 @@ def scale_of(pixels, values):
     return line
 
 
+def line_chart(job, label):
+    """Each line's points, and the axes as pairs of place and number. Places run from 0 to 1000, with y down."""
+    page = job.load("report.html")
+    svg = ElementTree.fromstring(re.search(rf'(?s)(<svg [^>]*aria-label="{label}.*?</svg>)\s*</figure>', page)[1])
+    *labels, _ = svg.findall("text")
+    x_ticks = [(10 * number(text.get("x")), number(text.text)) for text in labels if text.get("dy") == "18"]
+    y_ticks = [(10 * number(text.get("y")), number(text.text)) for text in labels if text.get("dy") == "4"]
+    assert [10 * number(line.get("y1")) for line in svg.iter("line")] == [place for place, _ in y_ticks]
+    lines = [[pair.split(",") for pair in line.get("points").split()] for line in svg.iter("polyline")]
+    return [np.array(line, float).T for line in lines], np.array(x_ticks).T, np.array(y_ticks).T
+
+
 def picture_of(job):
     """The dots by cluster and the centroids, on the axes that have ticks, and what a pixel is on each."""
     svg, axes = chart(job, "Rows, coloured"), []
@@ -115,14 +127,11 @@ def test_convergence_curve_has_the_rows_that_moved_in_each_iteration(tmp_path):
     points, moves = np.random.default_rng(0).random((900, 2)), []
     how = {"centroids": points[:9], "tolerance": 0}
     kmeans.fit(points, 9, **how, on_iteration=lambda _, moved, __: moves.append(moved))
-    svg = chart(run(tmp_path, "kmeans", data=points, clusters=9, **how), "Rows that changed")
-    *grid, first, last = svg.iter("text")
-    floor, *lines = (float(line.get("y1")) for line in svg.iter("line"))
-    assert grid[0].text == "0"
-    up = scale_of(lines, np.log10([number(text.text) for text in grid[1:]]))
-    across = scale_of([float(text.get("x")) for text in (first, last)], [number(text.text) for text in (first, last)])
-    x, y = np.array([pair.split(",") for pair in svg.find("polyline").get("points").split()], float).T
-    assert across(x) == pytest.approx(np.arange(1, len(moves) + 1), abs=0.01)
+    job = run(tmp_path, "kmeans", data=points, clusters=9, **how)
+    ((x, y),), x_ticks, ((floor, *places), (zero, *powers)) = line_chart(job, "Rows that changed")
+    assert zero == 0
+    across, up = scale_of(*x_ticks), scale_of(places, np.log10(powers))
+    assert across(x) == pytest.approx(np.arange(1, len(moves) + 1), abs=across(1) - across(0))
     assert np.where(y == floor, 0, 10 ** up(y)) == pytest.approx(moves, rel=0.01)
     assert moves[-1] == 0 < moves[5]
 

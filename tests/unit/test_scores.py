@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from gpuyard_core import curves
 from gpuyard_kinds.shared.networks import scores
 
 
@@ -36,16 +35,3 @@ def test_threshold_from_probabilities_alone_is_as_good_as_one_chosen_by_the_trut
     truth = random.random(len(chances)) < chances
     best = max(metrics.f1_score(truth, chances >= least) for least in np.arange(0.05, 0.5, 0.02))
     assert metrics.f1_score(truth, chances >= scores.best_threshold(chances)) > 0.99 * best
-
-
-@pytest.mark.parametrize(
-    "value_at", [lambda step: min(0.18 + step / 8, 0.8 + step / 1000), lambda step: 50 / (1 + step**2)]
-)
-def test_every_point_of_a_curve_is_drawn_where_its_value_lies(value_at):
-    points = [(step, value_at(step)) for step in range(100)]
-    drawn = curves.lines({"a": points})
-    (bottom, low), *_, (top, high) = drawn["grid"]
-    assert len(drawn["lines"]["a"]) > 90
-    for x, y in drawn["lines"]["a"]:
-        shown = low + (y - bottom) / (top - bottom) * (high - low)
-        assert shown == pytest.approx(np.interp(x * drawn["last"], *zip(*points, strict=True)))

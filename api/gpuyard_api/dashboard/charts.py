@@ -1,37 +1,23 @@
-"""What the macros in templates/charts.html draw. Places are shares of a chart's width and height."""
+"""What the dashboard charts: jobs' metrics, a sweep's elbow, and a job's timeline."""
 
 import math
 import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from flask import render_template
 
-from gpuyard_core import curves
-from gpuyard_core.formatting import format_short
 from gpuyard_core.job import Job
+from gpuyard_core.line_chart import LineChart, Points, lay_out, ticks
 from gpuyard_core.sweeps import ranking
 
-Points = Sequence[tuple[float, float]]
 MOST_LINES = 8
 _OF_A_CARD = re.compile(r"gpu(\d+)_(utilization|memory)")
 _OF_A_SPLIT = re.compile(r"^(train|training|val|valid|validation|eval|test|held_out)[_/]")
 _CARD_TITLES = {"utilization": "GPU utilisation, %", "memory": "GPU memory, GiB"}
-
-
-@dataclass
-class Chart:
-    title: str
-    x_label: str
-    # Each line's colour, name and points.
-    lines: list[tuple[int, str, Points]]
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
-    rings: list[tuple[float, float]] = field(default_factory=list)
 
 
 class Stretch(NamedTuple):
@@ -44,7 +30,7 @@ class Stretch(NamedTuple):
     width: float
 
 
-def of_jobs(series: Mapping[str, Mapping[str, Points]]) -> list[Chart]:
+def of_jobs(series: Mapping[str, Mapping[str, Points]]) -> list[LineChart]:
     """`series` has each job's, under the name for its lines. One job's loss and validation_loss share a chart."""
     grouped = defaultdict[str, dict[str, Points]](dict)
     for job, own in series.items():
@@ -55,20 +41,20 @@ def of_jobs(series: Mapping[str, Mapping[str, Points]]) -> list[Chart]:
             else:
                 title, line = _OF_A_SPLIT.sub("", name) if len(series) == 1 else name, name
             grouped[title].setdefault(line if len(series) == 1 else job, points)
-    colours = list(series) if len(series) > 1 else None
+    colours = list(series) if len(series) > 1 else ()
     charts = []
     for title in sorted(grouped, key=lambda title: title in _CARD_TITLES.values()):
         lines = dict(list(grouped[title].items())[:MOST_LINES])
         if title not in _CARD_TITLES.values():
-            charts.append(_chart(title, "step", lines, colours))
+            charts.append(lay_out(title, "step", lines, is_loss="loss" in title, colours=colours))
         elif max(map(len, lines.values())) > 1:
             most = max(value for points in lines.values() for _, value in points)
-            grid = curves.ticks(0, most if title == _CARD_TITLES["memory"] else 100)
-            charts.append(_chart(title, "seconds", lines, colours, grid))
+            grid = {y: y for y in ticks(0, most if title == _CARD_TITLES["memory"] else 100)}
+            charts.append(lay_out(title, "seconds", lines, grid=grid, colours=colours))
     return charts
 
 
-def of_elbow(sweep: ranking.Sweep) -> Chart:
+def of_elbow(sweep: ranking.Sweep) -> LineChart:
     elbow = sweep.elbow
     assert elbow
     found = dict(list(ranking.curves(elbow, sweep.items).items())[:MOST_LINES])
@@ -78,8 +64,7 @@ def of_elbow(sweep: ranking.Sweep) -> Chart:
         name: [(t.values[elbow.parameter], math.log(max(t.result[elbow.figure], grid[0]))) for t in curve]
         for name, curve in found.items()
     }
-    chart = _chart(f"{elbow.figure}, on a log scale", elbow.parameter, lines, None, list(map(math.log, grid)))
-    chart.y_ticks = [(height, format_short(value)) for (height, _), value in zip(chart.y_ticks, grid, strict=True)]
+    chart = lay_out(f"{elbow.figure}, on a log scale", elbow.parameter, lines, grid={math.log(y): y for y in grid})
     for (_, _, points), trials in zip(chart.lines, found.values(), strict=True):
         chart.rings += [
             at for at, t in zip(points, trials, strict=True) if t.rank == 1 and sweep.ranked_by == "elbow" and elbow.at
@@ -111,24 +96,10 @@ def timeline(job: Job) -> list[Stretch]:
 def _log_ticks(low: float, high: float) -> list[float]:
     """Round numbers above 0 that span a range."""
     if high < 3 * low:
-        return curves.ticks(low, high)
+        return ticks(low, high)
     first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
     if last - first > 4:
         step = (last - first) // 8 + 1
         return [10.0**power for power in range(first, last + step, step)]
     marks = [digit * 10.0**power for power in range(first - 1, last + 1) for digit in (1, 2, 5)]
     return marks[bisect_right(marks, low) - 1 : bisect_left(marks, high) + 1]
-
-
-def _chart(
-    title: str, x_label: str, series: Mapping[str, Points], colours: Sequence[str] | None, grid: Sequence[float] = ()
-) -> Chart:
-    drawn = curves.lines(series, settles="loss" in title, grid=grid)
-    last, order = drawn["last"], list(colours or series)
-    return Chart(
-        title,
-        x_label,
-        lines=[(order.index(name), name, points) for name, points in drawn["lines"].items()],
-        x_ticks=[(x / last, format_short(x)) for x in curves.ticks(0, last) if x <= last and x == int(x)],
-        y_ticks=[(height, format_short(value)) for height, value in drawn["grid"]],
-    )

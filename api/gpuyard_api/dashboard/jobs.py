@@ -16,6 +16,7 @@ from gpuyard_core.errors import InvalidError
 from gpuyard_core.formatting import assignments, command_line, format_bytes, format_seconds, listed
 from gpuyard_core.job import Job
 from gpuyard_core.kinds import KINDS
+from gpuyard_core.line_chart import Points
 from gpuyard_core.units import KIB
 
 pages = signed_in_pages("job_pages")
@@ -102,7 +103,7 @@ def _job(job_id: str) -> Job:
     return api.get_job(job_id, api.WaitQuery(wait=0))
 
 
-def _series(job_id: str) -> dict[str, charts.Points]:
+def _series(job_id: str) -> dict[str, Points]:
     return {each.name: list(zip(each.steps, each.values, strict=True)) for each in api.get_job_metrics(job_id).items}
 
 

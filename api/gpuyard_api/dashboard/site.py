@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from flask import Blueprint, Flask, Response, request
-from jinja2 import PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, PackageLoader, StrictUndefined
 from werkzeug.exceptions import NotFound
 
 from gpuyard_api.dashboard import filters, fleet, jobs, reference, rendering, signing_in, submitting
@@ -16,7 +16,8 @@ _YEAR = 365 * 86400
 
 def register(app: Flask, document: dict[str, Any]) -> None:
     app.jinja_options = {
-        "loader": PackageLoader("gpuyard_api.dashboard"),
+        # The line chart's template lies in core, since the reports draw it too.
+        "loader": ChoiceLoader([PackageLoader("gpuyard_api.dashboard"), PackageLoader("gpuyard_core", ".")]),
         "undefined": StrictUndefined,
         "autoescape": True,
         "trim_blocks": True,

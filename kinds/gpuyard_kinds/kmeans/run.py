@@ -1,5 +1,6 @@
 """Runs the `kmeans` kind."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,12 @@ from gpuyard_core.data.formats.table_writer import write_table
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted
+from gpuyard_core.line_chart import LineChart, lay_out
 from gpuyard_kernels import kmeans
 from gpuyard_kinds import report
 from gpuyard_kinds.context import Context
 from gpuyard_kinds.kmeans import clusters
 from gpuyard_kinds.kmeans.schema import KmeansParams, start_fault, weights_fault
-from gpuyard_kinds.shared import plots
 from gpuyard_kinds.shared.models.kmeans import KmeansModel, TrainingTable
 
 
@@ -68,9 +69,8 @@ def run(context: Context) -> dict[str, Any]:
     }
     _write(context, data, fit, params)
     found.write_table(context.task.outputs)
-    report.write(
-        context, {"clusters": params.clusters, **result}, **found.view(), moves=moves, curve=plots.curve(moves)
-    )
+    convergence = _convergence_chart(moves, params.restarts) if moves else None
+    report.write(context, {"clusters": params.clusters, **result}, **found.view(), moves=moves, convergence=convergence)
     return result
 
 
@@ -128,3 +128,15 @@ def _write(context: Context, data: Encoded, fit: kmeans.Fit, params: KmeansParam
         write_table(outputs / "centroids.csv", pa.table(list(fit.centroids.T), data.names), header=header)
         labels = outputs / ("labels.parquet" if data.format == "Parquet" else "labels.csv")
         write_table(labels, data.output_table(), {"cluster": fit.labels})
+
+
+def _convergence_chart(moves: list[int], restarts: int) -> LineChart:
+    """On a log scale, with 0 one step below 1."""
+
+    def height(moved: int) -> float:
+        return math.log10(moved) + 1 if moved else 0
+
+    title = "Rows that changed cluster in each iteration" + (", one start after another" if restarts > 1 else "")
+    labels = [0, *(10**power for power in range(math.ceil(math.log10(max(*moves, 2))) + 1))]
+    points = [(iteration, height(moved)) for iteration, moved in enumerate(moves, 1)]
+    return lay_out(title, "iteration", {title: points}, grid={height(label): label for label in labels})

@@ -47,7 +47,8 @@ def run(context: Context) -> dict[str, Any]:
     loss = history.loss
     result = {"loss": loss, "bits_per_character": loss / math.log(2), "characters": len(text), "steps": history.step}
     result |= training.figures_of(history)
-    report.write(context, result, curves=training.curves_of(history), sample=sample)
+    charts = [training.loss_chart("Loss, in nats a character", history)]
+    report.write(context, result, charts=charts, sample=sample)
     return result
 
 

@@ -53,7 +53,9 @@ def run(context: Context) -> dict[str, Any]:
     model.write(context.task.outputs / "model.safetensors", training.tensors_of(network) | scaling.tensors())
     shown = inputs[np.random.default_rng(0).permutation(measured)[:_SHOWN_ROWS]]
     view = _view(data, network.cpu(), shown)
-    report.write(context, result, layers=[training.curves_of(history)["loss"] for history in histories], **view)
+    title = "Reconstruction error of layer {}" if len(histories) > 1 else "Reconstruction error"
+    charts = [training.loss_chart(title.format(layer), history) for layer, history in enumerate(histories, 1)]
+    report.write(context, result, charts=charts, **view)
     return result
 
 

@@ -1,4 +1,4 @@
-"""The geometry of the reports' plots."""
+"""The geometry of the reports' histograms and scatter plots."""
 
 import math
 from collections.abc import Sequence
@@ -7,23 +7,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_core.curves import MOST_POINTS
-
 _BINS, _POWER_STEPS, _POWER_AXES = 40, 12, 8
 _EDGE, _TICK_SPACE, _DIGIT_WIDTH, _DIGIT_HEIGHT = 10, 70, 13, 14
-
-
-def curve(moves: Sequence[int]) -> dict[str, Any]:
-    """Points and grid lines in the unit square, on a scale that is logarithmic and still shows zero."""
-    top = math.ceil(math.log10(max([*moves, 2]))) + 1
-
-    def height(moved: float) -> float:
-        return 1 - (math.log10(moved) + 1) / top if moved else 1
-
-    last = max(1, len(moves) - 1)
-    steps = sorted({*range(0, len(moves), len(moves) // MOST_POINTS + 1), len(moves) - 1}) if moves else []
-    grid = [0, *(10**power for power in range(top))]
-    return {"points": [(i / last, height(moves[i])) for i in steps], "grid": [(height(g), g) for g in grid]}
 
 
 def histogram(values: NDArray[Any], from_zero: bool) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuyard_core import curves
+from gpuyard_core import line_chart
 from gpuyard_core.data.datasets.corpus import preview_text, read_text
 from gpuyard_core.data.datasets.corpus_fields import choose_fields, read_fields
 from gpuyard_core.formatting import counted
@@ -84,10 +84,11 @@ def run(context: Context) -> dict[str, Any]:
             f"The loss did not fall, from {start:.3g} to {loss:.3g}, so the vectors mean little; {remedy}"
         )
     _write(context.task.outputs, found)
+    losses = {"for each prediction, with its noise words": found.losses}
     report.write(
         context,
         {**result, "dimensions": params.dimensions},
-        losses=curves.lines({"for each prediction, with its noise words": found.losses}),
+        charts=[line_chart.lay_out("Training loss", "epochs", losses, is_loss=True)],
         nearest=_nearest(found, context.cpus),
         searched=_SEARCHED_WORDS if len(found.words) > _SEARCHED_WORDS else None,
     )

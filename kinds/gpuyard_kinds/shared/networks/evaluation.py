@@ -100,8 +100,11 @@ class Evaluation:
     def write_report(self, history: History, rows: int, **view: Any) -> Figures:
         """Returns the job's result, in which the figures lead and the baselines come last."""
         figures = self.figures | {"loss": history.loss, "rows": rows, **training.figures_of(history)}
-        curves = training.curves_of(history, with_accuracy=not self._head.class_weights)
-        report.write(self._context, figures, baselines=self.baselines, views=self.views, curves=curves, **view)
+        charts = [training.loss_chart("Loss", history)]
+        # Training measures the accuracy of the likeliest class, which a model with class weights does not answer.
+        if "held_out_accuracy" in history.series and not self._head.class_weights:
+            charts.append(training.accuracy_chart(history))
+        report.write(self._context, figures, baselines=self.baselines, views=self.views, charts=charts, **view)
         return figures | {f"baseline_{name}": value for name, value in self.baselines.items()}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_core import curves
+from gpuyard_core import line_chart
 from gpuyard_core.data.memory_map import sample_rows
 
 _SHOWN_CLASSES, _SHOWN_DOTS = 20, 1500
@@ -32,7 +32,7 @@ def confusion(truth: NDArray[Any], made: NDArray[Any], classes: Sequence[str]) -
 
 def scatter(truth: NDArray[Any], made: NDArray[Any]) -> dict[str, Any]:
     rows = sample_rows(len(truth), _SHOWN_DOTS)
-    grid = curves.ticks(float(min(truth.min(), made[rows].min())), float(max(truth.max(), made[rows].max())))
+    grid = line_chart.ticks(float(min(truth.min(), made[rows].min())), float(max(truth.max(), made[rows].max())))
 
     def place(values: Any) -> Any:
         return (values - grid[0]) / (grid[-1] - grid[0])

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -9,11 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpuyard_core import curves
 from gpuyard_core.data.memory_map import windows
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted
+from gpuyard_core.line_chart import LineChart, Points, lay_out
 from gpuyard_kernels.nets import hardware, train_loop
 from gpuyard_kernels.nets.feature_scaling import Scaling
 from gpuyard_kernels.nets.network import Network
@@ -131,18 +132,17 @@ def figures_of(history: train_loop.History) -> dict[str, float]:
     return figures | {"samples_per_second": round(history.samples_per_second)}
 
 
-def curves_of(history: train_loop.History, with_accuracy: bool = True) -> dict[str, Any]:
-    """Training measures the accuracy of the likeliest class, which a model with class weights does not answer."""
+def loss_chart(title: str, history: train_loop.History) -> LineChart:
+    series = {"training": _by_epoch(history, "loss"), "held out": _by_epoch(history, "held_out_loss")}
+    return lay_out(title, "epochs", series, is_loss=True)
 
-    def lines(names: Mapping[str, str], settles: bool) -> dict[str, Any]:
-        series = {shown: history.series.get(name, ()) for name, shown in names.items()}
-        in_epochs = {name: [(s / history.steps_in_epoch, v) for s, v in each] for name, each in series.items()}
-        return curves.lines(in_epochs, settles)
 
-    return {
-        "loss": lines({"loss": "training", "held_out_loss": "held out"}, settles=True),
-        "accuracy": lines({"held_out_accuracy": "held out"} if with_accuracy else {}, settles=False),
-    }
+def accuracy_chart(history: train_loop.History) -> LineChart:
+    return lay_out("Accuracy", "epochs", {"held out": _by_epoch(history, "held_out_accuracy")})
+
+
+def _by_epoch(history: train_loop.History, name: str) -> Points:
+    return [(step / history.steps_in_epoch, value) for step, value in history.series.get(name, ())]
 
 
 def _plain(number: float) -> float:
