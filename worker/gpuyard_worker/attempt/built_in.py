@@ -6,9 +6,8 @@ from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV
 
 from gpuyard_core.failures import Failure
 from gpuyard_core.formatting import format_bytes
-from gpuyard_core.kinds import KINDS
+from gpuyard_core.kinds import KINDS, PROCESS
 from gpuyard_core.placement.rules import context_on
-from gpuyard_kinds.shared.footprint import PROCESS
 from gpuyard_kinds.task import BuiltIn
 from gpuyard_worker.attempt.step import AttemptContext, Step
 from gpuyard_worker.files.job_files import JobFolder

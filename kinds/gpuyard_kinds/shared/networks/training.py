@@ -1,8 +1,7 @@
 """What the kinds that train a network share on a worker: the device, the log, metrics and checkpoints."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
