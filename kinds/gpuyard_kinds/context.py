@@ -27,7 +27,7 @@ from gpuyard_core.kinds.input_files import files_of
 from gpuyard_core.units import MIB
 from gpuyard_kernels import errors
 from gpuyard_kernels.gang import Gang
-from gpuyard_kinds.task import BuiltIn
+from gpuyard_kinds.task import FunctionTask
 
 M = TypeVar("M", bound=Matrix)
 State = Mapping[str, NDArray[Any]]
@@ -37,7 +37,7 @@ _CHECKPOINT_SECONDS, _CHECKPOINT_RATE = 2, 4 * MIB
 
 @dataclass
 class Context:
-    task: BuiltIn
+    task: FunctionTask
     gpus: int
     cpus: int
     # Sends `progress` or `points` to the worker.
@@ -51,18 +51,21 @@ class Context:
     @property
     def is_leader(self) -> bool:
         """Only the first process of the first worker reports, checkpoints and writes outputs."""
-        return not (self.process or (self.task.seat and self.task.seat.node))
+        assigned = self.task.rank_assignment
+        return not (self.process or (assigned and assigned.node))
 
     @cached_property
     def gang(self) -> Gang | None:
         """Asking for it first waits for the other processes to ask too."""
-        if not (seat := self.task.seat):
+        if not (assigned := self.task.rank_assignment):
             return None
         # It loads PyTorch.
         from gpuyard_kernels.torch_gang import TorchGang
 
-        rank, listener = seat.node * seat.processes + self.process, self.listener if self.is_leader else None
-        return TorchGang(rank, seat.nodes * seat.processes, seat.leader, seat.address, listener, seat.seconds)
+        rank, listener = assigned.node * assigned.processes + self.process, self.listener if self.is_leader else None
+        return TorchGang(
+            rank, assigned.nodes * assigned.processes, assigned.leader, assigned.address, listener, assigned.seconds
+        )
 
     def end_shared_work(self) -> bool:
         """Ends the shared work. Returns whether this is the process that goes on to write the outputs."""

@@ -15,7 +15,7 @@ class Input(BaseModel, from_attributes=True):
     path: Path
 
 
-class BuiltIn(BaseModel):
+class FunctionTask(BaseModel):
     job: str
     name: str | None
     kind: str
@@ -29,4 +29,4 @@ class BuiltIn(BaseModel):
     # For each of its cards, the variants of kernels not to use, each with a sentence that says why.
     variants_off: list[dict[str, str]] = []
     # If it is more than one process.
-    seat: RankAssignment | None = None
+    rank_assignment: RankAssignment | None = None

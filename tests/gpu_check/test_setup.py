@@ -4,13 +4,14 @@ import os
 import subprocess
 import sys
 import zipfile
-from importlib.metadata import PathDistribution
+from importlib.metadata import PathDistribution, distributions
 
 import pytest
 from packaging.requirements import Requirement
 
 from gpu_check import ROOT, SetupError, environment, install, packages, source
 from gpu_check.cards import Card, Machine
+from gpuyard_core.kinds import KINDS
 from tests.support.fake_nvidia import DRIVER_NOT_LOADED, Host
 
 
@@ -75,6 +76,13 @@ def test_trees_own_tests_are_imported_though_a_wheel_has_installed_some(tmp_path
         monkeypatch.setenv(name, str(value))
     monkeypatch.setenv("PYTHONPATH", environment.source_path(environment.added_packages(None, "0")))
     subprocess.run([sys.executable, "-c", "import tests.gpu"], check=True)
+
+
+def test_tree_that_is_not_installed_has_the_entry_points_of_its_kinds(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    (found,) = distributions(name="gpuyard", path=[str(environment.added_packages(None, "0"))])
+    assert {entry.name: entry.load() for entry in found.entry_points.select(group="gpuyard.kinds")} == dict(KINDS)
 
 
 def test_tree_without_git_has_the_bundles_commit_and_says_if_it_has_changed(tmp_path):

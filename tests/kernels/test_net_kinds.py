@@ -20,7 +20,7 @@ from gpuyard_kernels.nets.hardware import Hardware
 from gpuyard_kinds.cnn.schema import CnnParams
 from gpuyard_kinds.context import Context
 from gpuyard_kinds.shared.networks import training
-from gpuyard_kinds.task import BuiltIn
+from gpuyard_kinds.task import FunctionTask
 from tests.unit.test_examples import as_zip, png
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (200, 64)).astype(np.uint8)
@@ -49,7 +49,7 @@ def run(tmp_path, monkeypatch):
         params = KINDS[kind].params(seed=0, **given).model_dump()
         places = {"outputs": folder, "checkpoints": folder, "card_memory": None, "memory": 2**32}
         context = Context(
-            BuiltIn(job="j", name=None, kind=kind, params=params, inputs=inputs, **places), 0, 1, dict, []
+            FunctionTask(job="j", name=None, kind=kind, params=params, inputs=inputs, **places), 0, 1, dict, []
         )
         import_module(KINDS[kind].run).run(context)
         return folder, " ".join(context.notes)

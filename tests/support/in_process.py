@@ -12,7 +12,7 @@ from gpuyard_core.kinds import KINDS, InputFiles
 from gpuyard_core.spec import Spec
 from gpuyard_kinds.context import Context
 from gpuyard_kinds.runners import runner
-from gpuyard_kinds.task import BuiltIn
+from gpuyard_kinds.task import FunctionTask
 
 
 @dataclass
@@ -59,5 +59,7 @@ def run(within, kind, **given):
     _, inputs, params = examine(within, kind, **given)
     folder = Path(tempfile.mkdtemp(dir=within))
     places = {"outputs": folder, "checkpoints": folder, "card_memory": None, "memory": 2**32}
-    context = Context(BuiltIn(job="j", name=None, kind=kind, params=params, inputs=inputs, **places), 0, 1, dict, [])
+    context = Context(
+        FunctionTask(job="j", name=None, kind=kind, params=params, inputs=inputs, **places), 0, 1, dict, []
+    )
     return Done(folder, runner(kind).run(context), "\n".join(context.notes))

@@ -89,10 +89,6 @@ class Kind(Generic[P]):
         return self.run is None
 
     @property
-    def built_in(self) -> bool:
-        return not self.is_command
-
-    @property
     def needs_torch(self) -> bool:
         return self.gpu == "torch"
 

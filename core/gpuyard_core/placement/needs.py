@@ -24,6 +24,7 @@ class RuledOut(BaseModel):
 
 class Needs(BaseModel):
     kind: str
+    # Whether it is a kind's function, which is told its share of a card and of the cores. False for a command.
     built_in: bool = True
     device: Device = "auto"
     nodes: int = 1

@@ -13,7 +13,7 @@ from gpuyard_core.logs import JobLog
 from gpuyard_core.placement.retries import FailedAttempt
 from gpuyard_core.stop_request import StopRequest
 from gpuyard_core.worker_protocol import ClaimedJob
-from gpuyard_worker.attempt.built_in import BuiltInStep
+from gpuyard_worker.attempt.kind_function import FunctionStep
 from gpuyard_worker.attempt.script import ScriptStep
 from gpuyard_worker.attempt.step import AttemptContext
 from gpuyard_worker.attempt.worker_services import WorkerServices
@@ -46,7 +46,7 @@ class Attempt:
             # The server must know how the cards stand before it decides on a retry.
             self._services.send_heartbeat()
         try:
-            if lease.finish(self._report, failed, keep_partial=not KINDS[record.job.kind].built_in):
+            if lease.finish(self._report, failed, keep_partial=KINDS[record.job.kind].is_command):
                 # A failure's message may quote the job, and so the values in its `env`.
                 self._log.info("%s", f"failed ({failed.failure.code})." if failed else "succeeded.")
         except (StoppedError, RefusedError) as error:
@@ -91,7 +91,7 @@ class Attempt:
 
     def _run_step(self, attempt: AttemptContext) -> Failure | None:
         services, lease = self._services, self._lease
-        step = BuiltInStep(attempt) if KINDS[attempt.record.job.kind].built_in else ScriptStep(attempt)
+        step = ScriptStep(attempt) if KINDS[attempt.record.job.kind].is_command else FunctionStep(attempt)
         first_card = lease.id.rank * len(lease.booking.gpus)
         usage = GpuUsage(
             lease.booking, attempt.supervisor.pids, lease.request_stop, lease.record, first_card, step.can_shrink

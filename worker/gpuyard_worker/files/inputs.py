@@ -32,7 +32,7 @@ class InputFetcher:
         self._cache, self._transfers, self._record = cache, transfers, record
         self.folder, self.check = folder, check
 
-    def for_built_in(self, notes: list[str]) -> dict[str, list[Source]]:
+    def for_function(self, notes: list[str]) -> dict[str, list[Source]]:
         """Of a folder, only the data files are fetched."""
         sources: dict[str, list[Source]] = {}
         for name, file, path in self._places():

@@ -1,1 +1,1 @@
-"""What runs inside a job's process when that is gpuyard's own code: a built-in kind, or the self-test of a card."""
+"""What runs inside a job's process when that is no command: a kind's function, or the self-test of a card."""

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import partial
 
 from gpuyard_core.job import Report
-from gpuyard_kinds.task import BuiltIn
-from gpuyard_worker.job_process.built_in import run_built_in
+from gpuyard_kinds.task import FunctionTask
 from gpuyard_worker.job_process.exceptions import failure_from
+from gpuyard_worker.job_process.kind_function import run_function
 from gpuyard_worker.job_process.selftest import run_self_test, run_torch_test
 from gpuyard_worker.processes.messages import Container, Emit, Event, Pull, SelfTest, Task, TorchTest
 from gpuyard_worker.runtimes.docker.engine import pause_container, remove_container
@@ -26,8 +26,8 @@ def run_task(task: Task, events: int, listener: int | None) -> None:
             print(event.model_dump_json(), file=pipe)
 
         match work := task.work:
-            case BuiltIn():
-                run_built_in(work, task, emit, events, listener)
+            case FunctionTask():
+                run_function(work, task, emit, events, listener)
             case Container():
                 os._exit(run_container(work, task, emit))
             case Pull():

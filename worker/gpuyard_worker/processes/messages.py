@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from gpuyard_core.job import Point, Progress, Report
-from gpuyard_kinds.task import BuiltIn
+from gpuyard_kinds.task import FunctionTask
 
 LONGEST_MESSAGE = 1 << 16
 
@@ -76,7 +76,7 @@ class TorchTest(BaseModel):
     uuid: str
 
 
-Work = BuiltIn | Command | Pull | Container | SelfTest | TorchTest
+Work = FunctionTask | Command | Pull | Container | SelfTest | TorchTest
 
 
 class Task(BaseModel):

@@ -1,4 +1,4 @@
-"""Runs a built-in kind, in a fork of the process that has loaded the kernels."""
+"""Runs a kind's function, in a fork of the process that has loaded the kernels."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from gpuyard_core.failures import Failure
 from gpuyard_core.formatting import format_bytes
 from gpuyard_core.kinds import KINDS, PROCESS
 from gpuyard_core.placement.rules import context_on
-from gpuyard_kinds.task import BuiltIn
+from gpuyard_kinds.task import FunctionTask
 from gpuyard_worker.attempt.step import AttemptContext, Step
 from gpuyard_worker.files.job_files import JobFolder
 from gpuyard_worker.inventory.host import host_memory
@@ -20,23 +20,23 @@ _OWN_SIGNALS = (SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV)
 _MEMORY_ADVICE = f"A built-in job needs up to {format_bytes(PROCESS)} before any data, however it streams."
 
 
-class BuiltInStep(Step):
+class FunctionStep(Step):
     can_shrink = True
 
     def __init__(self, attempt: AttemptContext) -> None:
         super().__init__(attempt, JobFolder(attempt.folder))
 
     @contextmanager
-    def _prepare(self) -> Iterator[Program[BuiltIn]]:
+    def _prepare(self) -> Iterator[Program[FunctionTask]]:
         job, booking, monitor = self._job, self._lease.booking, self._services.monitor
         cards = [card for card in monitor.cards if card.uuid in booking.gpus]
         self.cuda_context = max((context_on(job.needs, card) for card in cards), default=0)
-        work = BuiltIn(
+        work = FunctionTask(
             job=job.id,
             name=job.name,
             kind=job.kind,
             params=job.spec.params,
-            inputs=self._fetcher.for_built_in(self._report.notes),
+            inputs=self._fetcher.for_function(self._report.notes),
             outputs=self._folder.root / "outputs",
             checkpoints=self._folder.root / "checkpoints",
             card_memory=booking.gpu_share and max(1, booking.gpu_share - self.cuda_context),
@@ -51,7 +51,7 @@ class BuiltInStep(Step):
         program = Program(work, [] if monitor.hardware.simulated else booking.gpus, memory_advice=_MEMORY_ADVICE)
         processes = max(1, len(booking.gpus)) if KINDS[job.kind].needs_torch else 1
         if self._member.nodes * processes > 1:
-            work.seat, listener = self._member.meet(processes, self._report.notes)
+            work.rank_assignment, listener = self._member.meet(processes, self._report.notes)
             program.listener = None if self._member.rank else listener
         yield program
 

@@ -1,4 +1,4 @@
-"""Runs a built-in kind. A network on several of the worker's cards has a process for each."""
+"""Runs a kind's function. A network on several of the worker's cards has a process for each."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ from gpuyard_core.job import Report
 from gpuyard_core.units import MIB
 from gpuyard_kinds.context import Context
 from gpuyard_kinds.runners import runner
-from gpuyard_kinds.task import BuiltIn
+from gpuyard_kinds.task import FunctionTask
 from gpuyard_worker.job_process.exceptions import failure_from
 from gpuyard_worker.job_process.kernel_variants import watch_variants
 from gpuyard_worker.processes import process_tree
@@ -22,12 +22,12 @@ from gpuyard_worker.processes.messages import Emit, Event, Task
 _WITHOUT_NAMES = {"RES_OPTIONS": "attempts:0", "TORCH_CPP_LOG_LEVEL": "ERROR"}
 
 
-def run_built_in(work: BuiltIn, task: Task, emit: Emit, events: int, listener: int | None) -> None:
+def run_function(work: FunctionTask, task: Task, emit: Emit, events: int, listener: int | None) -> None:
     """`events` is the descriptor that `emit` writes to."""
-    processes = work.seat.processes if work.seat else 1
+    processes = work.rank_assignment.processes if work.rank_assignment else 1
     cpus, work.memory = max(1, task.cpus // processes), work.memory // processes
-    if work.seat:
-        os.environ.update(_WITHOUT_NAMES | work.seat.variables)
+    if work.rank_assignment:
+        os.environ.update(_WITHOUT_NAMES | work.rank_assignment.variables)
 
     def run(process: int) -> bool:
         """Returns whether it has succeeded."""
