@@ -13,6 +13,7 @@ from gpuyard.doctor import Finding
 from gpuyard_core.errors import GpuyardError
 from gpuyard_core.formatting import format_bytes, listed
 from gpuyard_core.placement.cuda import capability_of
+from gpuyard_core.placement.fleet import Card
 from gpuyard_core.settings import WorkerSettings
 from gpuyard_core.units import GIB
 from gpuyard_worker.connection.server import ServerConnection
@@ -24,6 +25,11 @@ from gpuyard_worker.runtimes.docker.engine import Engine
 from gpuyard_worker.runtimes.isolated_process import Isolation
 
 _LITTLE_DISK = 2 * GIB
+_ISOLATES = "Scripts from the `user` role can run here, each as a user of its own."
+_REMEDIES = {
+    "unusable": "Use it from another worker, or use a newer card.",
+    "quarantined": "Look for Xid lines in `dmesg`; reset the card, or reboot.",
+}
 
 
 def examine(settings: WorkerSettings) -> Iterator[Finding]:
@@ -36,22 +42,21 @@ def examine(settings: WorkerSettings) -> Iterator[Finding]:
         launcher = Launcher(folder.lock.fileno())
         try:
             launcher.await_warm()
-            yield from _cards(GpuMonitor(choose_hardware(options, launcher), 60, claiming=False))
-            problem = Isolation(launcher, folder).problem
-            yield Finding(
-                "isolation",
-                "note" if problem else "ok",
-                f"This host {problem}"
-                if problem
-                else "Scripts from the `user` role can run here, each as a user of its own.",
-            )
+            monitor = GpuMonitor(choose_hardware(options, launcher), 60, claiming=False)
+            yield from _driver(monitor)
+            for card in monitor.cards:
+                yield from _card(card)
+            if problem := Isolation(launcher, folder).problem:
+                yield Finding("isolation", "note", f"This host {problem}")
+            else:
+                yield Finding("isolation", "ok", _ISOLATES)
         except GpuyardError as error:
             yield Finding("worker", "fault", str(error), "Correct that, and run this again.")
         finally:
             launcher.close()
 
 
-def _cards(monitor: GpuMonitor) -> Iterator[Finding]:
+def _driver(monitor: GpuMonitor) -> Iterator[Finding]:
     reading = monitor.reading
     if reading.problem:
         cause, _, remedy = reading.problem.partition(". ")
@@ -67,42 +72,30 @@ def _cards(monitor: GpuMonitor) -> Iterator[Finding]:
         remedy = "For k-means and kNN on a card, install gpuyard's cuda11, cuda12 or cuda13 extra."
         yield Finding("toolkit", "note", "No CuPy with kernels or NVRTC that this driver can use.", remedy)
     else:
-        yield Finding(
-            "toolkit",
-            "ok",
-            f"Kernels for capability {listed(map(capability_of, built_for), 40) if built_for else 'any'}.",
-        )
+        capabilities = listed(map(capability_of, built_for), 40) if built_for else "any"
+        yield Finding("toolkit", "ok", f"Kernels for capability {capabilities}.")
     if hidden := len(reading.cards) - len(monitor.cards):
-        yield Finding(
-            "cards",
-            "note",
-            f"CUDA_VISIBLE_DEVICES={os.environ['CUDA_VISIBLE_DEVICES']} hides {hidden} of {len(reading.cards)}.",
-        )
-    for card in monitor.cards:
-        if problem := card.problem or next(iter(card.cannot.values()), None):
-            cause, dot, remedy = problem.rpartition(". ")
-            remedies = {
-                "unusable": "Use it from another worker, or use a newer card.",
-                "quarantined": "Look for Xid lines in `dmesg`; reset the card, or reboot.",
-            }
-            yield Finding(
-                "card",
-                "fault",
-                *((f"{cause}.", remedy) if dot and card.state not in remedies else (problem, remedies.get(card.state))),
-            )
+        setting = os.environ["CUDA_VISIBLE_DEVICES"]
+        yield Finding("cards", "note", f"CUDA_VISIBLE_DEVICES={setting} hides {hidden} of {len(reading.cards)}.")
+
+
+def _card(card: Card) -> Iterator[Finding]:
+    if problem := card.problem or next(iter(card.cannot.values()), None):
+        cause, has_remedy, remedy = problem.rpartition(". ")
+        if has_remedy and card.state not in _REMEDIES:
+            yield Finding("card", "fault", f"{cause}.", remedy)
         else:
-            memory = f"{format_bytes(card.memory - card.used_by_others)} of {format_bytes(card.memory)} free"
-            if card.context:
-                memory += f", {format_bytes(card.context)} for each job's CUDA context"
-            yield Finding(
-                "card",
-                "ok",
-                f"{card.name} ({card.capability}, {memory}) passed its self-test, and runs {listed(card.kinds)}.",
-            )
-        yield from (Finding("card", "note", note) for note in dict.fromkeys(card.notes + _notes_of_worker(card.uuid)))
-        if card.torch_problem and card.state == "ok":
-            cause, _, remedy = card.torch_problem.partition(". ")
-            yield Finding("card", "note", f"It trains no network: {cause.rstrip('.')}.", remedy or None)
+            yield Finding("card", "fault", problem, _REMEDIES.get(card.state))
+    else:
+        memory = f"{format_bytes(card.memory - card.used_by_others)} of {format_bytes(card.memory)} free"
+        if card.context:
+            memory += f", {format_bytes(card.context)} for each job's CUDA context"
+        described = f"{card.name} ({card.capability}, {memory})"
+        yield Finding("card", "ok", f"{described} passed its self-test, and runs {listed(card.kinds)}.")
+    yield from (Finding("card", "note", note) for note in dict.fromkeys(card.notes + _notes_of_worker(card.uuid)))
+    if card.torch_problem and card.state == "ok":
+        cause, _, remedy = card.torch_problem.partition(". ")
+        yield Finding("card", "note", f"It trains no network: {cause.rstrip('.')}.", remedy or None)
 
 
 def _redis(settings: WorkerSettings) -> Finding:
@@ -129,9 +122,8 @@ def _engine() -> Finding:
     except GpuyardError as error:
         return _fault("docker", error)
     if problem:
-        return Finding(
-            "docker", "note", f"On this host, {problem}", "Install nvidia-container-toolkit, and restart it."
-        )
+        remedy = "Install nvidia-container-toolkit, and restart it."
+        return Finding("docker", "note", f"On this host, {problem}", remedy)
     return Finding("docker", "ok", "The engine answers.")
 
 
@@ -147,9 +139,9 @@ def _disk(home: Path) -> Finding:
     if not os.access(nearest, os.W_OK):
         return Finding("disk", "fault", f"{nearest} cannot be written.", "Set GPUYARD_HOME to a folder that can.")
     message = f"{format_bytes(free)} free for {home}."
-    return (
-        Finding("disk", "fault", f"Only {message}", remedy) if free < _LITTLE_DISK else Finding("disk", "ok", message)
-    )
+    if free < _LITTLE_DISK:
+        return Finding("disk", "fault", f"Only {message}", remedy)
+    return Finding("disk", "ok", message)
 
 
 if __name__ == "__main__":

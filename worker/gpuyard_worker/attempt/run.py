@@ -12,10 +12,9 @@ from gpuyard_core.kinds import KINDS
 from gpuyard_core.logs import JobLog
 from gpuyard_core.placement.retries import FailedAttempt
 from gpuyard_core.stop_request import StopRequest
-from gpuyard_core.worker_protocol import ClaimedJob
 from gpuyard_worker.attempt.kind_function import FunctionStep
 from gpuyard_worker.attempt.script import ScriptStep
-from gpuyard_worker.attempt.step import AttemptContext
+from gpuyard_worker.attempt.step import AttemptContext, Step
 from gpuyard_worker.attempt.worker_services import WorkerServices
 from gpuyard_worker.connection.lease import HeldLease, StoppedError
 from gpuyard_worker.connection.log_shipper import LogShipper
@@ -32,48 +31,40 @@ class Attempt:
     def __init__(self, services: WorkerServices, lease: HeldLease) -> None:
         self._services, self._lease = services, lease
         self._report, self._log = Report(), JobLog(log, lease.id.job, lease.id.attempt)
-        # What a built-in job was taken to hold on a card beside its arrays, and by how much it went past its share.
-        self._context = self._overrun = 0
-        # If a built-in job has crashed, the variants of kernels that it had used, as the supervisor has them.
-        self._crashed_with: set[tuple[int, str]] | None = None
+        self._step: Step | None = None
+        # By how many bytes it went past its share of a card.
+        self._overrun = 0
 
     def run(self) -> None:
-        lease, record = self._lease, self._lease.claimed
+        lease = self._lease
         self._log.info("attempt %d has started.", lease.id.attempt)
-        outcome = self._work(record)
+        outcome = self._work()
         failed = self._describe(outcome) if outcome else None
         if failed and failed.failure.code in ("gpu_fault", "gpu_out_of_memory"):
             # The server must know how the cards stand before it decides on a retry.
             self._services.send_heartbeat()
         try:
-            if lease.finish(self._report, failed, keep_partial=KINDS[record.job.kind].is_command):
+            if lease.finish(self._report, failed, keep_partial=KINDS[lease.claimed.job.kind].is_command):
                 # A failure's message may quote the job, and so the values in its `env`.
                 self._log.info("%s", f"failed ({failed.failure.code})." if failed else "succeeded.")
         except (StoppedError, RefusedError) as error:
             self._log.warning("its end could not be reported. %s", error)
 
-    def _work(self, record: ClaimedJob) -> Failure | StopRequest | None:
+    def _work(self) -> Failure | StopRequest | None:
         """None if the job has succeeded."""
-        services, lease = self._services, self._lease
+        services, lease, name = self._services, self._lease, self._services.options.name
         held = ExitStack()
         try:
-            folder = held.enter_context(services.folder.attempts.make(lease.id, record.first_job))
-            prefix = f"[rank {lease.id.rank}] " if record.job.needs.nodes > 1 else ""
+            folder = held.enter_context(services.folder.attempts.make(lease.id, lease.claimed.first_job))
+            prefix = f"[rank {lease.id.rank}] " if lease.claimed.job.needs.nodes > 1 else ""
             spool, notes = folder / "log", self._report.notes
             with LogShipper(services.http, lease, spool, services.settings.max_log, prefix, notes) as shipper:
                 if lease.id.attempt > 1:
-                    heading = f"--- attempt {lease.id.attempt}, on {services.options.name} ---\n"
+                    heading = f"--- attempt {lease.id.attempt}, on {name} ---\n"
                     shipper.write((heading if prefix else f"\n{heading}").encode())
                 supervisor = Supervisor(services.launcher, services.settings, lease, shipper, folder)
-                with Member(
-                    services.options.name,
-                    services.settings,
-                    services.fabric,
-                    lease,
-                    record.job,
-                    supervisor.pids_meant_to_run,
-                ) as member:
-                    attempt = AttemptContext(services, lease, record, folder, supervisor, member, self._report)
+                with Member(name, services.settings, services.fabric, lease, supervisor.pids_meant_to_run) as member:
+                    attempt = AttemptContext(services, lease, folder, supervisor, member, self._report)
                     if found := self._run_step(attempt):
                         found = member.defer(found)
             return self._blame(found)
@@ -91,7 +82,7 @@ class Attempt:
 
     def _run_step(self, attempt: AttemptContext) -> Failure | None:
         services, lease = self._services, self._lease
-        step = ScriptStep(attempt) if KINDS[attempt.record.job.kind].is_command else FunctionStep(attempt)
+        self._step = step = ScriptStep(attempt) if KINDS[lease.claimed.job.kind].is_command else FunctionStep(attempt)
         first_card = lease.id.rank * len(lease.booking.gpus)
         usage = GpuUsage(
             lease.booking, attempt.supervisor.pids, lease.request_stop, lease.record, first_card, step.can_shrink
@@ -100,8 +91,7 @@ class Attempt:
             with services.monitor.tracking(usage), services.guard.watching(usage.pids, usage.request_stop):
                 return step.run()
         finally:
-            self._context, self._crashed_with, self._overrun = step.cuda_context, step.crashed_with, usage.overrun
-            self._report.use = usage.use()
+            self._report.use, self._overrun = usage.use(), usage.overrun
             self._report.notes += usage.notes()
 
     def _blame(self, found: Failure | None) -> Failure | StopRequest | None:
@@ -112,9 +102,9 @@ class Attempt:
             return stop
         if found and found.code in _CARD_IN_DOUBT and (problem := self._services.monitor.examine(gpus)):
             return StopRequest(reason="worker_fault", failure=failure("gpu_fault", problem, found.output))
-        if found and self._crashed_with is not None:
+        if found and self._step and self._step.crashed_with is not None:
             for place, uuid in enumerate(gpus):
-                used = {name for card, name in self._crashed_with if card == place}
+                used = {name for card, name in self._step.crashed_with if card == place}
                 self._services.monitor.job_crashed(uuid, self._lease.id.job, used, found.message)
         return found
 
@@ -129,10 +119,10 @@ class Attempt:
         if self._lease.claimed.job.needs.nodes > 1 and not found.message.startswith("Rank "):
             where = f"Rank {self._lease.id.rank}, on {self._services.options.name}"
             failed.failure = found.model_copy(update={"message": f"{where}: {found.message}"})
-        if found.code == "crashed" and self._crashed_with:
-            failed.crashed_variants = sorted({name for _, name in self._crashed_with})
-        if found.code == "gpu_out_of_memory" and self._overrun:
-            failed.context_bytes = self._context + self._overrun
+        if found.code == "crashed" and self._step and self._step.crashed_with:
+            failed.crashed_variants = sorted({name for _, name in self._step.crashed_with})
+        if found.code == "gpu_out_of_memory" and self._step and self._overrun:
+            failed.context_bytes = self._step.cuda_context + self._overrun
         return failed
 
     def _diagnose(self, error: Exception) -> Failure:

@@ -21,7 +21,7 @@ from gpuyard_worker.supervision.supervisor import Program
 
 class ScriptStep(Step):
     def __init__(self, attempt: AttemptContext) -> None:
-        job = attempt.record.job
+        job = attempt.lease.claimed.job
         self._params = ScriptParams.model_validate(job.spec.params)
         self._runtime = attempt.services.runtimes.choose(job, self._params)
         folder = self._runtime.open_folder(job, attempt.folder)
@@ -31,25 +31,14 @@ class ScriptStep(Step):
     @contextmanager
     def _prepare(self) -> Iterator[Program[Work]]:
         self._lay_out()
-        lease, options, notes = self._lease, self._services.options, self._report.notes
-        script = Script(
-            job=self._job,
-            params=self._params,
-            lease=lease,
-            supervisor=self._supervisor,
-            folder=self._folder,
-            mounts={name: options.mounts[name] for name in self._job.needs.mounts},
-            worker=options.name,
-            hardware=self._services.monitor.reading,
-            notes=notes,
-        )
+        lease, notes, options, monitor = self._lease, self._report.notes, self._services.options, self._services.monitor
+        script = Script(self._params, lease, self._supervisor, self._folder, options, monitor.reading, notes)
         with (
             script_metrics.following(self._folder, lease, notes) as read_metrics,
             self._runtime.prepare(script) as program,
         ):
-            ranks, listener = self._member.meet(
-                max(1, len(lease.booking.gpus)), notes, self._runtime.infiniband_problem
-            )
+            processes = max(1, len(lease.booking.gpus))
+            ranks, listener = self._member.meet(processes, notes, self._runtime.infiniband_problem)
             # It has only kept the port free for the script's own.
             listener.close()
             program.work.env = ranks.for_scripts() | program.work.env

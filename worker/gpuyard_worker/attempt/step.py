@@ -7,7 +7,6 @@ from pathlib import Path
 
 from gpuyard_core.failures import Failure
 from gpuyard_core.job import Report
-from gpuyard_core.worker_protocol import ClaimedJob
 from gpuyard_worker.attempt.worker_services import WorkerServices
 from gpuyard_worker.checkpoints.saver import Checkpoints
 from gpuyard_worker.connection.lease import HeldLease
@@ -28,7 +27,6 @@ class AttemptContext:
 
     services: WorkerServices
     lease: HeldLease
-    record: ClaimedJob
     folder: Path
     supervisor: Supervisor
     member: Member
@@ -45,13 +43,13 @@ class Step(ABC):
     crashed_with: set[tuple[int, str]] | None = None
 
     def __init__(self, attempt: AttemptContext, folder: JobFolder, work: WorkingDirectory | None = None) -> None:
-        services, lease, record = attempt.services, attempt.lease, attempt.record
-        self._services, self._lease, self._job, self._folder = services, lease, record.job, folder
+        services, lease = attempt.services, attempt.lease
+        self._services, self._lease, self._job, self._folder = services, lease, lease.claimed.job, folder
         self._supervisor, self._member, self._report = attempt.supervisor, attempt.member, attempt.report
         transfers = Transfers(services.http, services.file_transfer, lease)
-        self._fetcher = InputFetcher(services.cache, transfers, record, folder, lease.check)
-        self._outputs = Outputs(folder, transfers, record.max_outputs, work)
-        self._checkpoints = Checkpoints(record, lease, self._supervisor, self._outputs)
+        self._fetcher = InputFetcher(services.cache, transfers, lease, folder)
+        self._outputs = Outputs(folder, transfers, lease.claimed.max_outputs, work)
+        self._checkpoints = Checkpoints(lease, self._supervisor, self._outputs)
 
     def run(self) -> Failure | None:
         """None if the job has succeeded. Raises StoppedError if it was stopped."""

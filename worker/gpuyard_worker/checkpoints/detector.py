@@ -157,20 +157,18 @@ class CheckpointDetector:
         if file.size < self.saved.get(path, file).size:
             return self._newest > open_file.since_ns + _PATIENCE
         # A database may change only its journal. A file that is alone has no checkpoint to go by.
-        databases = (
-            scan.items[other] for other in self._open_files.current if scan.writing[other] == WriteMode.UPDATES
-        )
-        changing = list(databases) if how == WriteMode.UPDATES else [file] if files == 1 and not self.saved else []
+        if how == WriteMode.UPDATES:
+            changing = [scan.items[other] for other in self._open_files.current if scan.writing[other] == how]
+        else:
+            changing = [file] if files == 1 and not self.saved else []
         has_changed_late = any(each.mtime_ns > open_file.since_ns + _PATIENCE_WITH_NEW for each in changing)
         return has_changed_late or self._newest > open_file.since_ns
 
     def _is_needed_by(self, path: str, whole: list[Item]) -> bool:
         """A checkpoint may count on a file that was open when it was written."""
-        open_file = self._open_files.current.get(path)
-        return bool(
-            open_file
-            and any(item.mtime_ns > open_file.since_ns for item in _files(whole) if item.path not in self._logs)
-        )
+        if not (open_file := self._open_files.current.get(path)):
+            return False
+        return any(item.mtime_ns > open_file.since_ns for item in _files(whole) if item.path not in self._logs)
 
     def _is_of_a_log(self, path: str) -> bool:
         """As study.db-journal is of study.db, which is whole only together with it."""

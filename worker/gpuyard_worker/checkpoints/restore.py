@@ -15,14 +15,14 @@ CHANGES = "work.json"
 
 
 def restore(
-    record: ClaimedJob, rank: int, fetcher: InputFetcher, disk: JobFolder, work: WorkingDirectory | None
+    claimed: ClaimedJob, rank: int, fetcher: InputFetcher, disk: JobFolder, work: WorkingDirectory | None
 ) -> list[str]:
     """Returns notes on what is not as the earlier attempt left it."""
-    if not record.job.checkpoint_count:
+    if not claimed.job.checkpoint_count:
         return []
     if rank:
-        fetcher.restore(record.saved[0].manifest, lambda entry: entry.path.startswith("checkpoints/"))
-    if not (own := record.saved.get(rank)):
+        fetcher.restore(claimed.saved[0].manifest, lambda entry: entry.path.startswith("checkpoints/"))
+    if not (own := claimed.saved.get(rank)):
         return []
     changes = Changes.model_validate(json.loads(fetcher.read(own.manifest, CHANGES) or "{}"))
     # A job that resumes another may have other code, and a file that the user has changed is meant.

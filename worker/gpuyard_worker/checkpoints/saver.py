@@ -19,7 +19,6 @@ from gpuyard.trees.scan import ChangedError, Item
 from gpuyard_core.formatting import listed
 from gpuyard_core.logs import JobLog
 from gpuyard_core.units import MIB
-from gpuyard_core.worker_protocol import ClaimedJob
 from gpuyard_worker.checkpoints.observer import OVERHEAD_RATIO, Observer
 from gpuyard_worker.checkpoints.open_files import WriteMode
 from gpuyard_worker.checkpoints.rank_barrier import RankBarrier
@@ -65,10 +64,10 @@ class _NotYetError(NotTakenError):
 
 
 class Checkpoints:
-    def __init__(self, record: ClaimedJob, lease: HeldLease, supervisor: Supervisor, outputs: Outputs) -> None:
-        self._record, self._lease, self._supervisor, self._outputs = record, lease, supervisor, outputs
+    def __init__(self, lease: HeldLease, supervisor: Supervisor, outputs: Outputs) -> None:
+        self._lease, self._supervisor, self._outputs = lease, supervisor, outputs
         self._disk, self._rank, self._is_script = outputs.disk, lease.id.rank, outputs.work is not None
-        self._ranks = RankBarrier(lease, record.job.needs.nodes if self._is_script else 1)
+        self._ranks = RankBarrier(lease, lease.claimed.job.needs.nodes if self._is_script else 1)
         self._observer = Observer(self._disk, lease, supervisor)
         # What was last saved, and the files that were open then.
         self._saved, self._were_open = _Listing(), set[str]()
@@ -83,8 +82,8 @@ class Checkpoints:
 
     def restore(self, fetcher: InputFetcher) -> list[str]:
         """Returns notes."""
-        notes = restore(self._record, self._rank, fetcher, self._disk, self._outputs.work)
-        if self._record.job.checkpoint_count:
+        notes = restore(self._lease.claimed, self._rank, fetcher, self._disk, self._outputs.work)
+        if self._lease.claimed.job.checkpoint_count:
             self._observer.mark_saved(self._observer.scan().items)
             with suppress(NotTakenError):
                 self._saved = self._list([])
@@ -265,13 +264,10 @@ class Checkpoints:
         written_ns = max((item.mtime_ns for item in is_closed), default=time.time_ns() - 10**9)
         for source, open_file in history.current.items():
             if item := listing.outputs.get(source):
-                count, was_saved = (
-                    history.counts[source],
-                    source in self._saved.outputs and source not in self._were_open,
-                )
-                if (open_file.since_ns >= written_ns and (count > 1 or was_saved)) or (
-                    count > 2 and item.mtime_ns >= written_ns
-                ):
+                count = history.counts[source]
+                was_saved = source in self._saved.outputs and source not in self._were_open
+                is_reopened = open_file.since_ns >= written_ns and (count > 1 or was_saved)
+                if is_reopened or (count > 2 and item.mtime_ns >= written_ns):
                     return source
         return None
 

@@ -60,11 +60,9 @@ class Snapshot(Reader):
         return os.fdopen(os.dup(self._large[item].fileno()), "rb", 0) if item in self._large else super().open(item)
 
     def read(self, item: Item) -> bytes:
-        return (
-            os.pread(self._small.fileno(), item.size, self._offsets[item])
-            if item in self._offsets
-            else super().read(item)
-        )
+        if item in self._offsets:
+            return os.pread(self._small.fileno(), item.size, self._offsets[item])
+        return super().read(item)
 
     def check(self, item: Item, file: IO[bytes]) -> None:
         has_only_grown = item in self._growing and os.fstat(file.fileno()).st_size >= item.size

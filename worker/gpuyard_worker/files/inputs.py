@@ -14,7 +14,7 @@ from gpuyard_core.errors import BadInputError
 from gpuyard_core.job import Stored, new_id
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.trees import Entry, ManifestError, checked, within
-from gpuyard_core.worker_protocol import ClaimedJob
+from gpuyard_worker.connection.lease import HeldLease
 from gpuyard_worker.connection.transfers import Transfers
 from gpuyard_worker.files import job_files
 from gpuyard_worker.files.input_cache import FileAttributes, InputCache
@@ -26,11 +26,9 @@ _SAVED_FOLDERS = ("checkpoints/", "outputs/", "work/")
 class InputFetcher:
     """Fetches through the worker's cache, in which no owner has another's content."""
 
-    def __init__(
-        self, cache: InputCache, transfers: Transfers, record: ClaimedJob, folder: JobFolder, check: Callable[[], None]
-    ) -> None:
-        self._cache, self._transfers, self._record = cache, transfers, record
-        self.folder, self.check = folder, check
+    def __init__(self, cache: InputCache, transfers: Transfers, lease: HeldLease, folder: JobFolder) -> None:
+        self._cache, self._transfers, self._claimed = cache, transfers, lease.claimed
+        self.folder, self.check = folder, lease.check
 
     def for_function(self, notes: list[str]) -> dict[str, list[Source]]:
         """Of a folder, only the data files are fetched."""
@@ -40,7 +38,7 @@ class InputFetcher:
                 self._link_file(file, path)
                 sources.setdefault(name, []).append(Source(file.name, path))
                 continue
-            described, among_others = KINDS[self._record.job.kind].input(name), len(self._record.inputs[name]) > 1
+            described, among_others = KINDS[self._claimed.job.kind].input(name), len(self._claimed.inputs[name]) > 1
             with self.entries(file) as entries:
                 chosen, passed_over = choose_files(file.name, entries, described.images, described.shards, among_others)
             notes += passed_over
@@ -113,14 +111,14 @@ class InputFetcher:
         self._link(file.sha256, FileAttributes(file.size), target, partial(self._transfers.download_input, file))
 
     def _link(self, sha256: str, attributes: FileAttributes, target: Path, fetch: Callable[[Path], None]) -> None:
-        self._cache.link(f"{self._record.job.owner}:{sha256}", attributes, target, fetch, self.check)
+        self._cache.link(f"{self._claimed.job.owner}:{sha256}", attributes, target, fetch, self.check)
 
     def _places(self) -> Iterator[tuple[str, Stored, Path]]:
         """An input is a file or a folder under its own name. A list is a folder of them."""
         (root := self.folder.root / "inputs").mkdir()
-        for name, files in self._record.inputs.items():
+        for name, files in self._claimed.inputs.items():
             paths = [root / name]
-            if isinstance(self._record.job.spec.inputs[name], list) and name != "code":
+            if isinstance(self._claimed.job.spec.inputs[name], list) and name != "code":
                 (root / name).mkdir()
                 paths = [root / name / each for each in _distinct_names(files)]
             yield from ((name, file, path) for file, path in zip(files, paths, strict=True))

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from gpuyard import GpuyardError
 from gpuyard.stack.sockets import bind
 from gpuyard_core.failures import Failure, failure
-from gpuyard_core.job import Job, new_id
+from gpuyard_core.job import new_id
 from gpuyard_core.rank_assignment import RankAssignment
 from gpuyard_core.settings import WorkerSettings
 from gpuyard_core.stop_request import StopRequest
@@ -44,17 +44,11 @@ class _Card(BaseModel):
 
 class Member:
     def __init__(
-        self,
-        worker: str,
-        settings: WorkerSettings,
-        fabric: Fabric,
-        lease: HeldLease,
-        job: Job,
-        pids: Callable[[], set[int]],
+        self, worker: str, settings: WorkerSettings, fabric: Fabric, lease: HeldLease, pids: Callable[[], set[int]]
     ) -> None:
         self._worker, self._settings, self._fabric = worker, settings, fabric
-        self._lease, self._job, self._pids = lease, job, pids
-        self.rank, self.nodes = lease.id.rank, job.needs.nodes
+        self._lease, self._job, self._pids = lease, lease.claimed.job, pids
+        self.rank, self.nodes = lease.id.rank, self._job.needs.nodes
         self._silence = settings.silence_seconds
         self._cards: list[_Card] = []
         self._notes: list[str] = []

@@ -77,16 +77,10 @@ def visible(cards: Sequence[CardReading], setting: str | None) -> list[CardReadi
         return list(cards)
     chosen: dict[str, CardReading] = {}
     for entry in (entry.strip() for entry in setting.split(",")):
-        by_uuid = entry.startswith(("GPU-", "MIG-"))
-        named = [
-            card
-            for card in cards
-            if (
-                any((uuid or "").startswith(entry) for uuid in (card.uuid, card.parent))
-                if by_uuid
-                else entry == str(card.index)
-            )
-        ]
+        if entry.startswith(("GPU-", "MIG-")):
+            named = [card for card in cards if card.uuid.startswith(entry) or (card.parent or "").startswith(entry)]
+        else:
+            named = [card for card in cards if entry == str(card.index)]
         if len({card.index for card in named}) != 1:
             break
         chosen |= {card.uuid: card for card in named}

@@ -1,27 +1,34 @@
-"""The fork server for gpuyard's own code. It loads all that a built-in job needs, once."""
+"""The fork server for gpuyard's own code. It loads all that a built-in job needs once, and runs each task in a fork."""
 
+import faulthandler
 import gc
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from gpuyard_core.job import Report
 from gpuyard_kernels.cpu.jit import has_filled_cache
 from gpuyard_kinds.runners import warm
-from gpuyard_worker.job_process.main import clean_up_after, run_task, set_paused
+from gpuyard_kinds.task import FunctionTask
+from gpuyard_worker.job_process.kind_function import run_function
+from gpuyard_worker.job_process.exceptions import failure_from
+from gpuyard_worker.job_process.selftest import run_self_test, run_torch_test
 from gpuyard_worker.processes import fork_server, limits, process_tree
-from gpuyard_worker.processes.messages import Task
+from gpuyard_worker.processes.messages import Container, Emit, Event, Pull, SelfTest, Task, TorchTest
 from gpuyard_worker.processes.reaper import StartedJob
+from gpuyard_worker.runtimes.docker.pull import pull_image
+from gpuyard_worker.runtimes.docker.relay import StartedContainer, run_container
 
 
 @contextmanager
 def _start(task: Task, pipes: list[int]) -> Iterator[StartedJob]:
     # Blocked, it waits for the child to be ready for it. The fork server's handler would swallow it.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    yield StartedJob(process_tree.fork(partial(_become_job, task, *pipes), pipes), partial(set_paused, task))
-    clean_up_after(task)
+    pid = process_tree.fork(partial(_become_job, task, *pipes), pipes)
+    yield StartedContainer(pid, task.work) if isinstance(task.work, Container) else StartedJob(pid)
 
 
 def _become_job(task: Task, output: int, events: int, listener: int | None = None) -> None:
@@ -35,7 +42,36 @@ def _become_job(task: Task, output: int, events: int, listener: int | None = Non
     os.close(output)
     sys.stdout = sys.stderr = os.fdopen(1, "w", buffering=1, encoding="utf-8", errors="replace")
     limits.set_oom_score(1000)
-    run_task(task, events, listener)
+    _run(task, events, listener)
+
+
+def _run(task: Task, events: int, listener: int | None) -> None:
+    faulthandler.enable()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(task.gpus)
+    with os.fdopen(events, "w", buffering=1, encoding="utf-8") as pipe:
+
+        def emit(event: Event) -> None:
+            print(event.model_dump_json(), file=pipe)
+
+        match work := task.work:
+            case FunctionTask():
+                run_function(work, task, emit, events, listener)
+            case Container():
+                os._exit(run_container(work, task, emit))
+            case Pull():
+                _report(partial(pull_image, work), emit)
+            case SelfTest():
+                _report(partial(run_self_test, work), emit)
+            case TorchTest():
+                _report(partial(run_torch_test, work), emit)
+
+
+def _report(run: Callable[[Emit], Report], emit: Emit) -> None:
+    try:
+        report = run(emit)
+    except Exception as error:
+        report = Report(failure=failure_from(error, on_gpu=False, testing=True))
+    emit(Event(report=report))
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ def _start(task: Task, pipes: list[int]) -> Iterator[StartedJob]:
     job = _spawn(task.work, task.gpus, pipes[0])
     limits.set_oom_score(own_score)
     with process_tree.killing_at_exit(job):
-        yield StartedJob(job)
+        yield StartedJob(job, task.work.sandbox.uid if task.work.sandbox else None)
 
 
 def _spawn(command: Command, gpus: list[str], output: int) -> int:

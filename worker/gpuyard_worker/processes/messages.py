@@ -85,11 +85,7 @@ class Task(BaseModel):
     work: Work
     gpus: list[str]
     cpus: int
-    # The job's user, if it has its own.
-    uid: int | None = None
     memory_limit: int | None = None
-    # If so, its reaper does not measure its memory.
-    limits_own_memory: bool = False
     most_processes: int = 4096
     # If so, it waits at its deadline for a later one. Otherwise it is killed.
     pauses_at_deadline: bool = False

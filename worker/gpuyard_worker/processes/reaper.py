@@ -12,18 +12,31 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from gpuyard_worker.processes import limits, process_tree
 from gpuyard_worker.processes.messages import LONGEST_MESSAGE, Deadline, Exit, Task, now
 from gpuyard_worker.processes.pausing import Pause
 
 
-class StartedJob(NamedTuple):
+@dataclass
+class StartedJob:
+    """What a reaper can do to its job. A runtime whose processes are not the reaper's descendants has a subclass."""
+
     pid: int
-    # Pauses or resumes whatever part of it is not the reaper's descendant, and returns whether it could.
-    set_paused: Callable[[bool], bool] = lambda _: True
+    # Its user, if it has its own.
+    uid: int | None = None
+
+    def uses_more_than(self, limit: int) -> bool:
+        return limits.uses_more_than(limit, self.uid)
+
+    def set_paused(self, paused: bool) -> bool:
+        """For what a signal to the descendants does not reach. Returns whether that could be done."""
+        return True
+
+    def clean_up(self) -> None:
+        """Once the descendants are gone, and also if the worker has died."""
 
 
 # Starts a job in a process group of its own, and gives it for as long as it is watched. It takes the descriptors of
@@ -74,6 +87,7 @@ def run_reaper(start: Starter, path: bytes, descriptors: list[int]) -> None:
                 oom_kills, process_limit = limits.oom_kills(), limits.ProcessLimit(task.most_processes)
                 with start(task, pipes) as job:
                     exit_ = _watch(job, task, worker, child_ended, timer, process_limit)
+                job.clean_up()
                 exit_.out_of_memory = exit_.out_of_memory and limits.oom_kills() > oom_kills
             else:
                 exit_ = Exit(status=-signal.SIGKILL, killed=True, overdue=True)
@@ -103,7 +117,6 @@ def _watch(
     statuses: dict[int, int] = {}
     deadline = stop_by = math.inf
     any_left, over_limit, too_many, check_at = True, False, False, now() + _CHECK_SECONDS
-    limit = None if task.limits_own_memory else task.memory_limit
     while True:
         if (left := min(deadline, stop_by) - now()) <= 0:
             if stop_by != math.inf or not (task.pauses_at_deadline and _pause(job, worker, child_ended)):
@@ -128,7 +141,7 @@ def _watch(
                 process_tree.signal_all(process_tree.descendants(), signal.SIGTERM)
         if now() >= check_at:
             check_at = now() + _CHECK_SECONDS
-            over_limit = bool(limit and limits.uses_more_than(limit, task.uid))
+            over_limit = bool(task.memory_limit and job.uses_more_than(task.memory_limit))
             if over_limit or (too_many := process_limit.is_over()):
                 break
     timer.wake_after(_CHECK_SECONDS)

@@ -19,7 +19,7 @@ from gpuyard_worker.processes.sandbox import unused_id
 from gpuyard_worker.runtimes.docker.driver_requirements import unmet_requirement
 from gpuyard_worker.runtimes.docker.engine import Engine, remove_container
 from gpuyard_worker.runtimes.docker.image_cache import ImageCache
-from gpuyard_worker.runtimes.interface import OWN_FOLDERS, HeldLeases, Runtime, Script
+from gpuyard_worker.runtimes.interface import OWN_FOLDERS, LeaseIds, Runtime, Script
 from gpuyard_worker.supervision.supervisor import Program
 
 # The attempt's folder, as the job sees it.
@@ -39,7 +39,7 @@ class ContainerRuntime(Runtime):
     def lacks(self) -> dict[Feature, str | None]:
         return {"engine": self._engine.problem, "engine_gpus": None if self._simulated else self._engine.gpu_problem}
 
-    def clean_up(self, held: HeldLeases) -> None:
+    def clean_up(self, held: LeaseIds) -> None:
         self._engine.remove_leftovers(held)
 
     def open_folder(self, job: Job, path: Path) -> JobFolder:
@@ -56,7 +56,7 @@ class ContainerRuntime(Runtime):
             _check_driver(script, image["variables"] | script.params.env)
             container = self._container(script, image["id"])
             try:
-                yield Program(container, [] if self._simulated else script.lease.booking.gpus, limits_own_memory=True)
+                yield Program(container, [] if self._simulated else script.lease.booking.gpus)
             finally:
                 # Its reaper has done so, unless that was killed.
                 remove_container(container)
@@ -101,5 +101,5 @@ class ContainerRuntime(Runtime):
 def _check_driver(script: Script, variables: dict[str, str]) -> None:
     driver, cuda = script.hardware.driver, script.hardware.cuda
     if script.lease.booking.gpus and (unmet := unmet_requirement(variables, driver or "0", cuda or "0")):
-        there = f"worker {script.worker} has driver {driver}, for CUDA {cuda}"
+        there = f"worker {script.options.name} has driver {driver}, for CUDA {cuda}"
         script.fail(failure("driver_too_old", f"The image {script.params.image} requires {unmet}, and {there}."))

@@ -15,6 +15,7 @@ from gpuyard_kinds.script.schema import ScriptParams
 from gpuyard_worker.connection.lease import HeldLease, StoppedError
 from gpuyard_worker.files.job_files import JobFolder
 from gpuyard_worker.inventory.readings import Reading
+from gpuyard_worker.options import WorkerOptions
 from gpuyard_worker.processes.messages import Command, Container
 from gpuyard_worker.supervision.supervisor import Program, Supervisor
 
@@ -22,23 +23,29 @@ from gpuyard_worker.supervision.supervisor import Program, Supervisor
 OWN_FOLDERS = ("work", "outputs", "checkpoints", "home", "tmp")
 METRICS = "home/.gpuyard-metrics.jsonl"
 # Gives the leases that the worker holds at that moment.
-HeldLeases = Callable[[], Collection[LeaseId]]
+LeaseIds = Callable[[], Collection[LeaseId]]
 
 
 @dataclass(frozen=True)
 class Script:
     """One rank of one attempt at a script."""
 
-    job: Job
     params: ScriptParams
     lease: HeldLease
     # Also runs what prepares the script, such as an installer or a pull.
     supervisor: Supervisor
     folder: JobFolder
-    mounts: dict[str, Path]
-    worker: str
+    options: WorkerOptions
     hardware: Reading
     notes: list[str]
+
+    @property
+    def job(self) -> Job:
+        return self.lease.claimed.job
+
+    @property
+    def mounts(self) -> dict[str, Path]:
+        return {name: self.options.mounts[name] for name in self.job.needs.mounts}
 
     def variables(self) -> dict[str, str]:
         """Those that it has in every runtime."""
@@ -84,7 +91,7 @@ class Runtime(ABC):
     def prepare(self, script: Script) -> AbstractContextManager[Program[Command | Container]]:
         """Gets what the script needs, gives the program that starts it, and afterwards removes what that has left."""
 
-    def clean_up(self, held: HeldLeases) -> None:  # noqa: B027
+    def clean_up(self, held: LeaseIds) -> None:  # noqa: B027
         """Removes what attempts that are over have left behind: when the worker starts, and every few seconds."""
 
     def free_disk(self, wanted: int) -> None:  # noqa: B027

@@ -46,7 +46,7 @@ class ProcessRuntime(Runtime):
             (script.folder.root / "inputs" / name).symlink_to(path)
         with short_link(script.folder.root / "tmp") as tmp:
             command = self._command(script, self._variables(script) | {"TMPDIR": str(tmp)})
-            yield Program(command, script.lease.booking.gpus, script.folder.uid)
+            yield Program(command, script.lease.booking.gpus)
 
     def _variables(self, script: Script) -> dict[str, str]:
         return inherited_variables.inherited() | script.variables()
@@ -64,7 +64,9 @@ class ProcessRuntime(Runtime):
         if params.conda_prefix:
             prefix = Path(params.conda_prefix)
             if not (prefix / "conda-meta").is_dir():
-                script.fail(failure("environment", f"Worker {script.worker} has no conda environment at {prefix}."))
+                script.fail(
+                    failure("environment", f"Worker {script.options.name} has no conda environment at {prefix}.")
+                )
         elif params.conda or params.requirements is not None:
             key = [script.job.owner, self._is_trusted, sys.base_prefix, sys.version, params.requirements, params.conda]
             build = partial(self._build, script, variables)

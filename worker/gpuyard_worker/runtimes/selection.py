@@ -13,7 +13,7 @@ from gpuyard_worker.options import WorkerOptions
 from gpuyard_worker.processes.launcher import Launcher
 from gpuyard_worker.runtimes.container import ContainerRuntime
 from gpuyard_worker.runtimes.environments import Environments
-from gpuyard_worker.runtimes.interface import HeldLeases, Runtime
+from gpuyard_worker.runtimes.interface import LeaseIds, Runtime
 from gpuyard_worker.runtimes.isolated_process import IsolatedProcessRuntime, Isolation
 from gpuyard_worker.runtimes.process import ProcessRuntime
 
@@ -44,11 +44,11 @@ class Runtimes:
     def lacks(self) -> dict[Feature, str | None]:
         return {feature: why for runtime in self._all for feature, why in runtime.lacks().items()}
 
-    def clean_up(self, held: HeldLeases) -> None:
+    def clean_up(self, held: LeaseIds) -> None:
         for runtime in self._all:
             runtime.clean_up(held)
 
-    def keep_cleaning_up(self, held: HeldLeases) -> None:
+    def keep_cleaning_up(self, held: LeaseIds) -> None:
         while True:
             time.sleep(_CLEAN_UP_SECONDS)
             self.clean_up(held)

@@ -35,11 +35,7 @@ class Program(Generic[W]):
 
     work: W
     gpus: list[str] = field(default_factory=list)
-    # Its user, if it has its own.
-    uid: int | None = None
-    # Whether something other than its reaper, such as a container's engine, holds it to its limit.
-    limits_own_memory: bool = False
-    # A sentence for its user, if it passes that limit.
+    # A sentence for its user, if it passes its limit of memory.
     memory_advice: str = ""
     # The socket at which its ranks meet.
     listener: socket.socket | None = None
@@ -68,9 +64,7 @@ class Supervisor:
             work=program.work,
             gpus=program.gpus,
             cpus=lease.booking.threads,
-            uid=program.uid,
             memory_limit=memory_limit,
-            limits_own_memory=program.limits_own_memory,
             most_processes=most,
             pauses_at_deadline=True,
         )

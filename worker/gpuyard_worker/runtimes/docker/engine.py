@@ -19,8 +19,6 @@ from gpuyard_worker.processes.messages import Container
 log = logging.getLogger("gpuyard.worker")
 _WORKER, _LEASE = "gpuyard.worker", "gpuyard.lease"
 _SECONDS, _REMOVAL_SECONDS = 5, 20
-# A container that takes longer to pause is removed, so that it is gone before its lease is.
-_PAUSE_SECONDS = 2
 # requests' errors are OSErrors.
 ENGINE_ERRORS = (DockerException, OSError)
 # With either on its PATH, an engine has the device driver `nvidia`.
@@ -77,13 +75,6 @@ def inspect_image(api: Any, reference: str) -> dict[str, Any] | None:
     with suppress(NotFound):
         return dict(api.inspect_image(reference))
     return None
-
-
-def pause_container(work: Container, paused: bool) -> bool:
-    with suppress(*ENGINE_ERRORS), closing(connect(work.engine, _PAUSE_SECONDS)) as api:
-        (api.pause if paused else api.unpause)(work.name)
-        return True
-    return False
 
 
 def remove_container(work: Container) -> None:

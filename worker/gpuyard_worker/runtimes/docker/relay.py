@@ -12,11 +12,33 @@ from docker.types import DeviceRequest, LogConfig, Mount
 from gpuyard_core.failures import failure, recognise
 from gpuyard_core.job import Report
 from gpuyard_worker.processes.messages import Container, Emit, Event, Task
-from gpuyard_worker.runtimes.docker.engine import ENGINE_ERRORS, connect, engine_lost
+from gpuyard_worker.processes.reaper import StartedJob
+from gpuyard_worker.runtimes.docker.engine import ENGINE_ERRORS, connect, engine_lost, remove_container
 
 _CPU_PERIOD = 100_000
+# A container that takes longer to pause is removed, so that it is gone before its lease is.
+_PAUSE_SECONDS = 2
 # An image or a command that cannot start. Any other refusal is the host's doing.
 _OF_THE_JOB = re.compile(r"(?i)\bexec\b|executable|platform|unsatisfied condition|invalid|minimum memory")
+
+
+class StartedContainer(StartedJob):
+    def __init__(self, relay: int, work: Container) -> None:
+        super().__init__(relay)
+        self._work = work
+
+    def uses_more_than(self, limit: int) -> bool:
+        """The engine holds it to its limit."""
+        return False
+
+    def set_paused(self, paused: bool) -> bool:
+        with suppress(*ENGINE_ERRORS), closing(connect(self._work.engine, _PAUSE_SECONDS)) as api:
+            (api.pause if paused else api.unpause)(self._work.name)
+            return True
+        return False
+
+    def clean_up(self) -> None:
+        remove_container(self._work)
 
 
 def run_container(work: Container, task: Task, emit: Emit) -> int:
