@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
 from gpuyard_core.data.datasets.matrices import read_matrix
-from gpuyard_core.data.datasets.one_hot import Encoded, read_encoded
+from gpuyard_core.data.datasets.one_hot import read_encoded, read_with_ids
 from gpuyard_core.data.memory_map import windows
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
@@ -29,7 +29,6 @@ from gpuyard_kernels import errors
 from gpuyard_kernels.gang import Gang
 from gpuyard_kinds.task import FunctionTask
 
-M = TypeVar("M", bound=Matrix)
 State = Mapping[str, NDArray[Any]]
 # A checkpoint is saved this often, unless that would upload more than so many bytes a second.
 _CHECKPOINT_SECONDS, _CHECKPOINT_RATE = 2, 4 * MIB
@@ -98,11 +97,13 @@ class Context:
         return self.note_reading(name, read_matrix(self.inputs[name], options, like=like))
 
     def read_encoded(
-        self, name: str, options: TableOptions, like: Encoded | None = None, id_column: str | None = None
-    ) -> Encoded:
-        return self.note_reading(name, read_encoded(self.inputs[name], options, False, like, id_column))
+        self, name: str, options: TableOptions, like: Matrix | None = None, id_column: str | None = None
+    ) -> Matrix:
+        if id_column is not None:
+            return self.note_reading(name, read_with_ids(self.inputs[name], options, like, id_column))
+        return self.note_reading(name, read_encoded(self.inputs[name], options, False, like))
 
-    def note_reading(self, name: str, matrix: M) -> M:
+    def note_reading(self, name: str, matrix: Matrix) -> Matrix:
         """Passes on how an input was read. The notes of any but `data` start with its name."""
         self.notes += [note if name == "data" else f"{name}: {note}" for note in matrix.notes]
         rows, columns = matrix.values.shape

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Sequence
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -62,6 +62,9 @@ class TableOptions(Request):
     """For a workbook, the sheet to read. By default, the first of those that start with the most rows of numbers."""
     array: str | None = None
     """For .npz, the array to read, where it has more than one matrix."""
+
+    def changed(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
 
     def without_missing(self, cells: Sequence[str]) -> Sequence[str]:
         """With those in `na_values` spelt as any reader knows them."""

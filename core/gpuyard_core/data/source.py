@@ -34,7 +34,7 @@ _UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"BZh[1-9](1AY|\x17rE)": bz2.open,
     rb"\x28\xb5\x2f\xfd": partial(pa.CompressedInputStream, compression="zstd"),
 }
-DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
+_DAMAGE = (EOFError, OSError, NotImplementedError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 
 
 @dataclass(frozen=True)
@@ -81,18 +81,22 @@ class Source:
 
     @contextmanager
     def as_zip(self) -> Iterator[zipfile.ZipFile]:
+        with self.reporting_damage(), self.raw() as file, zipfile.ZipFile(file) as archive:
+            self.check_unpacked(sum(member.file_size for member in archive.infolist()), self.size)
+            for member in archive.infolist():
+                if ".." in re.split(r"[/\\]", member.filename) or stat.S_ISLNK(member.external_attr >> 16):
+                    raise BadInputError(
+                        f"{self.name} has {member.filename[:200]!r}, which is a link or leads outside it"
+                    )
+                if member.flag_bits & 1:
+                    raise BadInputError(f"{self.name} is protected by a password")
+            yield archive
+
+    @contextmanager
+    def reporting_damage(self) -> Iterator[None]:
         try:
-            with self.raw() as file, zipfile.ZipFile(file) as archive:
-                self.check_unpacked(sum(member.file_size for member in archive.infolist()), self.size)
-                for member in archive.infolist():
-                    if ".." in re.split(r"[/\\]", member.filename) or stat.S_ISLNK(member.external_attr >> 16):
-                        raise BadInputError(
-                            f"{self.name} has {member.filename[:200]!r}, which is a link or leads outside it"
-                        )
-                    if member.flag_bits & 1:
-                        raise BadInputError(f"{self.name} is protected by a password")
-                yield archive
-        except (*DAMAGE, NotImplementedError) as error:
+            yield
+        except _DAMAGE as error:
             raise self.damaged(error) from None
 
     def check_unpacked(self, size: int, packed_size: int) -> None:
@@ -123,10 +127,8 @@ class _Unpacked(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        try:
+        with self._source.reporting_damage():
             data = self._stream.read(min(len(buffer), 4 * MIB))
-        except DAMAGE as error:
-            raise self._source.damaged(error) from None
         self._size += len(data)
         self._source.check_unpacked(self._size, self.consumed())
         buffer[: len(data)] = data

@@ -7,10 +7,8 @@ from functools import cached_property
 from typing import Any, TypeVar, TypeVarTuple, cast
 
 from gpuyard_core.data.datasets.description import preview_matrix
-from gpuyard_core.data.datasets.one_hot import Encoded, read_encoded
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
-from gpuyard_core.data.tables.columns import find_columns
 from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.errors import BadInputError, InvalidError
 from gpuyard_core.formatting import listed
@@ -62,13 +60,6 @@ def blaming(input_name: str) -> Iterator[None]:
         yield
     except BadInputError as error:
         raise InvalidError({error.field or f"inputs.{input_name}": str(error)}, code=error.code) from None
-
-
-def preview_encoded(sources: Sequence[Source], options: TableOptions, like: Encoded | None = None) -> Encoded:
-    """As `preview_matrix`, for the kinds that take categories."""
-    matrix = read_encoded(sources, options.model_copy(update={"keep": None}), True, like)
-    find_columns(sources[0].name, matrix.columns, options.keep or (), "keep")
-    return matrix
 
 
 def files_of(sources: Sequence[Source]) -> str:

@@ -10,10 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard_core.data.datasets.one_hot import Encoded
 from gpuyard_core.data.memory_map import table_windows, windows
-from gpuyard_core.data.tables import tallies
-from gpuyard_core.data.tables.categories import UNKNOWN
+from gpuyard_core.data.tables.categories import (
+    MISSING,
+    UNKNOWN,
+    Cells,
+    count_categories,
+    count_spellings,
+    is_free_text,
+    place_among,
+)
+from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.formatting import format_figure
 
 # Of numbers, and again of categories.
@@ -90,12 +97,12 @@ class _Strongest:
 
 class Profile:
     def __init__(
-        self, data: Encoded, labels: NDArray[Any], clusters: int, origin: NDArray[Any], na_values: Sequence[str]
+        self, data: Matrix, labels: NDArray[Any], clusters: int, origin: NDArray[Any], na_values: Sequence[str]
     ) -> None:
         """`origin` is any point amid the rows. An entry of a list of numbers means nothing alone, and is left out."""
         self._data, self._labels, self._clusters = data, labels, clusters
         self._numbers, self._categories = _Strongest(clusters, _LEAST_DEVIATIONS), _Strongest(clusters, _LEAST_GAIN)
-        spans = list(zip(data.used, data.spans, strict=True))
+        spans = list(zip(data.used, data.spans.values(), strict=True))
         numbers = [
             (self._called(c.name), s.start) for c, s in spans if c.type != "vector" and c.index not in data.categories
         ]
@@ -149,14 +156,14 @@ class Profile:
             block = self._data.values[rows, span.start : span.stop]
             places = block.argmax(axis=1)
             found = block[np.arange(len(block)), places]
-            yield rows, np.select([found == 1, found == 0], [places, UNKNOWN], tallies.MISSING)
+            yield rows, np.select([found == 1, found == 0], [places, UNKNOWN], MISSING)
 
     def _offer_kept(self, column: str, cells: Any, na_values: Sequence[str]) -> None:
-        counts = tallies.count_categories(tallies.count_spellings(cells, na_values))
+        counts = count_categories(count_spellings(cells, na_values))
         # Names and ids describe no group, even in a table that is too short to call them free text.
-        if counts and len(counts) > 1 and 2 * tallies.count_singles(counts) <= counts.total():
-            numbering = tallies.Numbering(names := sorted(counts), na_values)
-            runs = ((rows, numbering(run.column(0))) for rows, run in table_windows(cells, self._labels))
+        if counts and len(counts) > 1 and not is_free_text(counts, few=1):
+            place = place_among(names := sorted(counts), na_values)
+            runs = ((rows, Cells.of(run.column(0)).map(place)) for rows, run in table_windows(cells, self._labels))
             self._offer_categories(column, names, runs)
 
     def _offer_categories(self, column: str, names: Sequence[str], runs: Runs) -> None:
@@ -165,7 +172,7 @@ class Profile:
 
         def pairs_of(labels: NDArray[Any], places: NDArray[Any]) -> NDArray[Any]:
             pairs = labels * np.int64(width) + np.where(places < 0, len(names), places)
-            return np.compress((labels >= 0) & (places != tallies.MISSING), pairs)
+            return np.compress((labels >= 0) & (places != MISSING), pairs)
 
         numbered = (pairs_of(self._labels[rows], places) for rows, places in runs)
         pairs, counts = _count_pairs(numbered, self._clusters * width)

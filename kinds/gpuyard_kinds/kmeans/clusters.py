@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gpuyard_core.data.datasets.one_hot import Encoded
 from gpuyard_core.data.formats.table_writer import write_table
 from gpuyard_core.data.memory_map import sample_rows, take_rows, windows
+from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.formatting import counted
 from gpuyard_kinds.kmeans.cluster_profile import Profile, Trait
 from gpuyard_kinds.shared import plots
@@ -25,7 +25,7 @@ _TINY = 0.02
 class Clusters:
     def __init__(
         self,
-        data: Encoded,
+        data: Matrix,
         labels: NDArray[Any],
         centroids: NDArray[Any],
         scale: NDArray[Any],

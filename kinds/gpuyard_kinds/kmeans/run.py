@@ -7,10 +7,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gpuyard_core.data.datasets.one_hot import Encoded, read_points
+from gpuyard_core.data.datasets.one_hot import read_points
 from gpuyard_core.data.formats.detection import warm_readers
 from gpuyard_core.data.formats.table_writer import write_table
 from gpuyard_core.data.options import TableOptions
+from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted
 from gpuyard_core.line_chart import LineChart, lay_out
@@ -74,7 +75,7 @@ def run(context: Context) -> dict[str, Any]:
     return result
 
 
-def _read_start(context: Context, data: Encoded, params: KmeansParams) -> NDArray[Any] | None:
+def _read_start(context: Context, data: Matrix, params: KmeansParams) -> NDArray[Any] | None:
     if "centroids" not in context.inputs:
         return None
     start = read_points(context.inputs["centroids"], params.for_other_inputs(), False, like=data)
@@ -86,7 +87,7 @@ def _read_start(context: Context, data: Encoded, params: KmeansParams) -> NDArra
     return values
 
 
-def _read_weights(context: Context, data: Encoded, params: KmeansParams) -> NDArray[Any] | None:
+def _read_weights(context: Context, data: Matrix, params: KmeansParams) -> NDArray[Any] | None:
     if "weights" not in context.inputs:
         return None
     values, file = context.read("weights", params.for_other_inputs()).values, context.files("weights")
@@ -108,7 +109,7 @@ def _remarks(found: clusters.Clusters, fit: kmeans.Fit, params: KmeansParams, ha
     return remarks
 
 
-def _write(context: Context, data: Encoded, fit: kmeans.Fit, params: KmeansParams) -> None:
+def _write(context: Context, data: Matrix, fit: kmeans.Fit, params: KmeansParams) -> None:
     outputs = context.task.outputs
     context.save_array("centroids.npy", fit.centroids)
     context.save_array("labels.npy", fit.labels)

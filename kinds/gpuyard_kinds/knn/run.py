@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from gpuyard_core.data.datasets.one_hot import Encoded
+from gpuyard_core.data.datasets.description import preview_encoded
 from gpuyard_core.data.memory_map import windows
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.tables.columns import fold
+from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted
-from gpuyard_core.kinds.input_files import preview_encoded
 from gpuyard_kernels import knn
 from gpuyard_kinds import report
 from gpuyard_kinds.context import Context
@@ -68,7 +68,7 @@ def run(context: Context) -> dict[str, Any]:
 
 
 def _find_id(
-    context: Context, name: str, options: TableOptions, like: Encoded | None = None, likely: str | None = None
+    context: Context, name: str, options: TableOptions, like: Matrix | None = None, likely: str | None = None
 ) -> str | None:
     """The column with the `likely` name, or else an evident one."""
     preview = preview_encoded(context.inputs[name], options, like)

@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from gpuyard_core.data.datasets.description import describe, preview_encoded
 from gpuyard_core.data.datasets.matrices import read_as_written
 from gpuyard_core.data.options import Names, TableOptions
 from gpuyard_core.data.source import Source
@@ -14,7 +15,7 @@ from gpuyard_core.errors import BadInputError, InvalidError
 from gpuyard_core.formatting import counted
 from gpuyard_core.kernel_sizes import MAX_NEIGHBORS
 from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, Seeded, blaming
-from gpuyard_core.kinds.input_files import files_of, preview_encoded, reading_fields
+from gpuyard_core.kinds.input_files import files_of, reading_fields
 from gpuyard_core.validation import Request
 from gpuyard_kinds.shared import footprint
 from gpuyard_kinds.shared.networks.schema import ColumnName
@@ -64,14 +65,14 @@ def _examine(params: KnnParams, sources: InputFiles) -> Estimate:
     with blaming("data"):
         sources.read_once(named_id, sources["data"], reading_fields(params, "id"))
         matrix = sources.read_once(preview_encoded, sources["data"], reading_fields(for_data))
-    inputs, queries = {"data": (data := matrix.described())}, None
+    inputs, queries = {"data": (data := describe(matrix))}, None
     if "queries" in sources:
         with blaming("queries"):
             asked = sources.read_once(preview_encoded, sources["queries"], for_queries, matrix)
         if matrix.categories and matrix.total_rows:
             # What seems a new category may be in the rest of the data.
             asked = replace(asked, further_categories=matrix.further_categories, notes=[])
-        inputs["queries"], queries = asked.described(), footprint.Rows.of(asked)
+        inputs["queries"], queries = describe(asked), footprint.Rows.of(asked)
     others = data.rows - ("queries" not in sources)
     if data.rows_exact and params.neighbors > others:
         rows = counted(others, "row" if "queries" in sources else "other row")

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from gpuyard_core.data.datasets.examples import Examples
 from gpuyard_core.data.memory_map import stack_in_file, windows
+from gpuyard_core.data.tables.categories import MOST_CATEGORIES
 from gpuyard_core.data.tables.cells import as_cells, is_missing
-from gpuyard_core.data.tables.tallies import MOST_CATEGORIES
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted, listed
 from gpuyard_kernels.nets import date_features

@@ -12,9 +12,9 @@ from gpuyard_core.data.datasets.examples import Examples, FeatureType, ModelColu
 from gpuyard_core.data.datasets.targets import Target, target_of
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
+from gpuyard_core.data.tables.categories import MOST_CATEGORIES
 from gpuyard_core.data.tables.columns import fold
 from gpuyard_core.data.tables.dates import Dates
-from gpuyard_core.data.tables.tallies import MOST_CATEGORIES
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, blaming
 from gpuyard_core.kinds.input_files import reading_fields

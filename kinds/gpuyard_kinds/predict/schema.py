@@ -7,15 +7,16 @@ from typing import Self
 
 from pydantic import Field
 
+from gpuyard_core.data.datasets.description import describe, preview_encoded
 from gpuyard_core.data.datasets.examples import Examples, read_examples_like
 from gpuyard_core.data.datasets.labelled_images import ImageOptions, Images, read_images
-from gpuyard_core.data.datasets.one_hot import Encoded
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
+from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.formatting import listed
 from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, Seeded, blaming
-from gpuyard_core.kinds.input_files import preview_encoded, reading_fields
+from gpuyard_core.kinds.input_files import reading_fields
 from gpuyard_core.validation import Request
 from gpuyard_kinds.cnn import schema as cnn
 from gpuyard_kinds.shared import footprint
@@ -65,7 +66,7 @@ def read_pixels(sources: Sequence[Source], params: PredictParams, model: CnnMode
     return read_images(sources, ImageOptions(params, preview, model.target, required=False, shape=model.shape))
 
 
-def _preview_points(sources: Sequence[Source], params: PredictParams, model: KmeansModel) -> Encoded:
+def _preview_points(sources: Sequence[Source], params: PredictParams, model: KmeansModel) -> Matrix:
     return preview_encoded(sources, params.reading_for(model), like=model.as_matrix())
 
 
@@ -87,7 +88,7 @@ def _examine(params: PredictParams, sources: InputFiles) -> Estimate:
         with blaming("data"):
             matrix = sources.read_once(_preview_points, data, reading, model)
         estimate = footprint.of_prediction(footprint.Rows.of(matrix), model.clusters, model.metric)
-        return replace(estimate, inputs={"data": matrix.described()})
+        return replace(estimate, inputs={"data": describe(matrix)})
     with blaming("data"):
         if isinstance(model, CnnModel):
             shown = cnn.described(sources.read_once(read_pixels, data, reading, model, True))

@@ -11,7 +11,6 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from gpuyard_core import kernel_sizes as sizes
-from gpuyard_core.data.datasets.one_hot import Encoded
 from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.kinds import PROCESS, Estimate
 from gpuyard_core.placement.needs import CUDA_CONTEXT
@@ -32,8 +31,8 @@ class Rows(NamedTuple):
     converted: float
 
     @classmethod
-    def of(cls, matrix: Matrix) -> Self:
-        preview, values = Encoded.of(matrix), matrix.values
+    def of(cls, preview: Matrix) -> Self:
+        values = preview.values
         count, width = preview.total_rows or len(values), values.shape[1] + preview.further_categories
         size, text = count * width * values.itemsize, 0 if preview.kept is None else preview.kept.nbytes / len(values)
         if values.dtype in _READ_IN_PLACE:

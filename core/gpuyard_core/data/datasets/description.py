@@ -1,16 +1,18 @@
 """How an input is read, for a dry run and for the checks at submit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from pydantic import BaseModel, Field
 
 from gpuyard_core.data.datasets.matrices import read_matrix
+from gpuyard_core.data.datasets.one_hot import read_encoded
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
-from gpuyard_core.data.tables.cells import is_missing
+from gpuyard_core.data.tables.cells import is_missing, is_string
 from gpuyard_core.data.tables.columns import ColumnType, find_columns
 from gpuyard_core.data.tables.matrix import Matrix
 
@@ -36,19 +38,28 @@ class Description(BaseModel):
     notes: list[str]
 
 
-def preview_matrix(sources: Sequence[Source], options: TableOptions, like: Matrix | None = None) -> Matrix:
+def preview_matrix(
+    sources: Sequence[Source],
+    options: TableOptions,
+    like: Matrix | None = None,
+    read: Callable[..., Matrix] = read_matrix,
+) -> Matrix:
     """Quick, whatever the input's size. Raises BadInputError only for what is certain."""
     # The columns that are left out are kept, to count their missing cells. `keep` is checked all the same.
-    matrix = read_matrix(sources, options.model_copy(update={"keep": None}), True, like)
+    matrix = read(sources, options.changed(keep=None), True, like)
     find_columns(sources[0].name, matrix.columns, options.keep or (), "keep")
     return matrix
+
+
+# For the kinds that take categories.
+preview_encoded = partial(preview_matrix, read=read_encoded)
 
 
 def describe(matrix: Matrix) -> Description:
     """Of what `preview_matrix` gave."""
     rows = matrix.total_rows or len(matrix.values)
     looked_at = min(len(matrix.values), max(1, _COUNTED_CELLS // max(1, matrix.values.shape[1])))
-    missing, used = _missing(matrix, looked_at), set(matrix.used)
+    missing, used = _missing(matrix, looked_at), matrix.spans
     return Description(
         format=matrix.format,
         rows=rows,
@@ -60,7 +71,7 @@ def describe(matrix: Matrix) -> Description:
                 name=c.name,
                 type=c.type,
                 width=c.width,
-                used=c in used,
+                used=c.index in used,
                 missing=round(missing.get(c.index, 0) * rows / max(1, looked_at)),
             )
             for c in matrix.columns[:_MOST_COLUMNS_SHOWN]
@@ -70,18 +81,15 @@ def describe(matrix: Matrix) -> Description:
 
 
 def _missing(matrix: Matrix, rows: int) -> dict[int, int]:
-    absent, counts, at = np.isnan(matrix.values[:rows]), {}, 0
-    for column in matrix.used[:_MOST_COLUMNS_SHOWN]:
-        counts[column.index] = int(absent[:, at : at + column.width].any(axis=1).sum())
-        at += column.width
+    absent, spans = np.isnan(matrix.values[:rows]), islice(matrix.spans.items(), _MOST_COLUMNS_SHOWN)
+    counts = {index: int(absent[:, span.start : span.stop].any(axis=1).sum()) for index, span in spans}
     if matrix.kept is not None:
-        used = {column.index for column in matrix.used}
-        others = [column for column in matrix.columns if column.index not in used]
-        counts |= {c.index: _count(cells) for c, cells in zip(others, matrix.kept.slice(0, rows).columns, strict=True)}
+        kept = zip(matrix.kept_columns, matrix.kept.slice(0, rows).columns, strict=True)
+        counts |= {column.index: _count(cells) for column, cells in kept}
     return counts
 
 
 def _count(cells: Any) -> int:
-    if not (pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)):
+    if not is_string(cells.type):
         return int(cells.null_count)
     return sum(found["counts"] for found in cells.value_counts().to_pylist() if is_missing(found["values"] or ""))

@@ -39,7 +39,7 @@ def by_folders(file: str, names: Sequence[str]) -> Target | None:
     folders = [path[level] if len(path) > level else "" for path in paths]
     target = Target(f"{file}, by its folders,", Cells.of(folders).literal().with_names(folders), fault=fault)
     note = f"{len(target.classes()):,} classes, by the folders: {listed(target.classes())}"
-    return replace(target, note=note + ". Folders inside those are not told apart" * (depth > level + 1))
+    return replace(target, note=f"{note}. Folders inside those are not told apart" if depth > level + 1 else note)
 
 
 def read_labels(
@@ -52,13 +52,13 @@ def read_labels(
         named = [column for column in columns if table.matrix.named and fold(column.name) == fold(target or "")]
         key = _key_of(table, [column for column in columns if column not in named], names)
         if key and table.matrix.named and options.header is None and _places([key.name], names)[0] >= 0:
-            return read_labels(sources, options.model_copy(update={"header": False}), target, names, preview)
+            return read_labels(sources, options.changed(header=False), target, names, preview)
         others = [column for column in columns if column != key]
         candidates = named or [column for column in others if column.type != "counter"] or others
         if len(candidates) == 1 and candidates[0].width == 1:
             return table, key, replace(table.cells(candidates[0]), as_written=True)
         numbers = [column.name for column in candidates if column.type in ("number", "vector")]
-        options = options.model_copy(update={"columns": numbers})
+        options = options.changed(columns=numbers)
     values = read_matrix(sources, training_options(options), preview).values
     if is_one_hot(values):
         return table, key, Cells.of(values.argmax(axis=1))

@@ -99,12 +99,14 @@ def with_labels(images: Images, sources: Sequence[Source], how: ImageOptions) ->
         has_numbers = any(column.type != "text" for column in matrix.columns)
         if not has_numbers and options.header is None and matrix.named and count + 1 == images.count:
             # A column of names does not show whether its first is a heading. The count does.
-            return with_labels(images, sources, replace(how, options=options.model_copy(update={"header": False})))
+            return with_labels(images, sources, replace(how, options=options.changed(header=False)))
         there = counted(images.count, "image")
         raise BadInputError(f"{file} has {counted(count, 'label')}, and {images.file} has {there}")
     order = "in the order of their names" if images.names == sorted(images.names) else "in the order given"
     note = f"{file} names no image files, so its labels go to them {order}: {listed(images.names, 5)}"
-    return replace(images, target=of_classes(file, cells), notes=images.notes + [note] * bool(images.names))
+    return replace(
+        images, target=of_classes(file, cells), notes=[*images.notes, note] if images.names else images.notes
+    )
 
 
 def _from_image_files(sources: Sequence[Source], how: ImageOptions) -> Images:

@@ -1,4 +1,4 @@
-"""Several files as one input."""
+"""Reads an input as a matrix of numbers. Its files are shards, whose rows follow each other."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -13,8 +13,8 @@ from gpuyard_core.data.formats.detection import read_file
 from gpuyard_core.data.memory_map import ArrayBuilder
 from gpuyard_core.data.options import TableOptions, training_options
 from gpuyard_core.data.source import Source
-from gpuyard_core.data.tables.arrow_columns import as_text
-from gpuyard_core.data.tables.columns import fold, select
+from gpuyard_core.data.tables.cells import as_strings
+from gpuyard_core.data.tables.columns import Column, fold
 from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.errors import BadInputError, NoRowsError
 from gpuyard_core.formatting import counted, listed
@@ -52,6 +52,14 @@ def read_as_written(sources: Sequence[Source], options: TableOptions, preview: b
     return read_matrix(sources, training_options(options, columns=[], ignore=[], keep=None), preview)
 
 
+def read_columns(
+    sources: Sequence[Source], options: TableOptions, preview: bool, numbers: Sequence[Column], texts: Sequence[Column]
+) -> Matrix:
+    """With `numbers` as its values, and with `texts` kept besides what `options` keeps."""
+    keep = None if options.keep is None else [*(column.name for column in texts), *options.keep]
+    return read_matrix(sources, options.changed(columns=[column.name for column in numbers], keep=keep), preview)
+
+
 def of_first_with_rows(sources: Sequence[Source], read: Callable[[Source], T]) -> T:
     """If none has any, the last one's error is raised."""
     for _, found in _with_rows(iter(sources[:-1]), [], read):
@@ -63,10 +71,9 @@ def _joined(
     first: Matrix, name: str, others: Iterator[Source], options: TableOptions, notes: list[str], values: ArrayBuilder
 ) -> Matrix:
     def read(source: Source) -> Matrix:
-        shard = read_file(source, options_like(source, first, options, kept), preview=False)
+        shard = read_file(source, options_like(source, first, options, first.kept_columns), preview=False)
         return check_width(source.name, shard, first)
 
-    kept = [] if first.kept is None else select(name, first.columns, options).kept
     known = {fold(column.name) for column in first.columns if column.type != "empty"} | set(map(fold, options.ignore))
     tables, gaps, guessed = [first.kept], [first.gaps], _guessed_marks(first)
     values.extend(first.values)
@@ -108,5 +115,5 @@ def _one_table(tables: Sequence[Any]) -> Any:
     if any(table is None for table in tables):
         return None
     if any(table.schema.types != tables[0].schema.types for table in tables):
-        tables = [pa.table([as_text(column) for column in table.columns], table.column_names) for table in tables]
+        tables = [pa.table([as_strings(column) for column in table.columns], table.column_names) for table in tables]
     return pa.concat_tables(table.rename_columns(tables[0].column_names) for table in tables)

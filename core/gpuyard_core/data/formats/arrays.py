@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from gpuyard_core.data.memory_map import ArrayBuilder, stack_in_file, take_columns, windows
 from gpuyard_core.data.options import TableOptions, TrainingOptions
 from gpuyard_core.data.source import PREVIEW_BYTES, Source, Start
-from gpuyard_core.data.tables.columns import MOST_COLUMNS, Column, select
+from gpuyard_core.data.tables.columns import MOST_COLUMNS, Column, check_column_limit, select
 from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.errors import BadInputError, NoRowsError
 from gpuyard_core.formatting import counted, format_bytes, listed, suggest
@@ -79,7 +79,7 @@ def read_npz(source: Source, archive: zipfile.ZipFile, options: TableOptions, pr
 def _target_among(source: Source, names: list[str], options: TableOptions) -> str | None:
     if not isinstance(options, TrainingOptions) or not options.target or len(names) < 2:
         return None
-    choices = [options.target.replace("train", "test")] * options.for_test + [options.target]
+    choices = [options.target.replace("train", "test"), options.target] if options.for_test else [options.target]
     found = next((name for name in choices if name in names), None)
     # A number is that of a column, and new rows need have no target.
     if not (found or options.target.isdecimal() or options.for_test):
@@ -180,8 +180,7 @@ def _read(
         raise BadInputError(f"{source.name} holds {dtype.name} values, not real numbers")
     if not shape or min(shape) < 1:
         raise NoRowsError(f"{source.name} has no rows of numbers: its shape is {shape}")
-    if (width := math.prod(shape[1:])) > MOST_COLUMNS:
-        raise BadInputError(f"{source.name} has {width:,} columns, and the limit is {MOST_COLUMNS:,}")
+    check_column_limit(source.name, width := math.prod(shape[1:]))
     if mapped:
         _check_size(source, header, source.size - file.tell())
         with source.on_disk() as path:

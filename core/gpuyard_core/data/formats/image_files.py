@@ -87,7 +87,7 @@ def _read(name: str, files: list[_File], by_ending: bool, wanted: Sequence[int] 
     others = [file.name for file in files if by_ending and not _has_ending(file.name)]
     if not (files := [file for file in files if not by_ending or _has_ending(file.name)]):
         raise BadInputError(f"{name} has no image files in it; gpuyard reads {listed(_FORMATS)}")
-    notes = [f"{counted(len(others), 'file')} left out, as no image: {listed(others, 5)}"] * bool(others)
+    notes = [f"{counted(len(others), 'file')} left out, as no image: {listed(others, 5)}"] if others else []
     sampled, given = (
         [files[at] for at in sample_rows(len(files), _PREVIEWED if preview else _SAMPLED)],
         list(wanted or ()),
@@ -105,7 +105,8 @@ def _read(name: str, files: list[_File], by_ending: bool, wanted: Sequence[int] 
             blank = blank and row.min() == row.max()
         if blank:
             raise BadInputError(f"{name}: every image is blank, with one value in all of its pixels")
-        notes += [f"{counted(resized, 'image')} resized to {height} x {width}"] * bool(resized)
+        if resized:
+            notes.append(f"{counted(resized, 'image')} resized to {height} x {width}")
         values = _as_bytes(pixels.array(), np.array(deep)) if any(deep) and not all(deep) else pixels.array()
     return ImageFiles(name, [file.name for file in files], shape, values, notes)
 

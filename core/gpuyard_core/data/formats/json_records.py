@@ -14,7 +14,6 @@ from pydantic_core import from_json
 from gpuyard_core.data.formats.json_documents import read_document
 from gpuyard_core.data.formats.text_encoding import Text
 from gpuyard_core.data.options import TableOptions
-from gpuyard_core.data.tables.arrow_columns import to_numbers
 from gpuyard_core.data.tables.cells import as_cell
 from gpuyard_core.data.tables.column_types import Declared, infer_columns
 from gpuyard_core.data.tables.columns import MOST_COLUMNS, Column, fold
@@ -71,7 +70,7 @@ def _read(
             values = _by_column(batch, names)
             used = [_array(values[column.index], column) for column in builder.used]
             others = [_kept(values[column.index], column) for column in builder.others]
-            builder.add(to_numbers(builder, used, "record" if whole else "line", [line for line, _ in batch]), others)
+            builder.add(builder.arrow_numbers(used, "record" if whole else "line", [line for line, _ in batch]), others)
         matrix = builder.matrix(
             "JSON" if whole else "JSON Lines", named=list(names) != [str(at + 1) for at in range(len(names))]
         )

@@ -12,9 +12,8 @@ import pyarrow.parquet
 
 from gpuyard_core.data.formats.folders import partitions_of
 from gpuyard_core.data.options import TableOptions
-from gpuyard_core.data.source import DAMAGE, Source
-from gpuyard_core.data.tables.arrow_columns import to_numbers
-from gpuyard_core.data.tables.cells import as_cells
+from gpuyard_core.data.source import Source
+from gpuyard_core.data.tables.cells import as_cells, is_numeric, is_string
 from gpuyard_core.data.tables.column_types import Declared, infer_columns
 from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.data.tables.matrix_builder import MatrixBuilder, read_until_types_settle
@@ -26,11 +25,8 @@ _BATCH_BYTES = 8 * MIB
 
 
 def read_parquet(source: Source, options: TableOptions, preview: bool) -> Matrix:
-    try:
-        with source.raw() as raw, pyarrow.parquet.ParquetFile(raw, pre_buffer=False, buffer_size=64 * KIB) as file:
-            return _read(source, file, options, preview)
-    except DAMAGE as error:
-        raise source.damaged(error) from None
+    with source.reporting_damage(), source.raw() as raw:
+        return _read(source, pyarrow.parquet.ParquetFile(raw, pre_buffer=False, buffer_size=64 * KIB), options, preview)
 
 
 def _read(source: Source, file: Any, options: TableOptions, preview: bool) -> Matrix:
@@ -45,7 +41,7 @@ def _read(source: Source, file: Any, options: TableOptions, preview: bool) -> Ma
     names = [name.strip() for name in sample.column_names]
     columns = infer_columns(names, by_column, options, _declared(file, sample.schema, partitions))
     # The schema knows what the first rows, or one partition, may not show.
-    numeric = [pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in sample.schema.types]
+    numeric = list(map(is_numeric, sample.schema.types))
     columns = [
         replace(c, type="number")
         if c.type == "empty" and numeric[c.index] and (partitions or _has_values(file, c.name))
@@ -82,7 +78,7 @@ def _telling(cells: Any) -> Any:
 def _add(builder: MatrixBuilder, batch: Any) -> None:
     used, others = ([batch.column(c.index) for c in chosen] for chosen in (builder.used, builder.others))
     first = builder.values.rows + 1
-    builder.add(to_numbers(builder, used, "row", range(first, first + len(batch))), others)
+    builder.add(builder.arrow_numbers(used, "row", range(first, first + len(batch))), others)
 
 
 def _has_values(file: Any, name: str) -> bool:
@@ -115,6 +111,6 @@ def _declared(file: Any, schema: Any, partitions: Mapping[str, str | None]) -> D
         # A period is stored as its number.
         index = [*known["index_columns"], *(c["name"] for c in known["columns"] if "period" in str(c["numpy_type"]))]
     own = [(at, field) for at, field in enumerate(schema) if field.name not in partitions]
-    text = [at for at, field in own if pa.types.is_string(field.type) or pa.types.is_large_string(field.type)]
+    text = [at for at, field in own if is_string(field.type)]
     # A file of nothing but text was written with no regard to types.
     return Declared({at for at, field in own if field.name in index}, set(text) if len(text) < len(own) else ())

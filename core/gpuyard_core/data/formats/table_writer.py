@@ -12,7 +12,7 @@ import pyarrow.parquet
 from numpy.typing import NDArray
 
 from gpuyard_core.data.memory_map import page_out, windows
-from gpuyard_core.data.tables.cells import as_cells, is_number
+from gpuyard_core.data.tables.cells import as_cells, is_number, is_numeric
 
 _CELLS_AT_ONCE = 1 << 16
 
@@ -32,7 +32,7 @@ def write_table(path: Path, table: Any, more: Mapping[str, NDArray[Any]] | None 
             writer.writerow(map(_defuse, first.column_names))
         for piece in chain([first], pieces):
             for batch in piece.to_batches(max(1, _CELLS_AT_ONCE // piece.num_columns)):
-                cells = [c.to_pylist() if _is_numeric(c.type) else map(_defuse, as_cells(c)) for c in batch.columns]
+                cells = [c.to_pylist() if is_numeric(c.type) else map(_defuse, as_cells(c)) for c in batch.columns]
                 writer.writerows(zip(*cells, strict=True))
 
 
@@ -50,10 +50,6 @@ def _distinct(names: Sequence[str]) -> list[str]:
     for name in names:
         taken[next(each for copy in count(1) if (each := f"{name}_{copy}" if copy > 1 else name) not in taken)] = None
     return list(taken)
-
-
-def _is_numeric(kind: Any) -> bool:
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
 def _defuse(cell: str) -> str:

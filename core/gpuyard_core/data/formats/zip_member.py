@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpuyard_core.data.formats.folders import NO_DATA
-from gpuyard_core.data.source import DAMAGE, Source
+from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import listed
 
@@ -47,7 +47,7 @@ class Member(Source):
 class _Unzipped(io.RawIOBase):
     def __init__(self, member: Member) -> None:
         self._source, self._file = member.archive, member.archive.raw()
-        with self._as_damage():
+        with self._source.reporting_damage():
             self._stream = zipfile.ZipFile(self._file).open(member.entry)  # noqa: SIM115
 
     def readable(self) -> bool:
@@ -57,11 +57,11 @@ class _Unzipped(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        with self._as_damage():
+        with self._source.reporting_damage():
             return self._stream.seek(offset, whence)
 
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        with self._as_damage():
+        with self._source.reporting_damage():
             data = self._stream.read(len(buffer))
         buffer[: len(data)] = data
         return len(data)
@@ -69,10 +69,3 @@ class _Unzipped(io.RawIOBase):
     def close(self) -> None:
         self._file.close()
         super().close()
-
-    @contextmanager
-    def _as_damage(self) -> Iterator[None]:
-        try:
-            yield
-        except (*DAMAGE, NotImplementedError) as error:
-            raise self._source.damaged(error) from None

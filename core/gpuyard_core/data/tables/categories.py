@@ -1,11 +1,11 @@
-"""Columns of categories or classes: which cells mean the same, and the number of each."""
+"""Columns of categories or classes: which cells mean the same, how many there are of each, and its number."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -13,11 +13,16 @@ import pyarrow as pa
 import pyarrow.compute
 from numpy.typing import NDArray
 
+from gpuyard_core.data.memory_map import table_windows
 from gpuyard_core.data.tables.cells import as_cell, as_cells, is_missing, is_text, readings, values_of
+from gpuyard_core.data.tables.column_types import FEW_CATEGORIES
 
-UNKNOWN = -1
+UNKNOWN, MISSING = -1, -2
+MOST_CATEGORIES = 1000
+# A category may have several.
+_MOST_SPELLINGS = 4 * MOST_CATEGORIES
 _AS_NUMBERS = {"false": "0", "true": "1"}
-_CODE = re.compile(r"[A-Z][A-Z0-9]{1,4}")
+_ABBREVIATION = re.compile(r"[A-Z][A-Z0-9]{1,4}")
 _ANSWERS = {"YES", "NO", "TRUE", "FALSE", "MALE", "PASS", "FAIL", "POS", "NEG", "LOW", "HIGH", "GOOD", "BAD"}
 
 
@@ -78,8 +83,8 @@ class Cells:
         usual = list(map(meaning, self.texts))
         others = [text for text, key in zip(self.texts, usual, strict=True) if key]
         # Beside EU and APAC, NA is North America.
-        are_codes = "NA" in self.texts and others and all(_CODE.fullmatch(t) and t not in _ANSWERS for t in others)
-        names = self.names | {"na"} if are_codes else self.names
+        abbreviations = (_ABBREVIATION.fullmatch(text) and text not in _ANSWERS for text in others)
+        names = self.names | {"na"} if "NA" in self.texts and others and all(abbreviations) else self.names
         if not (names or self.as_written):
             return usual
         pairs = zip(map(spelling, self.texts), usual, strict=True)
@@ -88,28 +93,76 @@ class Cells:
     def missing(self) -> NDArray[np.bool_]:
         return np.array([not key for key in self.meanings])[self.places]
 
-    def counted(self, rows: NDArray[Any] | slice = slice(None)) -> dict[str, int]:
+    def counted(self, rows: NDArray[Any] | slice = slice(None)) -> Counter[str]:
         """For each meaning among these rows, its commonest spelling and its count, commonest first."""
-        counts = np.bincount(self.places[rows], minlength=len(self.texts))
+        return self.totals(np.bincount(self.places[rows], minlength=len(self.texts)))
+
+    def totals(self, counts: NDArray[Any]) -> Counter[str]:
+        """As `counted`, from a count for each of `texts`. Missing cells are under the empty name."""
         totals, spellings = Counter[str](), dict[str, str]()
         for at in np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist():
             key = self.meanings[at]
             totals[key] += int(counts[at])
             spellings.setdefault(key, self.texts[at] if key else "")
         ranked = sorted(totals.items(), key=lambda pair: (-pair[1], pair[0]))
-        return {spellings[key]: count for key, count in ranked}
+        return Counter({spellings[key]: count for key, count in ranked})
 
     def numbering(self, names: Sequence[str]) -> dict[str, int]:
         """The place among `names` of each of those, and of each of these cells that is spelt or means the same."""
-        spelt = {spelling(name): at for at, name in enumerate(names)}
-        # A class named NA does not take in the cells that are missing.
-        meant = {key: at for at, name in reversed(list(enumerate(names))) if (key := meaning(name)) or not name}
-        places = {text: spelt.get(spelling(text), meant.get(meaning(text))) for text in (*names, *self.texts)}
-        return {text: at for text, at in places.items() if at is not None}
+        place = place_among(names)
+        return {text: at for text in (*names, *self.texts) if (at := place(text)) >= 0}
 
     def numbered(self, names: Sequence[str]) -> NDArray[np.int64]:
-        numbering = self.numbering(names)
-        return np.array([numbering.get(text, UNKNOWN) for text in self.texts], np.int64)[self.places]
+        """Each row's place among `names`, or UNKNOWN."""
+        place = place_among(names)
+        return self.map(lambda text: max(place(text), UNKNOWN))
+
+    def map(self, number: Callable[[str], int]) -> NDArray[np.int64]:
+        return np.array([number(text) for text in self.texts], np.int64)[self.places]
+
+
+def place_among(names: Sequence[str], na_values: Sequence[str] = ()) -> Callable[[str], int]:
+    """A function that gives a cell the place of the name that is spelt or means the same, or UNKNOWN, or MISSING."""
+    spelt = {spelling(name): at for at, name in enumerate(names)}
+    # A class named NA does not take in the cells that are missing.
+    meant = {"": MISSING} | {
+        key: at for at, name in reversed(list(enumerate(names))) if (key := meaning(name)) or not name
+    }
+
+    @lru_cache(_MOST_SPELLINGS)
+    def place(text: str) -> int:
+        return MISSING if text in na_values else spelt.get(spelling(text), meant.get(meaning(text), UNKNOWN))
+
+    return place
+
+
+def count_spellings(column: Any, na_values: Sequence[str]) -> Counter[str]:
+    """Of a table of one column, which may outgrow memory. It stops once there are far too many for categories."""
+    counts = Counter[str]()
+    for _, run in table_windows(column):
+        cells = Cells.of(run.column(0))
+        for text, count in zip(cells.texts[: _MOST_SPELLINGS + 1], np.bincount(cells.places).tolist(), strict=False):
+            counts["" if text in na_values else text] += count
+        if len(counts) > _MOST_SPELLINGS:
+            break
+    return counts
+
+
+def count_categories(spellings: Counter[str]) -> Counter[str] | None:
+    """Each under its commonest spelling, or None if there are too many. Missing cells are not among them."""
+    texts = sorted(spellings)
+    counts = Cells(np.empty(0, np.int32), texts).totals(np.array([spellings[text] for text in texts]))
+    del counts[""]
+    return counts if len(counts) <= MOST_CATEGORIES and len(spellings) <= _MOST_SPELLINGS else None
+
+
+def is_free_text(counts: Counter[str], few: int = FEW_CATEGORIES) -> bool:
+    """Whether there are more than a `few` categories, and most rows have one to themselves."""
+    return len(counts) > few and 2 * count_singles(counts) > counts.total()
+
+
+def count_singles(counts: Counter[str]) -> int:
+    return sum(count == 1 for count in counts.values())
 
 
 def as_labels(classes: Sequence[str]) -> NDArray[Any]:
@@ -118,7 +171,7 @@ def as_labels(classes: Sequence[str]) -> NDArray[Any]:
     return np.array(list(map(int, classes)), np.int64) if whole else np.array(classes, str)
 
 
-def are_booleans(classes: Sequence[str]) -> bool:
+def are_false_and_true(classes: Sequence[str]) -> bool:
     return sorted(name.lower() for name in classes) == ["false", "true"]
 
 

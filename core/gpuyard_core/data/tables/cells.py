@@ -7,14 +7,16 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
+import pyarrow as pa
+
 Mark = Literal[".", ","]
 
-MISSING = frozenset(
+_MISSING_WORDS = frozenset(
     {"", "na", "n/a", "n.a.", "n.a", "nan", "-nan", "null", "(null)", "none", "nil", "missing", "<na>", "\\n"}
     | {"#n/a", "#na", "#nv", "?", ".", "-", "--", "---", "\N{EN DASH}", "\N{EM DASH}"}
 )
 # The usual ways to write those, for a reader that compares cells as they are.
-NULLS = sorted({case for word in MISSING for case in (word, word.upper(), word.title())} | {"NaN"})
+NULLS = sorted({case for word in _MISSING_WORDS for case in (word, word.upper(), word.title())} | {"NaN"})
 BOOLEANS = {case: float(word == "true") for word in ("true", "false") for case in (word, word.upper(), word.title())}
 _SPACES = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 # The minus sign, the en dash, and the full-width forms of East Asian keyboards.
@@ -46,7 +48,7 @@ class Readings(NamedTuple):
 
 
 def is_missing(cell: str) -> bool:
-    return cell.strip().lower() in MISSING
+    return cell.strip().lower() in _MISSING_WORDS
 
 
 def is_number(cell: str) -> bool:
@@ -114,7 +116,7 @@ def vector(cell: str) -> list[float] | None:
         return None
     words = re.sub(r"np\.\w+\(|[,)]", " ", text[1:-1]).split()
     # NumPy prints a long array as its first and last three entries around an ellipsis.
-    absent = ("null", "NULL", "None", *["..."] * (len(words) == 7))
+    absent = ("null", "NULL", "None", "...") if len(words) == 7 else ("null", "NULL", "None")
     try:
         return [math.nan if word in absent else float(word) for word in words]
     except ValueError:
@@ -142,6 +144,18 @@ def values_of(cells: Any) -> list[Any]:
 
 def as_cells(cells: Any) -> list[str]:
     return list(map(as_cell, values_of(cells)))
+
+
+def as_strings(cells: Any) -> Any:
+    return cells if pa.types.is_string(cells.type) else pa.array(as_cells(cells), pa.string())
+
+
+def is_string(arrow_type: Any) -> bool:
+    return bool(pa.types.is_string(arrow_type) or pa.types.is_large_string(arrow_type))
+
+
+def is_numeric(arrow_type: Any) -> bool:
+    return bool(pa.types.is_integer(arrow_type) or pa.types.is_floating(arrow_type))
 
 
 def _value_or_words(cell: Any) -> object:

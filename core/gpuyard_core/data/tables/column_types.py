@@ -14,7 +14,7 @@ from gpuyard_core.data.tables.columns import Column
 # The first cells of a header, where pandas and R leave them empty above their index.
 UNNAMED = " "
 FEW_CATEGORIES = 20
-_CODE = re.compile(r"(?!(USD|EUR|GBP|CHF)\b)[A-Z][A-Za-z0-9./ -]*[0-9]{3,}")
+_SERIAL_NUMBER = re.compile(r"(?!(USD|EUR|GBP|CHF)\b)[A-Z][A-Za-z0-9./ -]*[0-9]{3,}")
 _IDENTIFIER = re.compile(r"(?i:(^|[\s_.-])id$|^(idx|index|row|rowid|no\.?|nr\.?|#|unnamed: 0)$)|[a-z]I[Dd]$")
 
 
@@ -75,7 +75,7 @@ def typed_as(column: Column, counts: Mapping[str, int]) -> Column:
         elif not is_missing(cell):
             texts += count
             widths[len(vector(cell) or ())] += count
-            codes += [count] if _CODE.fullmatch(cell.strip()) else []
+            codes += [count] if _SERIAL_NUMBER.fullmatch(cell.strip()) else []
     # Tickets and stock numbers are mostly digits, and many have letters before them.
     are_codes = len(codes) >= 3 and 20 * sum(codes) >= numbers
     if not texts or (numbers >= texts and not are_codes):

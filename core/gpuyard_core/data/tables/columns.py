@@ -71,12 +71,16 @@ def select(file: str, columns: Sequence[Column], options: TableOptions) -> Selec
     if not used and not options.numbers_optional:
         chosen = options.columns is not None or options.ignore
         raise BadInputError(f"{file} has no column of numbers" + (" among those chosen" if chosen else ""))
-    if (width := sum(column.width for column in used)) > MOST_COLUMNS:
-        raise BadInputError(f"{file} has {width:,} columns, and the limit is {MOST_COLUMNS:,}")
+    check_column_limit(file, sum(column.width for column in used))
     if options.keep is not None:
         return Selection(used, find_columns(file, columns, options.keep, "keep"), doubtful, notes)
     taken = {column.index for column in used}
     return Selection(used, [column for column in columns if column.index not in taken], doubtful, notes)
+
+
+def check_column_limit(file: str, count: int, what: str = "columns") -> None:
+    if count > MOST_COLUMNS:
+        raise BadInputError(f"{file} has {count:,} {what}, and the limit is {MOST_COLUMNS:,}")
 
 
 def fold(name: str) -> str:
@@ -84,10 +88,15 @@ def fold(name: str) -> str:
 
 
 def find_columns(file: str, columns: Sequence[Column], names: Sequence[str], parameter: str) -> list[Column]:
+    """Each once, however often it is named."""
+    return list(dict.fromkeys(look_up(file, columns, names, parameter)))
+
+
+def look_up(file: str, columns: Sequence[Column], names: Sequence[str], parameter: str) -> list[Column]:
     by_name: dict[str, list[Column]] = {}
     for column in columns:
         by_name.setdefault(fold(column.name), []).append(column)
-    found = {}
+    found = []
     for name in names:
         alike = by_name.get(fold(name), [])
         matches = [column for column in alike if column.name == name] or alike
@@ -96,5 +105,5 @@ def find_columns(file: str, columns: Sequence[Column], names: Sequence[str], par
             raise BadInputError(f"{file} has no column '{name}'; {hint}", f"params.{parameter}")
         if len(matches) > 1:
             raise BadInputError(f"{file} has {len(matches)} columns named '{name}'", f"params.{parameter}")
-        found[matches[0].index] = matches[0]
-    return list(found.values())
+        found.append(matches[0])
+    return found

@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.compute
 from numpy.typing import NDArray
 
-from gpuyard_core.data.tables.arrow_columns import as_text
-from gpuyard_core.data.tables.cells import is_missing
+from gpuyard_core.data.tables.cells import as_strings, is_missing
 from gpuyard_core.errors import BadInputError
 
 _MONTHS = [name.lower() for name in calendar.month_abbr[1:]]
@@ -98,7 +97,7 @@ def _parsed(cells: Any) -> NDArray[np.float64]:
     elif pa.types.is_floating(cells.type):
         cells = cells.cast(pa.int64(), safe=False)
     elif pa.types.is_nested(cells.type):
-        cells = as_text(cells)
+        cells = as_strings(cells)
     texts = pyarrow.compute.utf8_lower(pyarrow.compute.utf8_trim_whitespace(cells.cast(pa.string())))
     different = texts.unique()
     seconds = np.tile(_numbers(pyarrow.compute.extract_regex(different, _EPOCH), "seconds", np.nan), (2, 1))

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.tables.cells import is_missing, is_number, is_text, vector
 from gpuyard_core.data.tables.column_types import UNNAMED, Declared, infer_columns, typed_as
-from gpuyard_core.data.tables.columns import MOST_COLUMNS, Column
+from gpuyard_core.data.tables.columns import Column, check_column_limit
 from gpuyard_core.data.tables.multiline_header import MOST_LINES, Levels, find_levels
 from gpuyard_core.data.tables.numeric_header import is_scale
-from gpuyard_core.errors import BadInputError, NoRowsError
+from gpuyard_core.errors import NoRowsError
 
 _SAMPLE_CELLS, _FEWEST_ROWS = 10_000, 50
 UNITS = "a row of units"
@@ -105,8 +105,7 @@ def find_layout(file: str, rows: Sequence[Row], options: TableOptions) -> Layout
     preamble = _preamble(rows) if options.header is not False else 0
     above, rows = [(row, "a title or comment") for row in rows[:preamble]], rows[preamble:]
     width = usual_width(rows)
-    if width > MOST_COLUMNS:
-        raise BadInputError(f"{file} has {width:,} columns, and the limit is {MOST_COLUMNS:,}")
+    check_column_limit(file, width)
     numeric = number_columns(rows, width)
     if not numeric and options.numbers_optional:
         return _of_text(file, rows, width, above, options)
@@ -187,7 +186,7 @@ def exact_layout(file: str, header: Row, rows: Sequence[Row], options: TableOpti
     if not rows:
         raise NoRowsError(f"{file} has no rows")
     sample = [row for row in rows if len(row.cells) == len(header.cells)]
-    options = options.model_copy(update={"decimal": "point"})
+    options = options.changed(decimal="point")
     return _with_columns(len(header.cells), header, [], sample, options, declared, exact=True)
 
 

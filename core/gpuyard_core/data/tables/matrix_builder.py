@@ -21,6 +21,8 @@ from gpuyard_core.data.tables.cells import (
     NotANumberError,
     as_cells,
     is_missing,
+    is_numeric,
+    is_string,
     is_text,
     readings,
     to_number,
@@ -90,11 +92,33 @@ class MatrixBuilder:
         except ValueError as error:
             message = f"{self.file}, {place}, column '{column.name}': {cell.strip()[:50]!r} {error}"
             if not isinstance(error, NotANumberError):
-                remedy = "; list it in `na_values` if it stands for a missing value" * ("infinite" in str(error))
-                raise BadInputError(message + remedy) from None
+                if "infinite" in str(error):
+                    message += "; list it in `na_values` if it stands for a missing value"
+                raise BadInputError(message) from None
             if self._lenient:
                 return [np.nan] * column.width
             raise OddCellError(message, column) from None
+
+    def arrow_numbers(self, arrays: Sequence[Any], unit: str, places: Sequence[int]) -> NDArray[Any]:
+        """The used columns side by side, from typed `arrays`. `places` numbers their rows, for messages."""
+        if len(arrays) > 1 and all(cells.type in (pa.float64(), pa.int64()) for cells in arrays):
+            # Several times as fast as NumPy at laying columns out as rows.
+            batch = pa.record_batch(list(arrays), [column.name for column in self.used])
+            numbers = batch.to_tensor(null_to_nan=True).to_numpy().astype(np.float64, copy=False)
+            if not np.isinf(numbers).any():
+                return np.asarray(numbers)
+        blocks = [self._column_numbers(*pair, unit, places) for pair in zip(arrays, self.used, strict=True)]
+        return blocks[0] if len(blocks) == 1 else np.hstack([np.empty((len(places), 0), np.float32), *blocks])
+
+    def _column_numbers(self, cells: Any, column: Column, unit: str, places: Sequence[int]) -> NDArray[Any]:
+        block = _plain_numbers(cells, column)
+        if block is None or np.isinf(block).any():
+            texts = as_cells(cells)
+            try:
+                block = np.array([self.numbers(c, column, f"{unit} {at}") for c, at in zip(texts, places, strict=True)])
+            except OddCellError as error:
+                raise self.with_others(error, texts) from None
+        return block.reshape(len(cells), column.width)
 
     def with_others(self, error: OddCellError, cells: Iterable[str]) -> OddCellError:
         """The error, naming the other odd cells among these of its column, and the remedy."""
@@ -144,9 +168,8 @@ class MatrixBuilder:
             self._writer.close()
             self._spill.flush()
             kept = map_table(self._spill)
-        return Matrix(
-            format_, self.values.array(), self.columns, self.used, named, kept, [*self.selection.notes, *notes]
-        )
+        used, notes = self.selection.used, [*self.selection.notes, *notes]
+        return Matrix(format_, self.values.array(), self.columns, used, named, kept, self.selection.kept, notes)
 
     def close(self) -> None:
         self.values.close()
@@ -155,7 +178,7 @@ class MatrixBuilder:
 
     def _sample(self, cells: Any, seen: Counter[str], size: int) -> None:
         filled = cells.drop_null()
-        if pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
+        if is_string(cells.type):
             filled = filled.filter(
                 pyarrow.compute.invert(pyarrow.compute.is_in(filled, pa.array([*NULLS, *self.na_values], cells.type)))
             )
@@ -164,6 +187,21 @@ class MatrixBuilder:
         for cell in as_cells(filled.take(drawn)):
             # Only a cell's type matters, and long text would add up.
             seen[cell if len(cell) < 100 or vector(cell) else "text"] += round(len(filled) / len(drawn))
+
+
+def _plain_numbers(cells: Any, column: Column) -> NDArray[Any] | None:
+    """None unless every cell is a number, or a list of the right length."""
+    if column.type == "vector":
+        if not hasattr(cells, "value_lengths") or cells.null_count:
+            return None
+        if pyarrow.compute.any(pyarrow.compute.not_equal(cells.value_lengths(), column.width)).as_py():
+            return None
+        cells = cells.flatten()
+    kinds = (is_numeric, pa.types.is_decimal, pa.types.is_boolean, pa.types.is_null)
+    if not any(is_kind(cells.type) for is_kind in kinds):
+        return None
+    wanted = pa.float32() if cells.type in (pa.float16(), pa.float32()) else pa.float64()
+    return np.asarray(cells.cast(wanted, safe=False).to_numpy(zero_copy_only=False))
 
 
 def read_until_types_settle(

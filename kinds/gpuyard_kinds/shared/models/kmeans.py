@@ -1,14 +1,13 @@
 """The model of a `kmeans` job."""
 
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
-import numpy as np
 from pydantic import BaseModel, Field, model_validator
 
-from gpuyard_core.data.datasets.one_hot import Encoded
-from gpuyard_core.data.tables.columns import MOST_COLUMNS, Column
+from gpuyard_core.data.tables.categories import MOST_CATEGORIES
+from gpuyard_core.data.tables.columns import MOST_COLUMNS
 from gpuyard_core.data.tables.matrix import Matrix
-from gpuyard_core.data.tables.tallies import MOST_CATEGORIES
 from gpuyard_kinds.shared.models.base import Model, UsedColumn
 
 
@@ -33,12 +32,6 @@ class TrainingTable(BaseModel):
     def width(self) -> int:
         return sum(column.length or 1 for column in self.used)
 
-    def as_matrix(self) -> Matrix:
-        """With no rows, for new data to be read like it."""
-        used = {c.index: c.as_column() for c in self.used}
-        columns = [used.get(index) or Column(index, "", "text") for index in range(self.column_count)]
-        return Matrix("model", np.empty((0, self.width)), columns, list(used.values()), self.named)
-
 
 class KmeansModel(Model):
     kind: Literal["kmeans"] = "kmeans"
@@ -55,10 +48,13 @@ class KmeansModel(Model):
             raise ValueError("its categories are not of its columns")
         return self
 
-    def as_matrix(self) -> Encoded:
+    def as_matrix(self) -> Matrix:
         """With no rows, for new data to be read like it."""
-        return Encoded.of(self.table.as_matrix(), categories=self.categories or {})
+        used = [column.as_column() for column in self.table.used]
+        return replace(
+            Matrix.of_model(used, self.table.column_count, self.table.named), categories=self.categories or {}
+        )
 
     def shapes(self) -> dict[str, list[int]]:
-        width = self.as_matrix().spans[-1].stop
+        width = sum(map(len, self.as_matrix().spans.values()))
         return {"centroids": [self.clusters, width], "center": [width], "scale": [width]}

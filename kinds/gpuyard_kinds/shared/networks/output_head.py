@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuyard_core.data.datasets.targets import Target
-from gpuyard_core.data.tables.categories import UNKNOWN, Cells, are_booleans
+from gpuyard_core.data.tables.categories import UNKNOWN, Cells, are_false_and_true
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted, listed, suggest
 from gpuyard_kernels.nets import inference
@@ -53,7 +53,7 @@ class OutputHead:
 
     def for_model(self) -> dict[str, Any]:
         """A classifier's fields."""
-        is_boolean = are_booleans(self.classes or ())
+        is_boolean = are_false_and_true(self.classes or ())
         return {"classes": self.classes, "class_weights": self.class_weights, "is_boolean": is_boolean} | (
             {} if self.positive is None else {"positive": self.positive}
         )

@@ -135,7 +135,7 @@ def described(examples: Examples) -> Description:
     for column, shown in zip(examples.matrix.columns, whole.columns, strict=False):
         shown.used = column.index in used
         shown.type = "date" if column in examples.dates else shown.type
-        if kept is not None and column in examples.kept:
+        if kept is not None and column in examples.matrix.kept_columns:
             shown.missing = round(int(examples.cells(column).missing().sum()) * scale)
     return whole
 
