@@ -20,6 +20,11 @@ PAST_THE_SELF_TEST = 6
 
 
 @pytest.fixture
+def yard(shared_server):
+    return shared_server
+
+
+@pytest.fixture
 def host(tmp_path):
     return Host(tmp_path)
 
@@ -204,14 +209,14 @@ def test_container_that_loses_its_gpu_marks_it_lost_and_never_carries_on_with_th
     assert [attempt["device"] for attempt in job.wait(60).data["attempts"]] == ["gpu", "gpu"]
 
 
-def test_worker_takes_only_its_visible_cards_and_none_that_another_has(yard, host):
+def test_worker_takes_only_its_visible_cards_and_none_that_another_has(patient, host):
     uuids = [host.add_card() for _ in range(3)]
-    first = yard.add_worker("first", **host.variables | {"CUDA_VISIBLE_DEVICES": f"2,{uuids[0][:9]}"})
-    yard.add_worker("second", **host.variables)
-    assert [card["uuid"] for card in yard.cards("first")] == [uuids[2], uuids[0]]
-    assert states(yard, "second") == ["unusable", "ok", "unusable"]
+    first = patient.add_worker("first", **host.variables | {"CUDA_VISIBLE_DEVICES": f"2,{uuids[0][:9]}"})
+    patient.add_worker("second", **host.variables)
+    assert [card["uuid"] for card in patient.cards("first")] == [uuids[2], uuids[0]]
+    assert states(patient, "second") == ["unusable", "ok", "unusable"]
     first.kill()
-    eventually(lambda: states(yard, "second") == ["ok"] * 3)
+    eventually(lambda: states(patient, "second") == ["ok"] * 3)
 
 
 def test_scripts_do_not_share_a_card_where_process_ids_are_the_hosts(yard, host, tmp_path):

@@ -20,6 +20,11 @@ def fleet(tmp_path_factory):
         yield yard
 
 
+@pytest.fixture
+def yard(shared_server):
+    return shared_server
+
+
 def refusal(submit):
     with pytest.raises(RefusedError) as caught:
         submit()
@@ -148,7 +153,7 @@ def test_drained_worker_finishes_its_job_and_takes_no_other(fleet, tmp_path):
 
 
 def test_job_that_falls_back_to_the_cpu_says_why(yard):
-    yard.simulate("old", K80, driver="470.256.02", built_for=["sm_60"])
+    yard.simulate("w", K80, driver="470.256.02", built_for=["sm_60"])
     job = yard.client.submit("kmeans", data=blobs(), clusters=3).wait(60)
     assert (job.data["attempts"][0]["device"], "was built for 6.0" in job.notes[0]) == ("cpu", True)
 

@@ -104,21 +104,21 @@ def test_job_that_kills_its_worker_stops_at_max_attempts(yard):
     assert sum(worker.poll() is None for worker in yard.workers.values()) == 1
 
 
-def test_cancel_ends_every_descendant_at_once_but_waits_for_a_script_that_ignores_sigterm(yard):
-    yard.add_worker("w", "--cpus", "2", GPUYARD_GRACE_SECONDS="1h")
-    jobs = [yard.run(FAMILY, manner, resources={"cpus": 1}) for manner in ("obedient", "deaf")]
+def test_cancel_ends_every_descendant_at_once_but_waits_for_a_script_that_ignores_sigterm(shared_server):
+    shared_server.add_worker("w", "--cpus", "2", GPUYARD_GRACE_SECONDS="1h")
+    jobs = [shared_server.run(FAMILY, manner, resources={"cpus": 1}) for manner in ("obedient", "deaf")]
     obedient, deaf = map(processes_of, jobs)
     for job in jobs:
         job.cancel()
     eventually(lambda: all(map(is_gone, obedient)))
     # The grace period holds even when it is longer than a lease.
-    time.sleep(yard.lease + 0.5)
+    time.sleep(shared_server.lease + 0.5)
     assert not any(map(is_gone, deaf))
 
 
-def test_script_that_ignores_sigterm_is_killed_after_the_grace_period(yard):
-    yard.add_worker("w", GPUYARD_GRACE_SECONDS="0.5")
-    job = yard.run(FAMILY, "deaf")
+def test_script_that_ignores_sigterm_is_killed_after_the_grace_period(shared_server):
+    shared_server.add_worker("w", GPUYARD_GRACE_SECONDS="0.5")
+    job = shared_server.run(FAMILY, "deaf")
     family = processes_of(job)
     job.cancel()
     eventually(lambda: all(map(is_gone, family)))
@@ -154,11 +154,11 @@ def test_sockets_fit_in_tmpdir_however_deep_the_workers_home(shared):
     assert not os.path.lexists(await_line(job, "tmp")[1])
 
 
-def test_environment_holds_no_secret_of_the_workers(yard):
-    token = yard.new_token("worker")
+def test_environment_holds_no_secret_of_the_workers(shared_server):
+    token = shared_server.new_token("worker")
     secrets = {"GPUYARD_TOKEN": token, "AWS_SECRET_ACCESS_KEY": "hidden", "NVIDIA_API_KEY": "hidden"}
-    yard.add_worker("w", GPUYARD_URL=yard.url, NCCL_DEBUG="WARN", **secrets)
-    job = yard.client.submit("script", command=["env"]).wait(30)
+    shared_server.add_worker("w", GPUYARD_URL=shared_server.url, NCCL_DEBUG="WARN", **secrets)
+    job = shared_server.client.submit("script", command=["env"]).wait(30)
     variables = dict(line.split("=", 1) for line in job.logs().splitlines())
     assert variables.items() >= {"GPUYARD_JOB": job.id, "NCCL_DEBUG": "WARN", "CUDA_VISIBLE_DEVICES": ""}.items()
     assert not any(word in job.logs() for word in (token, "hidden", "redis://"))

@@ -181,7 +181,7 @@ def test_build_uses_the_builders_private_index_and_the_image_keeps_nothing_of_it
             assert any("flask" in path and path.endswith(".whl") for path in index.served)
             saved = subprocess.Popen(["docker", "save", image], stdout=subprocess.PIPE)
             # The first is in every image, and shows that the layers can be searched.
-            sought = ["gpuyard_api/routing.py", password, address, str(tmp_path)]
+            sought = ["gpuyard_api/__main__.py", password, address, str(tmp_path)]
             search = ["grep", "-aoF", *(f"--regexp={each}" for each in sought)]
             found = subprocess.run(search, stdin=saved.stdout, capture_output=True, text=True)
             assert (saved.wait(), set(found.stdout.split())) == (0, {sought[0]})

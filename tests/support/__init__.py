@@ -8,6 +8,7 @@ import sys
 import textwrap
 import time
 from contextlib import contextmanager, suppress
+from copy import copy
 
 import httpx
 import psutil
@@ -91,6 +92,12 @@ class Yard:
             started.wait()
         for log in sorted(self.folder.glob("*.log")):
             print(f"--- {log.name}\n{log.read_text()[-4000:]}")
+
+    def borrow(self, folder):
+        """The same stack, with logs in this folder. Leaving its `with` ends only what was started through it."""
+        other = copy(self)
+        other.folder, other.workers, other._started = folder, {}, []
+        return other
 
     def start(self, name, *arguments, **variables):
         with (self.folder / f"{name}.log").open("a") as log:
