@@ -12,9 +12,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.targets import report_targets
+from gpuyard_core.celery_transport import RedisAddress
 from gpuyard_core.store import Store
 from gpuyard_core.store.jobs import NewJob
-from gpuyard_core.transport import RedisAddress
 from tests.support import Yard
 
 LONGEST_STALL_MS = 100

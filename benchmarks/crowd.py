@@ -7,16 +7,16 @@ import time
 from datetime import UTC, datetime
 from itertools import cycle
 
+from gpuyard_core.celery_transport import RedisAddress
+from gpuyard_core.fleet import Card, Worker
 from gpuyard_core.job import LeaseId, new_id
 from gpuyard_core.kinds import KINDS
-from gpuyard_core.placement.fleet import Card, Worker
-from gpuyard_core.placement.needs import Needs
+from gpuyard_core.needs import Needs
 from gpuyard_core.spec import Spec
 from gpuyard_core.store import Store
 from gpuyard_core.store.jobs import NewJob
 from gpuyard_core.store.leases import Leases
 from gpuyard_core.store.tokens import Token
-from gpuyard_core.transport import RedisAddress
 from gpuyard_core.units import GIB
 from gpuyard_core.worker_protocol import FinishCall
 

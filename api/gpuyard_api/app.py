@@ -14,7 +14,7 @@ from werkzeug.http import parse_date
 from gpuyard_api.auth.authenticator import Authenticator
 from gpuyard_api.background.deletion_costs import DeletionCosts
 from gpuyard_api.background.dispatcher import Dispatcher
-from gpuyard_api.dashboard import site
+from gpuyard_api.dashboard import pages
 from gpuyard_api.http import openapi, problems
 from gpuyard_api.http.request_bodies import UploadingRequest
 from gpuyard_api.routes import (
@@ -52,7 +52,7 @@ def create_app(server: Server, authenticator: Authenticator) -> Flask:
     problems.register(app)
     for group in _GROUPS:
         app.register_blueprint(group.blueprint)
-    site.register(app, document := openapi.document(_GROUPS))
+    pages.register(app, document := openapi.document(_GROUPS))
     described = json.dumps(document)
     app.add_url_rule("/openapi.json", "openapi", lambda: Response(described, mimetype="application/json"))
     app.before_request(_ignore_impossible_dates)
@@ -73,8 +73,8 @@ def serve() -> Flask:
     for sentence in (*KINDS.failures().values(), *KINDS.clashes()):
         logging.getLogger("gpuyard.server").warning("%s", sentence)
     authenticator = Authenticator(server)
-    loops = [server.changes.listen, authenticator.watch, Dispatcher(server).run]
-    loops.append(partial(server.reclaimer.run, server.settings.retention))
+    loops = [server.notifications.listen, authenticator.watch, Dispatcher(server).run]
+    loops.append(partial(server.garbage_collector.run, server.settings.retention))
     if server.settings.service_account:
         loops.append(DeletionCosts(server.store, server.settings.service_account).run)
     for loop in loops:

@@ -25,6 +25,6 @@ def post_worker_init(worker: Any) -> None:
 
 
 def post_request(worker: Any, request: Any, environ: dict[str, Any], response: Any) -> None:
-    """Flask is not told when a file has been sent. The name is gate.ON_END, which may not be imported this early."""
+    """Flask is not told when a file has been sent. The name is ON_END in auth, which cannot be imported this early."""
     if on_end := environ.get("gpuyard.on_end"):
         on_end()

@@ -6,10 +6,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives.hashes import SHA256
 from flask import current_app
 
-from gpuyard_api.changes import Changes
-from gpuyard_api.storage.files import Files
+from gpuyard_api.notifications import Notifications
+from gpuyard_api.storage.garbage_collector import GarbageCollector
 from gpuyard_api.storage.health import StorageHealth
-from gpuyard_api.storage.reclaimer import Reclaimer
+from gpuyard_api.storage.locator import FileLocator
 from gpuyard_core.job import new_id
 from gpuyard_core.settings import ServerSettings
 from gpuyard_core.store import Store
@@ -19,11 +19,11 @@ class Server:
     def __init__(self, settings: ServerSettings) -> None:
         self.id, self.settings = new_id(), settings
         self.store = Store(settings.redis)
-        self.files = Files(settings, self.store)
+        self.files = FileLocator(settings, self.store)
         self.storage = self.files.storage
         self.storage_health = StorageHealth(self.storage)
-        self.reclaimer = Reclaimer(self.store, self.storage)
-        self.changes = Changes(self.store.connection)
+        self.garbage_collector = GarbageCollector(self.store, self.storage)
+        self.notifications = Notifications(self.store.connection)
         self.fingerprint = _fingerprint(settings.tls_cert) if settings.tls_cert else None
 
 

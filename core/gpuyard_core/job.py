@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, Field
 
 from gpuyard_core.failures import Failure
-from gpuyard_core.placement.needs import Needs
+from gpuyard_core.needs import Needs
 from gpuyard_core.spec import Spec
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]

@@ -12,9 +12,9 @@ from platformdirs import user_data_path
 from pydantic import AfterValidator, BeforeValidator, DirectoryPath, Field, FilePath, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
-from gpuyard_core.logs import log_to_stderr
+from gpuyard_core.celery_transport import RedisAddress
+from gpuyard_core.log_format import log_to_stderr
 from gpuyard_core.placement.pools import Pool
-from gpuyard_core.transport import RedisAddress
 from gpuyard_core.units import GIB, MIB, Duration, Period, Size
 
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from gpuyard_core.fleet import Booking, Worker
 from gpuyard_core.job import Job, LeaseId, Point, Progress, Report, Stored, Tree
-from gpuyard_core.placement.fleet import Booking, Worker
 from gpuyard_core.placement.retries import FailedAttempt
 from gpuyard_core.stop_request import StopRequest
 from gpuyard_core.units import MIB

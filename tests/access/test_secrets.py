@@ -55,7 +55,7 @@ def test_no_log_of_a_server_a_worker_or_redis_holds_a_secret(yard):
 def test_secrets_that_a_library_quotes_are_hidden_in_messages_and_tracebacks(form):
     quoted = f"gy_{VALUE * 3} redis://:{VALUE}@host/0 b'Bearer {VALUE}' https://s3/key?X-Amz-Signature={VALUE}&a=1"
     program = (
-        "import logging, sys; from gpuyard_core.logs import log_to_stderr; log_to_stderr(sys.argv[1] == 'json')\n"
+        "import logging, sys; from gpuyard_core.log_format import log_to_stderr; log_to_stderr(sys.argv[1] == 'json')\n"
         "logging.error('%s', sys.argv[2], exc_info=ValueError(sys.argv[2]))"
     )
     said = subprocess.run([sys.executable, "-c", program, form, quoted], capture_output=True, text=True).stderr

@@ -4,13 +4,13 @@ import random
 
 import pytest
 
+from gpuyard_core.celery_transport import RedisAddress
 from gpuyard_core.errors import ConflictError
 from gpuyard_core.job import new_id
 from gpuyard_core.store import Store, backups
+from gpuyard_core.store.backup_keys import DERIVED, Unit, family, is_kept
 from gpuyard_core.store.connection import FORMAT
-from gpuyard_core.store.copying import DERIVED, Unit, family, is_kept
 from gpuyard_core.store.files import FileRecord
-from gpuyard_core.transport import RedisAddress
 from tests.integration.job_steps import add_content, add_tree, finish, join, leases_of, start, submit
 
 BACKUP = "0123456789ab"

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from gpuyard_api.storage.folder import Folder
-from gpuyard_api.storage.reclaimer import Reclaimer
+from gpuyard_api.storage.garbage_collector import GarbageCollector
 from gpuyard_core.errors import ConflictError
 from gpuyard_core.job import Tree, new_id
 from gpuyard_core.settings import ServerSettings
@@ -21,7 +21,7 @@ class Disk:
     def __init__(self, store, root):
         self.store, self.root, self.storage = store, root, Folder(root, store.trash.expect)
         self.storage.identity(may_be_new=True)
-        self.reclaimer = Reclaimer(store, self.storage)
+        self.garbage_collector = GarbageCollector(store, self.storage)
         join(store)
 
     def keep(self, path=None):
@@ -43,7 +43,7 @@ class Disk:
     def save(self, lease, place, *parts):
         """Returns the paths of the tree, which has a new part unless some are given."""
         tree = self.tree(*(parts := parts or [self.content()]))
-        self.reclaimer.free_now(leases_of(self.store).save_tree(lease, place, tree))
+        self.garbage_collector.free_now(leases_of(self.store).save_tree(lease, place, tree))
         return {file.path for file in (tree.manifest, *parts)}
 
     def finished_job(self, **spec):
@@ -64,7 +64,7 @@ class Disk:
         for name in (*redis.keys("gy:job:*"), *redis.keys("gy:file:*")):
             for field in {b"created_at", b"ended_at", b"used_at"} & set(redis.hkeys(name)):
                 redis.hincrby(name, field, step)
-        self.reclaimer.tidy()
+        self.garbage_collector.tidy()
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def test_time_alone_deletes_only_what_was_never_recorded_or_never_used(store, di
         arriving.write(b"still arriving")
         for path in (arriving.path, disk.root / "incoming/half"):
             os.utime(path, (0, 0))
-        disk.reclaimer.tidy()
+        disk.garbage_collector.tidy()
         assert disk.paths() == named | unnamed | {f"incoming/{arriving.path.name}{end}" for end in ("", ".lock")}
     disk.pass_days(1000)
     assert (disk.paths(), store.connection.redis.exists("gy:trash")) == (named, 0)
@@ -99,7 +99,7 @@ def test_deleting_a_job_frees_its_checkpoints_and_the_outputs_of_every_attempt(s
     disk.save(lease, "outputs")
     finish(store, lease, keep_partial=True)
     assert len(disk.paths()) == 6
-    disk.reclaimer.delete_job(job)
+    disk.garbage_collector.delete_job(job)
     assert (disk.paths(), store.connection.redis.keys(f"*{job}*")) == (set(), [])
     assert store.connection.redis.keys("gy:content:*") == store.connection.redis.keys("gy:path:*") == []
 
@@ -114,9 +114,9 @@ def test_new_checkpoint_frees_at_once_what_only_the_last_one_had(store, disk):
 def test_file_that_came_with_two_jobs_goes_with_the_second(disk):
     file = disk.upload(attached=True)
     (first, _), (second, outputs) = (disk.finished_job(inputs={"data": file.id}) for _ in range(2))
-    disk.reclaimer.delete_job(first)
+    disk.garbage_collector.delete_job(first)
     assert disk.paths() == {file.path, *outputs}
-    disk.reclaimer.delete_job(second)
+    disk.garbage_collector.delete_job(second)
     assert disk.paths() == set()
 
 
@@ -124,7 +124,7 @@ def test_deletion_is_finished_after_the_server_has_died_or_its_storage_has_been_
     (first, _), (second, _) = disk.finished_job(), disk.finished_job()
     store.trash.delete_job(first)
     away = disk.root.rename(disk.root.with_name("away"))
-    disk.reclaimer.delete_job(second)
+    disk.garbage_collector.delete_job(second)
     away.rename(disk.root)
     assert len(disk.paths()) == 4
     disk.pass_days(1)
@@ -135,7 +135,7 @@ def test_file_that_a_cancelled_jobs_worker_stores_after_the_deletion_is_freed_to
     job = submit(store)
     start(store)
     store.jobs.cancel(job)
-    disk.reclaimer.delete_job(job)
+    disk.garbage_collector.delete_job(job)
     disk.keep(f"jobs/{job}/log-0-16")
     disk.content()
     disk.pass_days(2)
@@ -151,16 +151,16 @@ def test_retention_spares_what_is_recent_unfinished_or_still_read(store, disk):
     disk.pass_days(8)
     finish(store, lease)
     fresh = disk.upload()
-    disk.reclaimer.expire(7 * DAY)
+    disk.garbage_collector.expire(7 * DAY)
     assert {job.id for job in store.listing.page(None, {}, 10, None)[0]} == {read, late, reader}
     assert disk.paths() == {*outputs, used.path, fresh.path}
     assert not store.connection.redis.exists(f"gy:file:{unused.id}", f"gy:job:{old}")
     with pytest.raises(ConflictError, match=reader):
-        disk.reclaimer.delete_job(read)
+        disk.garbage_collector.delete_job(read)
 
     store.jobs.cancel(reader)
     disk.pass_days(8)
-    disk.reclaimer.expire(7 * DAY)
+    disk.garbage_collector.expire(7 * DAY)
     # An upload's time starts anew when its last job goes.
     assert disk.paths() == {used.path}
 
@@ -179,7 +179,7 @@ def test_parts_of_an_abandoned_upload_are_removed_from_the_bucket(on_s3, seaweed
 def test_file_sent_ahead_of_a_job_that_never_came_goes_after_a_day(store, disk):
     _, own, taken = disk.upload(attached=True), disk.upload(), disk.upload(attached=True)
     submit(store, inputs={"data": taken.id})
-    disk.reclaimer.tidy()
+    disk.garbage_collector.tidy()
     assert len(store.files.page("a", 0, 10)[0]) == 3
     disk.pass_days(2)
     assert {file.id for file in store.files.page("a", 0, 10)[0]} == {own.id, taken.id}
@@ -193,7 +193,7 @@ def test_checkpoints_of_a_built_in_job_go_once_it_has_succeeded_and_a_scripts_st
     (lease,) = start(store)
     saved, outputs = disk.save(lease, "saved"), disk.save(lease, "outputs")
     finish(store, lease, keep_partial=is_script)
-    disk.reclaimer.tidy()
+    disk.garbage_collector.tidy()
     assert disk.paths() == (outputs | saved if is_script else outputs)
 
 
@@ -205,5 +205,5 @@ def test_retention_needs_a_unit_and_counts_from_a_restore(store, disk):
     store.connection.redis.hset(f"gy:job:{job}", mapping={"created_at": 1, "ended_at": 2})
     store.connection.redis.hset("gy:restoring", "backup", "b")
     assert store.restores.open_some("b", upgrade=lambda *_: None) == "done"
-    disk.reclaimer.expire(DAY)
+    disk.garbage_collector.expire(DAY)
     assert store.jobs.get(job).job.state == "succeeded"

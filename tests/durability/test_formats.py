@@ -21,9 +21,9 @@ from gpuyard.backup.restore import restore
 from gpuyard.stack.redis import LocalRedis
 from gpuyard_api import migrations
 from gpuyard_api.server import Server
+from gpuyard_core.celery_transport import RedisAddress
 from gpuyard_core.settings import ServerSettings
 from gpuyard_core.store.connection import FORMAT, Connection, UnfitStoreError
-from gpuyard_core.transport import RedisAddress
 from tests.storage.proxy import SLOW_DOWN, Proxy
 from tests.support import Yard, eventually, family_of, kill
 
@@ -174,7 +174,7 @@ def settled(server):
     """Its jobs' trees and inputs and how many files it has, once all that nothing uses is gone."""
     trash = server.store.trash
     trash.add([path.decode() for path in server.store.connection.redis.zrange("gy:trash", 0, -1)])
-    server.reclaimer.tidy()
+    server.garbage_collector.tidy()
     records = [server.store.jobs.get(job_id) for job_id in sorted(server.store.upgrades.job_ids())]
     trees = [{name: tree.manifest.sha256 for name, tree in record.trees.items()} for record in records]
     stored = paths_in(server.settings.home / "storage")

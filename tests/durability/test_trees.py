@@ -10,10 +10,10 @@ import pytest
 
 from gpuyard import Client, RefusedError
 from gpuyard_core import trees
+from gpuyard_core.celery_transport import RedisAddress
 from gpuyard_core.job import LeaseId
 from gpuyard_core.placement.retries import RetryDecision
 from gpuyard_core.store import Store
-from gpuyard_core.transport import RedisAddress
 from gpuyard_core.worker_protocol import FinishCall
 from tests.access.api_calls import PARKED, as_manifest, send_content, send_tree, sha256
 from tests.integration.job_steps import CRASH

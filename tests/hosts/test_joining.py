@@ -15,8 +15,8 @@ from tests.support.samples import TABLE
 
 CELERY = """
 import sys
-from gpuyard_core.transport import RedisAddress
-from gpuyard_core.transport import celery_app
+from gpuyard_core.celery_transport import RedisAddress
+from gpuyard_core.celery_transport import celery_app
 
 celery_app(RedisAddress(sys.argv[1], open(sys.argv[2]).read())).connection().ensure_connection(max_retries=0)
 """

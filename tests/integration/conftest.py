@@ -3,8 +3,8 @@ import subprocess
 import pytest
 
 from gpuyard.stack.redis import LocalRedis
+from gpuyard_core.celery_transport import RedisAddress
 from gpuyard_core.store import Store
-from gpuyard_core.transport import RedisAddress
 from tests.support import eventually
 
 

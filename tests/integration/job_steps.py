@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from gpuyard_core.failures import failure
+from gpuyard_core.fleet import Worker
 from gpuyard_core.job import Report, Stored, Tree, new_id
-from gpuyard_core.placement.fleet import Worker
-from gpuyard_core.placement.needs import Needs
+from gpuyard_core.needs import Needs
 from gpuyard_core.placement.plan import plan
 from gpuyard_core.spec import Spec
 from gpuyard_core.store.jobs import NewJob

@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from gpuyard.stack.redis import LocalRedis
+from gpuyard_core.celery_transport import RedisAddress
 from gpuyard_core.store import Store
-from gpuyard_core.transport import RedisAddress
 from tests.integration.job_steps import job_of, join, start, submit
 from tests.support import eventually
 from tests.support.clock import HOUR, Clock

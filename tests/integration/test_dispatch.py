@@ -3,14 +3,14 @@
 import random
 from dataclasses import replace
 
+from gpuyard_core.celery_transport import RedisAddress
+from gpuyard_core.fleet import Card, Worker
+from gpuyard_core.needs import Needs
 from gpuyard_core.placement import plan as planning
-from gpuyard_core.placement.fleet import Card, Worker
-from gpuyard_core.placement.needs import Needs
 from gpuyard_core.spec import Spec
 from gpuyard_core.store import Store
 from gpuyard_core.store.jobs import NewJob
 from gpuyard_core.store.tokens import Token
-from gpuyard_core.transport import RedisAddress
 from gpuyard_core.units import GIB
 from gpuyard_core.worker_protocol import FinishCall
 

@@ -7,10 +7,10 @@ import pytest
 from redis import AuthenticationError, Redis
 from redis.exceptions import NoPermissionError
 
+from gpuyard_core.celery_transport import RedisAddress
 from gpuyard_core.store import Store
 from gpuyard_core.store.redis_users import rules_for
 from gpuyard_core.store.tokens import digest_of
-from gpuyard_core.transport import RedisAddress
 from tests.integration.job_steps import join, start, submit
 
 

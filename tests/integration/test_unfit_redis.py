@@ -11,8 +11,8 @@ import pytest
 
 from gpuyard.errors import UsageError
 from gpuyard.stack import redis as local
+from gpuyard_core.celery_transport import RedisAddress
 from gpuyard_core.store.connection import Connection, UnfitStoreError
-from gpuyard_core.transport import RedisAddress
 from tests.support import Yard, eventually
 from tests.support.programs import free_port
 

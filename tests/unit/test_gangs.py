@@ -10,16 +10,16 @@ from hypothesis import strategies as st
 
 from gpuyard_core.errors import GpuyardError
 from gpuyard_core.failures import failure
+from gpuyard_core.fleet import Booking, Fleet
 from gpuyard_core.kinds import KINDS, InputFiles
-from gpuyard_core.placement.fleet import Booking, Fleet
 from gpuyard_core.placement.match import settle_device
 from gpuyard_core.placement.plan import Queued, plan
-from gpuyard_core.placement.pools import Pool, with_stand_ins
+from gpuyard_core.placement.pools import Pool, with_placeholders
 from gpuyard_core.placement.retries import FailedAttempt, decide_retry
 from gpuyard_core.placement.why import refusal
 from gpuyard_core.spec import Spec
 from gpuyard_core.torchrun import aborted_on_its_way_out
-from gpuyard_worker.gang.fabric import Fabric
+from gpuyard_worker.gang.network import Network
 from tests.unit.test_placement import assert_not_overbooked, places, script, worker
 from tests.unit.test_pools import demands
 
@@ -88,7 +88,7 @@ def test_auto_takes_cards_only_if_every_member_can_have_one():
 def test_pool_grows_to_the_whole_gang_and_one_that_cannot_refuses_it():
     pool = Pool(name="a", gpus=4, max_workers=3)
     assert demands([pool], (script(nodes=3), 1)) == [3]
-    assert "needs 4 workers, and only 3" in refusal(script(nodes=4), with_stand_ins([], [pool])).summary
+    assert "needs 4 workers, and only 3" in refusal(script(nodes=4), with_placeholders([], [pool])).summary
 
 
 def test_each_card_of_an_lstm_is_counted_a_whole_replica(source):
@@ -115,14 +115,14 @@ def test_infiniband_needs_an_active_port_and_memory_to_lock(tmp_path, monkeypatc
         (port := tmp_path / "class/infiniband/mlx4_0/ports/1").mkdir(parents=True)
         (port / "state").write_text(f"{state}\n")
     monkeypatch.setattr(resource, "getrlimit", lambda _: (locked, locked))
-    problem = Fabric("127.0.0.1", tmp_path).infiniband_problem()
+    problem = Network("127.0.0.1", tmp_path).infiniband_problem()
     assert words in problem if words else problem is None
 
 
 @pytest.mark.parametrize("address", ["203.0.113.9", "0.0.0.0"])
 def test_address_that_is_not_one_of_the_hosts_own_is_refused(tmp_path, address):
     with pytest.raises(GpuyardError, match=f"--address should be one of this host's own, and {address} is not"):
-        Fabric.find(address, "redis://127.0.0.1", tmp_path)
+        Network.find(address, "redis://127.0.0.1", tmp_path)
 
 
 def test_retry_leaves_out_the_worker_that_was_out_of_reach_and_not_the_one_that_said_so():

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuyard_core.failures import failure
+from gpuyard_core.fleet import Booking, Card, Fleet, Worker
+from gpuyard_core.needs import Needs
 from gpuyard_core.placement.cuda import build_problem, runs_on
-from gpuyard_core.placement.fleet import Booking, Card, Fleet, Worker
 from gpuyard_core.placement.match import Fit, match, settle_device
-from gpuyard_core.placement.needs import Needs
 from gpuyard_core.placement.plan import Queued, plan
 from gpuyard_core.placement.retries import FailedAttempt, decide_retry
 from gpuyard_core.placement.why import explain, refusal

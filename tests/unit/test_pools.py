@@ -3,12 +3,12 @@
 import pytest
 
 from gpuyard_core.failures import failure
+from gpuyard_core.fleet import Booking, Fleet
+from gpuyard_core.needs import Needs
 from gpuyard_core.placement.demand import pool_states
-from gpuyard_core.placement.fleet import Booking, Fleet
 from gpuyard_core.placement.match import settle_device
-from gpuyard_core.placement.needs import Needs
 from gpuyard_core.placement.plan import Queued, plan
-from gpuyard_core.placement.pools import Pool, with_stand_ins
+from gpuyard_core.placement.pools import Pool, with_placeholders
 from gpuyard_core.placement.retries import FailedAttempt, decide_retry
 from gpuyard_core.placement.why import Lane, refusal
 from gpuyard_kinds.script.schema import ScriptParams
@@ -18,7 +18,7 @@ AMPERE = Pool(name="a", gpus=2, min_capability="8.0", max_capability="8.9", gpu_
 
 
 def demands(pools, *lanes, workers=(), bookings=()):
-    fleet = Fleet(with_stand_ins(workers, pools), bookings)
+    fleet = Fleet(with_placeholders(workers, pools), bookings)
     return [state.demand for state in pool_states(pools, fleet, [Lane("o", needs, size, 0) for needs, size in lanes])]
 
 
@@ -36,12 +36,12 @@ def demands(pools, *lanes, workers=(), bookings=()):
     ],
 )
 def test_pool_refuses_only_what_its_declaration_rules_out(needs, reason):
-    why = refusal(script(**needs), with_stand_ins([], [AMPERE]))
+    why = refusal(script(**needs), with_placeholders([], [AMPERE]))
     assert reason in why.summary if reason else why is None
 
 
-def test_auto_waits_for_a_pool_and_nothing_is_assigned_to_its_stand_in():
-    fleet, needs = with_stand_ins([worker("cpu", "T4", 0)], [AMPERE]), Needs(kind="kmeans")
+def test_auto_waits_for_a_pool_and_nothing_is_assigned_to_its_placeholder():
+    fleet, needs = with_placeholders([worker("cpu", "T4", 0)], [AMPERE]), Needs(kind="kmeans")
     assert settle_device(needs, fleet)[0].device == "gpu"
     assert plan(Fleet(fleet), [Queued("job", "o", needs, 1)], {}) == []
 
@@ -88,18 +88,18 @@ def test_what_is_no_images_name_is_refused(given):
 
 
 def test_parked_pool_holds_no_job():
-    fleet = with_stand_ins([worker("cpu", "T4", 0)], [Pool(name="parked", gpus=1, max_workers=0)])
+    fleet = with_placeholders([worker("cpu", "T4", 0)], [Pool(name="parked", gpus=1, max_workers=0)])
     assert settle_device(Needs(kind="kmeans"), fleet)[0].device == "cpu"
 
 
 def test_worker_that_came_without_its_cards_does_not_speak_for_its_pool():
     broken = worker("p1", "A100", 0, pool="a", state="offline")
     assert demands([AMPERE], (script(), 1), workers=[broken]) == [1]
-    assert "(p1 joined with 0 of 2 cards)" in with_stand_ins([broken], [AMPERE])[0].absence
+    assert "(p1 joined with 0 of 2 cards)" in with_placeholders([broken], [AMPERE])[0].absence
 
 
 def test_job_that_fills_a_pools_disk_is_not_sent_to_its_next_pod():
     member = worker("p1", "A100", 2, pool="a")
     booking = Booking(job="j", owner="o", worker="p1", cpus=1, gpus=["p1-0"])
     full = FailedAttempt(failure=failure("disk_full", "Full."))
-    assert not decide_retry(full, script(), booking, [], with_stand_ins([member], [AMPERE])).retry
+    assert not decide_retry(full, script(), booking, [], with_placeholders([member], [AMPERE])).retry

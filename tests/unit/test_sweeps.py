@@ -3,7 +3,7 @@ import pytest
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.job import Job, SweepPoint
 from gpuyard_core.kinds import KINDS
-from gpuyard_core.placement.needs import Needs
+from gpuyard_core.needs import Needs
 from gpuyard_core.spec import Spec
 from gpuyard_core.sweeps.grid import SweepSpec
 from gpuyard_core.sweeps.ranking import rank

@@ -9,12 +9,12 @@ from redis import RedisError
 
 from gpuyard_api.server import Server
 from gpuyard_api.services.inputs import admit
+from gpuyard_core.celery_transport import RENEW_TASK, RUN_TASK, celery_app, queue_of
 from gpuyard_core.errors import StorageUnavailableError
 from gpuyard_core.formatting import listed
 from gpuyard_core.job import LeaseId, new_id
-from gpuyard_core.logs import JobLog
+from gpuyard_core.log_format import JobLog
 from gpuyard_core.placement.plan import plan
-from gpuyard_core.transport import RENEW_TASK, RUN_TASK, celery_app, queue_of
 
 log = logging.getLogger("gpuyard.dispatcher")
 _MOST_DEPTH = 32
@@ -24,7 +24,7 @@ class Dispatcher:
     def __init__(self, server: Server) -> None:
         self._id, self._server = new_id(), server
         self._dispatch = server.store.dispatch
-        self._woken = server.changes.dispatch
+        self._woken = server.notifications.dispatch
         self._celery = celery_app(server.settings.redis)
         # The lead must lapse in any outage that is long enough to cost a worker its lease.
         self._lead_seconds = min(2.0, server.settings.lease_seconds / 2)
@@ -43,7 +43,7 @@ class Dispatcher:
                     leading = self._dispatch.lead(self._id, self._lead_seconds)
                     for instance_id, lease in self._dispatch.expire_overdue(self._id) if leading else ():
                         self._send(instance_id, RUN_TASK, lease)
-                to_stop, self._server.changes.to_stop = self._server.changes.to_stop, set()
+                to_stop, self._server.notifications.to_stop = self._server.notifications.to_stop, set()
                 if leading:
                     # If one is lost, the worker learns of the stop at its next renewal.
                     for instance_id in to_stop:

@@ -12,11 +12,14 @@ from gpuyard_api.http.routing import read_query
 from gpuyard_api.routes import jobs as api
 from gpuyard_api.routes.sweeps import SweepQuery, get_sweep
 from gpuyard_api.server import current
+from gpuyard_api.services import why
+from gpuyard_api.services.jobs import find_job, in_full, series_of, without_others_secrets
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.formatting import assignments, command_line, format_bytes, format_seconds, listed
 from gpuyard_core.job import Job
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.line_chart import Points
+from gpuyard_core.store.jobs import JobRecord
 from gpuyard_core.units import KIB
 
 pages = signed_in_pages("job_pages")
@@ -36,18 +39,17 @@ def job_page(job_id: str) -> Any:
     if 0 < len(job_id) < 12 and job_id.isascii() and job_id.isalnum():
         found = api.list_job_ids(api.PrefixQuery(prefix=job_id)).items
         return redirect(f"/jobs/{found[0].id}" if len(found) == 1 else f"/?search={job_id}")
-    job = _job(job_id)
-    record = current().store.jobs.get(job.id)
+    job = in_full(record := find_job(job_id))
     return page(
         "job",
         job=job,
         outputs=downloads.outputs(job),
         saved_outputs=downloads.saved_outputs(record),
         checkpoint=downloads.checkpoint(record),
-        settings=_settings(job),
-        why=api.get_why(job_id) if job.state == "queued" else None,
+        settings=_settings(record),
+        why=why.of_job(current(), record, caller()) if job.state == "queued" else None,
         timeline=charts.timeline(job),
-        charts=charts.of_jobs({job_id: _series(job_id)}),
+        charts=charts.of_jobs({job_id: _series(job)}),
         log_start=max(0, current().store.logs.length(job_id) - _LOG_SHOWN),
         is_command=job.kind in KINDS and KINDS[job.kind].is_command,
     )
@@ -58,20 +60,21 @@ def compare() -> Response:
     ids = list(dict.fromkeys(request.args.getlist("job")))
     if len(ids) > charts.MOST_LINES:
         raise InvalidError({"job": f"at most {charts.MOST_LINES} jobs can be compared, and {len(ids)} are chosen"})
-    jobs = list(map(_job, ids))
+    records = list(map(find_job, ids))
+    jobs = [without_others_secrets(record.job) for record in records]
     short = [assignments(job.sweep.values) if job.sweep else job.title for job in jobs]
     names = [
         f"{name[:30]} {job.id}" if short.count(name) > 1 or len(name) > 30 else name
         for job, name in zip(jobs, short, strict=True)
     ]
-    settings = _rows(list(map(_settings, jobs)))
+    settings = _rows(list(map(_settings, records)))
     return page(
         "compare",
         jobs=jobs,
         results=_rows([job.result or {} for job in jobs]),
         differing={name: row for name, row in settings.items() if row.count(row[0]) < len(row)},
         alike={name: row[0] for name, row in settings.items() if row.count(row[0]) == len(row) and row[0] is not None},
-        charts=charts.of_jobs({name: _series(job.id) for name, job in zip(names, jobs, strict=True)}),
+        charts=charts.of_jobs({name: _series(job) for name, job in zip(names, jobs, strict=True)}),
     )
 
 
@@ -81,9 +84,10 @@ def sweep_page(sweep_id: str) -> Response:
     return page("sweep", sweep=sweep, elbow=sweep.elbow and charts.of_elbow(sweep))
 
 
-def _settings(job: Job) -> dict[str, object]:
+def _settings(record: JobRecord) -> dict[str, object]:
     """As one would type them. An input goes by its name and its checksum, so that equal files compare as equal."""
-    spec, files = job.spec, current().store.jobs.get(job.id).inputs
+    job = without_others_secrets(record.job)
+    spec, files = job.spec, record.inputs
     inputs = {name: listed(references, 3) for name, references in spec.references().items()}
     inputs |= {name: listed((f"{file.name} ({file.sha256[:8]})" for file in own), 3) for name, own in files.items()}
     params = {name: command_line(value) if name == "command" else value for name, value in spec.params.items()}
@@ -99,12 +103,8 @@ def _settings(job: Job) -> dict[str, object]:
     return {**(job.sweep.values if job.sweep else {}), **inputs, **params, **resources, **rest, **timeout}
 
 
-def _job(job_id: str) -> Job:
-    return api.get_job(job_id, api.WaitQuery(wait=0))
-
-
-def _series(job_id: str) -> dict[str, Points]:
-    return {each.name: list(zip(each.steps, each.values, strict=True)) for each in api.get_job_metrics(job_id).items}
+def _series(job: Job) -> dict[str, Points]:
+    return {each.name: list(zip(each.steps, each.values, strict=True)) for each in series_of(job)}
 
 
 def _rows(columns: Sequence[Mapping[str, object]]) -> dict[str, list[object]]:

@@ -12,7 +12,7 @@ from gpuyard_api.dashboard.rendering import page, signed_in_pages
 from gpuyard_api.http.request_bodies import parse_json, read_body
 from gpuyard_api.server import current
 from gpuyard_api.services.admission import DryRun, Submission
-from gpuyard_api.threads import off_loop
+from gpuyard_api.thread_pool import in_thread
 from gpuyard_core.data.datasets.description import Description, describe, preview_matrix
 from gpuyard_core.data.options import TableOptions, training_options
 from gpuyard_core.errors import BadInputError, InvalidError, NotFoundError
@@ -85,5 +85,5 @@ def _first_look(typed: dict[str, str]) -> dict[str, Description]:
                 preview = partial(
                     preview_matrix, [current().files.source(file)], training_options(validate(TableOptions, given))
                 )
-                return {"data": off_loop(lambda: describe(preview()))}
+                return {"data": in_thread(lambda: describe(preview()))}
     return {}

@@ -9,8 +9,8 @@ from werkzeug.exceptions import ClientDisconnected, RequestEntityTooLarge
 from werkzeug.formparser import FormDataParser
 
 from gpuyard_api.server import current
-from gpuyard_api.storage.base import FULL, Incoming
-from gpuyard_api.threads import off_loop
+from gpuyard_api.storage.interface import FULL, Incoming
+from gpuyard_api.thread_pool import in_thread
 from gpuyard_core.errors import ConflictError, InvalidError
 from gpuyard_core.formatting import format_bytes
 from gpuyard_core.units import MIB
@@ -48,7 +48,7 @@ def receive_body(name: str | None = None, offset: int = 0) -> Incoming:
     """With a `name`, what has come of a long body that breaks off is kept for a request that goes on from there."""
     incoming = cast(UploadingRequest, request).receive()
     if name and offset:
-        off_loop(partial(incoming.take_up, name))
+        in_thread(partial(incoming.take_up, name))
         if incoming.size != offset:
             incoming.set_aside(name)
             raise ConflictError(f"The server has {incoming.size:,} bytes of it, and not {offset:,}.", "wrong_offset")

@@ -66,10 +66,10 @@ def begin_lease_upload(lease: str, query: BeginQuery) -> UploadPlan:
     return begin(f"lease {_held(lease)}", contents.new_path(), query)
 
 
-@routes.add("POST /v1/leases/<lease>/content/missing", takes={"application/json": contents.Offered})
-def find_missing_lease_content(lease: str) -> contents.ModelColumns:
+@routes.add("POST /v1/leases/<lease>/content/missing", takes={"application/json": contents.Checksums})
+def find_missing_lease_content(lease: str) -> contents.MissingContent:
     """Which of these checksums the job's owner lacks"""
-    return contents.wanted(_owner(lease))
+    return contents.find_missing(_owner(lease))
 
 
 @routes.add("POST /v1/leases/<lease>/content", 204, takes=BYTES)
@@ -84,11 +84,11 @@ def save_tree(lease: str, query: SaveQuery) -> None:
     server = current()
     tree = trees.receive(_owner(lease), query, server.settings.max_outputs, "GPUYARD_MAX_OUTPUTS")
     try:
-        server.reclaimer.free_now(
+        server.garbage_collector.free_now(
             server.store.leases_of(instance_id()).save_tree(LeaseId.parse(lease), query.place, tree)
         )
     except StaleLeaseError:
-        server.reclaimer.discard(tree.manifest.path)
+        server.garbage_collector.discard(tree.manifest.path)
         raise
 
 

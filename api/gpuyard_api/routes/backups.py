@@ -24,9 +24,9 @@ from gpuyard_api.services.transfers import (
 )
 from gpuyard_core.errors import GpuyardError, InvalidError, NotFoundError, StorageUnavailableError
 from gpuyard_core.job import Stored, new_id
+from gpuyard_core.store.backup_keys import Unit
 from gpuyard_core.store.backups import HOLD_SECONDS
 from gpuyard_core.store.connection import FORMAT
-from gpuyard_core.store.copying import Unit
 from gpuyard_core.store.restores import Stage
 from gpuyard_core.validation import Request, validate
 
@@ -59,7 +59,7 @@ class Restore(BaseModel):
     stage: Stage
 
 
-class ModelColumns(Request):
+class ExpectedFiles(Request):
     sizes: dict[_Path, _Size] = Field(max_length=1000)
 
 
@@ -77,7 +77,13 @@ class RestoredQuery(ArrivalQuery):
 
 @routes.blueprint.before_app_request
 def _wait_for_restore() -> None:
-    changes = request.method != "GET" and request.blueprint in ("jobs", "sweeps", "files", "contents", "submitting")
+    changes = request.method != "GET" and request.blueprint in (
+        "jobs",
+        "sweeps",
+        "files",
+        "contents",
+        "submitting",
+    )
     if changes and current().store.restores.is_under_way():
         message = "The server is being restored. If that was interrupted, its operator runs `gpuyard restore`."
         raise StorageUnavailableError(message, "restoring")
@@ -131,11 +137,11 @@ def abandon_restore() -> None:
     current().store.restores.abandon()
 
 
-@routes.add("POST /v1/restores/<backup_id>/missing", takes={"application/json": ModelColumns})
+@routes.add("POST /v1/restores/<backup_id>/missing", takes={"application/json": ExpectedFiles})
 def find_missing(backup_id: str) -> Missing:
     """Which of these files are not yet in storage"""
     current().store.restores.check_loading(backup_id)
-    sizes = validate(ModelColumns, parse_json(read_body())).sizes
+    sizes = validate(ExpectedFiles, parse_json(read_body())).sizes
     return Missing(paths=[path for path, size in sizes.items() if current().storage.size_of(path) != size])
 
 

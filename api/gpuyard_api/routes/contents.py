@@ -17,10 +17,10 @@ class SentTree(BaseModel):
     size: int
 
 
-@routes.add("POST /v1/content/missing", takes={"application/json": contents.Offered})
-def find_missing_content() -> contents.ModelColumns:
+@routes.add("POST /v1/content/missing", takes={"application/json": contents.Checksums})
+def find_missing_content() -> contents.MissingContent:
     """Which of these checksums the caller has yet to send"""
-    return contents.wanted(caller().owner)
+    return contents.find_missing(caller().owner)
 
 
 @routes.add("POST /v1/content", 204, takes=BYTES)

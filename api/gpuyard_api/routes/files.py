@@ -70,7 +70,7 @@ def upload_file(query: FileQuery, headers: FileHeaders) -> File:
         stands = current().store.files.add(file_record(stored, query.name, owner), query.attached, headers.key)
     finally:
         # It stays if a file holds it.
-        current().reclaimer.discard(stored.path)
+        current().garbage_collector.discard(stored.path)
     return File(**dict(stands))
 
 
@@ -96,7 +96,7 @@ def download_file(file_id: str, query: DownloadQuery) -> Response:
 @routes.add("DELETE /v1/files/<file_id>", 204)
 def delete_file(file_id: str) -> None:
     """Delete a file that no unfinished job needs"""
-    current().reclaimer.delete_file(_find(file_id).id)
+    current().garbage_collector.delete_file(_find(file_id).id)
 
 
 def _find(file_id: str) -> FileRecord:

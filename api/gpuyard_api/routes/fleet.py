@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field
 from gpuyard_api.auth.caller import PEOPLE, caller
 from gpuyard_api.http.routing import Routes
 from gpuyard_api.server import current
+from gpuyard_core.fleet import Worker
 from gpuyard_core.kinds import KINDS, Input
-from gpuyard_core.placement.fleet import Worker
 from gpuyard_core.store.connection import moment
 from gpuyard_core.store.usage import Usage, read_usage
 from gpuyard_core.validation import Query

@@ -13,8 +13,9 @@ from gpuyard_api.http.routing import BYTES, LINES, Routes
 from gpuyard_api.server import current
 from gpuyard_api.services.contents import send_content
 from gpuyard_api.services.job_files import JobFiles, Place, once_stopped
+from gpuyard_api.services.jobs import find_job
 from gpuyard_api.services.transfers import DownloadQuery, send
-from gpuyard_api.threads import off_loop
+from gpuyard_api.thread_pool import in_thread
 from gpuyard_core.errors import BadInputError, NotFoundError
 from gpuyard_core.formatting import suggest
 from gpuyard_core.job import Content
@@ -78,7 +79,7 @@ def get_manifest(job_id: str, query: ManifestQuery) -> Response:
         saved = None if record.job.ended else record.trees.get("saved")
         if saved and not current().store.contents.pin(saved.manifest.scope, [saved.manifest.sha256], _HELD_SECONDS)[0]:
             raise BadInputError("the list of its files is no longer in storage")
-        return off_loop(lambda: _spooled(write_manifest(files.entries())))
+        return in_thread(lambda: _spooled(write_manifest(files.entries())))
 
     once_stopped(current(), job_id, caller().sees)
     spool = _reading(job_id, query.of, write)
@@ -90,7 +91,7 @@ def get_manifest(job_id: str, query: ManifestQuery) -> Response:
 @routes.add("GET /v1/jobs/<job_id>/content/<sha256>", gives=BYTES)
 def get_part(job_id: str, sha256: str, query: DownloadQuery) -> Response:
     """A part that a job's manifest names"""
-    record = _find(job_id)
+    record = find_job(job_id)
     return send_content({record.job.owner, *(tree.manifest.scope for tree in record.trees.values())}, sha256, query)
 
 
@@ -114,12 +115,12 @@ def _send(job_id: str, place: Place, name: str, query: DownloadQuery) -> Respons
 
 def _reading(job_id: str, place: Place, read: Callable[[JobRecord, JobFiles], T]) -> T:
     """A running job may replace its checkpoint, and so free it, while that is read. The newer one is then read."""
-    record = _find(job_id)
+    record = find_job(job_id)
     while True:
         try:
             return read(record, JobFiles(current(), record, place))
         except (BadInputError, NotFoundError, FileNotFoundError) as error:
-            earlier, record = record, _find(job_id)
+            earlier, record = record, find_job(job_id)
             if record.trees != earlier.trees:
                 continue
             if isinstance(error, BadInputError):
@@ -132,7 +133,3 @@ def _spooled(lines: Iterable[bytes]) -> IO[bytes]:
     for line in lines:
         spool.write(line)
     return spool
-
-
-def _find(job_id: str) -> JobRecord:
-    return current().store.jobs.get(job_id, caller().sees)

@@ -1,25 +1,23 @@
-"""Jobs, their logs and their outputs."""
+"""Jobs, their logs and their metrics."""
 
-from contextlib import suppress
 from typing import Any
 
 from flask import Response, request
 from pydantic import BaseModel, Field
 
 from gpuyard_api.auth.caller import PEOPLE, caller, count_as_waiting, wait
-from gpuyard_api.changes import LONGEST_WAIT
 from gpuyard_api.http.request_bodies import receive_spec
 from gpuyard_api.http.routing import Routes
+from gpuyard_api.notifications import LONGEST_WAIT
 from gpuyard_api.server import current
 from gpuyard_api.services import logs, why
 from gpuyard_api.services.admission import DryRun, Submission
-from gpuyard_api.services.job_files import JobFiles
-from gpuyard_core.errors import BadInputError, ConflictError, StorageUnavailableError
-from gpuyard_core.job import LISTED_OUTPUTS, Content, Job, State
+from gpuyard_api.services.jobs import Series, find_job, in_full, series_of, without_others_secrets
+from gpuyard_core.errors import ConflictError
+from gpuyard_core.job import Job, State
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.placement.why import Why
 from gpuyard_core.spec import Spec
-from gpuyard_core.store.jobs import JobRecord
 from gpuyard_core.units import Name, Text, Wait
 from gpuyard_core.validation import Query
 
@@ -100,12 +98,6 @@ class LogQuery(Query):
     offset: int = Field(0, ge=0, description="The byte to start from.")
 
 
-class Series(BaseModel):
-    name: str
-    steps: list[int] = Field(description="Training steps, or for a card's series seconds into the attempt.")
-    values: list[float]
-
-
 class SeriesList(BaseModel):
     items: list[Series]
 
@@ -119,7 +111,7 @@ class JobPage(BaseModel):
 def submit_job(query: SubmitQuery, headers: SubmitHeaders) -> Job | DryRun:
     """Submit a job"""
     submission = Submission(current(), caller(), *receive_spec())
-    return submission.dry_run() if query.dry_run else _find(submission.submit(headers.key)).job
+    return submission.dry_run() if query.dry_run else find_job(submission.submit(headers.key)).job
 
 
 @routes.add("GET /v1/jobs")
@@ -132,7 +124,7 @@ def list_jobs(query: ListQuery) -> JobPage:
     jobs, cursor = current().store.listing.page(owner, filters, query.limit, query.cursor, query.search)
     if query.why:
         why.fill_in(current(), jobs)
-    return JobPage(items=list(map(_shown, jobs)), next_cursor=str(cursor) if cursor else None)
+    return JobPage(items=list(map(without_others_secrets, jobs)), next_cursor=str(cursor) if cursor else None)
 
 
 @routes.add("GET /v1/job-ids")
@@ -146,20 +138,13 @@ def list_job_ids(query: PrefixQuery) -> TitleList:
 @routes.add("GET /v1/jobs/<job_id>")
 def get_job(job_id: str, query: WaitQuery) -> Job:
     """A job"""
-    record = wait(job_id, lambda: _find(job_id), lambda found: found.job.ended, query.wait)
-    if record.job.output_count > len(record.job.outputs):
-        with suppress(StorageUnavailableError, BadInputError):
-            found = JobFiles(current(), record, "outputs").page(0, 10 * LISTED_OUTPUTS)
-            record.job.outputs = [
-                Content(name=f.shown, size=f.size, sha256=f.sha256) for f in found if f.kind == "file"
-            ]
-    return _shown(record.job)
+    return in_full(wait(job_id, lambda: find_job(job_id), lambda found: found.job.ended, query.wait))
 
 
 @routes.add("GET /v1/jobs/<job_id>/logs", gives={"text/plain": {"type": "string"}})
 def get_log(job_id: str, query: LogQuery) -> Response:
     """A job's log, over all its attempts"""
-    asked = (current(), _find(job_id).job.id, query.offset)
+    asked = (current(), find_job(job_id).job.id, query.offset)
     if query.follow:
         count_as_waiting()
     stream = logs.follow(*asked, request.environ["gunicorn.socket"]) if query.follow else logs.read(*asked)
@@ -169,25 +154,20 @@ def get_log(job_id: str, query: LogQuery) -> Response:
 @routes.add("GET /v1/jobs/<job_id>/metrics")
 def get_job_metrics(job_id: str) -> SeriesList:
     """The series that a job and its cards have reported so far"""
-    series: dict[str, Series] = {}
-    for name, step, value in current().store.jobs.points(_find(job_id).job.id):
-        own = series.get(name) or series.setdefault(name, Series(name=name, steps=[], values=[]))
-        own.steps.append(step)
-        own.values.append(value)
-    return SeriesList(items=list(series.values()))
+    return SeriesList(items=series_of(find_job(job_id).job))
 
 
 @routes.add("POST /v1/jobs/<job_id>/cancel")
 def cancel_job(job_id: str) -> Job:
     """Cancel a job, unless it has ended"""
-    current().store.jobs.cancel(_find(job_id).job.id)
-    return _shown(_find(job_id).job)
+    current().store.jobs.cancel(find_job(job_id).job.id)
+    return without_others_secrets(find_job(job_id).job)
 
 
 @routes.add("POST /v1/jobs/<job_id>/retry", 201)
 def retry_job(job_id: str, query: RetryQuery, headers: SubmitHeaders) -> Job:
     """Submit an ended job's spec again, as a new job"""
-    record = _find(job_id)
+    record = find_job(job_id)
     if not record.job.ended:
         raise ConflictError(f"Job {job_id} has not ended.", "job_unfinished")
     # An admin who retries a user's script must not thereby lend it an admin's trust.
@@ -195,28 +175,16 @@ def retry_job(job_id: str, query: RetryQuery, headers: SubmitHeaders) -> Job:
     as_before = caller().model_copy(update={"owner": record.job.owner, "role": role})
     spec = record.job.spec.model_dump(mode="json") | ({"resume": job_id} if query.resume else {})
     submission = Submission(current(), as_before, spec, {})
-    return _shown(_find(submission.submit(headers.key)).job)
+    return without_others_secrets(find_job(submission.submit(headers.key)).job)
 
 
 @routes.add("GET /v1/jobs/<job_id>/why")
 def get_why(job_id: str) -> Why:
     """Why a job waits, and what each worker makes of it"""
-    return why.of_job(current(), _find(job_id), caller())
+    return why.of_job(current(), find_job(job_id), caller())
 
 
 @routes.add("DELETE /v1/jobs/<job_id>", 204)
 def delete_job(job_id: str) -> None:
     """Delete an ended job, with its log, its outputs and the files that came with it"""
-    current().reclaimer.delete_job(_find(job_id).job.id)
-
-
-def _shown(job: Job) -> Job:
-    """Only its owner sees the values in a job's `env`. An admin sees their names."""
-    if job.owner == caller().owner or not (env := job.spec.params.get("env")):
-        return job
-    params = job.spec.params | {"env": dict.fromkeys(env, "(hidden)")}
-    return job.model_copy(update={"spec": job.spec.model_copy(update={"params": params})})
-
-
-def _find(job_id: str) -> JobRecord:
-    return current().store.jobs.get(job_id, caller().sees)
+    current().garbage_collector.delete_job(find_job(job_id).job.id)

@@ -66,7 +66,7 @@ def delete_sweep(sweep_id: str) -> None:
         raise ConflictError(f"{sweep_id} has not ended. Cancel it first.", "job_unfinished")
     current().store.trash.check_unawaited([trial.job for trial in sweep.items])
     for trial in sweep.items:
-        current().reclaimer.delete_job(trial.job)
+        current().garbage_collector.delete_job(trial.job)
 
 
 def _members(sweep_id: str, **filters: str) -> list[str]:

@@ -16,14 +16,14 @@ from gpuyard_api.server import Server
 from gpuyard_api.services import contents
 from gpuyard_api.services.inputs import Found, find_inputs, pin, saved_by
 from gpuyard_api.services.why import of_proposal
-from gpuyard_api.storage.base import Incoming
+from gpuyard_api.storage.interface import Incoming
 from gpuyard_core.data.datasets.description import Description
 from gpuyard_core.errors import GpuyardError, InvalidError, NoWorkerError
 from gpuyard_core.formatting import assignments, format_bytes, listed
 from gpuyard_core.job import Stored, SweepPoint, Tree, new_id
 from gpuyard_core.kinds import KINDS, find_kind
-from gpuyard_core.logs import JobLog
-from gpuyard_core.placement.needs import Needs
+from gpuyard_core.log_format import JobLog
+from gpuyard_core.needs import Needs
 from gpuyard_core.placement.why import Why, refusal
 from gpuyard_core.spec import Spec
 from gpuyard_core.store.files import FileRecord
@@ -153,7 +153,7 @@ class Submission:
         return hashlib.sha256(json.dumps([self._body, contents], sort_keys=True).encode()).hexdigest()
 
     def _discard(self) -> None:
-        self._server.reclaimer.discard(*(file.path for file, _ in self._attached.values()))
+        self._server.garbage_collector.discard(*(file.path for file, _ in self._attached.values()))
 
 
 @contextmanager

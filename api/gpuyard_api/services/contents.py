@@ -7,7 +7,7 @@ from werkzeug.exceptions import RequestEntityTooLarge
 from gpuyard_api.http.request_bodies import parse_json, read_body, receive_body
 from gpuyard_api.server import Server, current
 from gpuyard_api.services.transfers import ArrivalQuery, DownloadQuery, finish_upload, send
-from gpuyard_api.storage.base import Incoming
+from gpuyard_api.storage.interface import Incoming
 from gpuyard_core.errors import InvalidError, NotFoundError
 from gpuyard_core.formatting import format_bytes
 from gpuyard_core.job import Stored, new_id
@@ -18,13 +18,13 @@ from gpuyard_core.validation import Request, validate
 _VERIFIED = 16
 
 
-class Offered(Request):
+class Checksums(Request):
     checksums: list[Sha256] = Field(max_length=1000)
     size: int = Field(0, ge=0, lt=2**63)
     """That of all that is about to be sent, which is refused now if it is past the limit."""
 
 
-class ModelColumns(BaseModel):
+class MissingContent(BaseModel):
     missing: dict[str, int] = Field(description="For each that must be sent, how many bytes an earlier try has left.")
 
 
@@ -73,7 +73,7 @@ def _arrive_directly(server: Server, holder: str, scope: str, query: ArrivalQuer
 def _record(server: Server, scope: str, file: Stored) -> Stored:
     stands = server.store.contents.add(scope, file)
     if stands.path != file.path:
-        server.reclaimer.discard(file.path)
+        server.garbage_collector.discard(file.path)
     return stands
 
 
@@ -84,14 +84,14 @@ def check_size(size: int, limit: int, setting: str) -> None:
         )
 
 
-def wanted(scope: str) -> ModelColumns:
-    server, offered = current(), validate(Offered, parse_json(read_body()))
+def find_missing(scope: str) -> MissingContent:
+    server, offered = current(), validate(Checksums, parse_json(read_body()))
     check_size(offered.size, server.settings.max_upload, "GPUYARD_MAX_UPLOAD")
     found = server.store.contents.pin(scope, checksums := offered.checksums)
     if len(found) <= _VERIFIED:
         found = [file if file and server.storage.size_of(file.path) == file.size else None for file in found]
     missing = [sha256 for sha256, file in zip(checksums, found, strict=True) if not file]
-    return ModelColumns(missing={sha256: server.storage.interrupted(f"{scope}:{sha256}") for sha256 in missing})
+    return MissingContent(missing={sha256: server.storage.interrupted(f"{scope}:{sha256}") for sha256 in missing})
 
 
 def receive(holder: str, scope: str, query: ContentQuery) -> None:

@@ -12,18 +12,18 @@ from redis import RedisError
 from gpuyard_api.server import Server
 from gpuyard_api.services.job_files import JobFiles, once_stopped
 from gpuyard_api.services.trees import StoredTree, size_if_recent
-from gpuyard_api.threads import off_loop
+from gpuyard_api.thread_pool import in_thread
 from gpuyard_core.data.datasets.description import Description
 from gpuyard_core.data.formats.folders import choose_files
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError, ConflictError, InvalidError, NotFoundError, StorageUnavailableError
 from gpuyard_core.failures import failure
+from gpuyard_core.fleet import Worker
 from gpuyard_core.formatting import suggest
 from gpuyard_core.job import Stored, Tree
 from gpuyard_core.kinds import Input, InputFiles, blaming, find_kind
-from gpuyard_core.logs import JobLog
-from gpuyard_core.placement.fleet import Worker
-from gpuyard_core.placement.needs import Needs, round_up
+from gpuyard_core.log_format import JobLog
+from gpuyard_core.needs import Needs, round_up
 from gpuyard_core.spec import S3, TREE, Spec
 from gpuyard_core.store.jobs import Inputs, JobRecord
 from gpuyard_core.store.tokens import Role
@@ -48,7 +48,7 @@ class Found:
     def assess(self, spec: Spec, role: Role, workers: Sequence[Worker]) -> tuple[Needs, Mapping[str, Description]]:
         """What a job on them needs, and how each input was read."""
         assess = partial(find_kind(spec.kind).needs, spec, self.sources, role != "user", workers)
-        needs, descriptions = off_loop(assess) if self.sources else assess()
+        needs, descriptions = in_thread(assess) if self.sources else assess()
         if self.in_folders:
             needs = needs.model_copy(update={"disk": round_up(needs.disk + self.in_folders)})
         return needs, descriptions
@@ -143,7 +143,7 @@ def _entries(tree: StoredTree, folder: Stored) -> Iterator[Entry]:
 def _size_of(server: Server, record: str) -> int:
     """Of a folder. Each of a sweep's jobs that has waited asks, and a manifest may have millions of lines."""
     tree = StoredTree(server, folder := Stored.model_validate_json(record))
-    return off_loop(lambda: sum(entry.size for entry in _entries(tree, folder)))
+    return in_thread(lambda: sum(entry.size for entry in _entries(tree, folder)))
 
 
 def _data_files(server: Server, folder: Stored, described: Input, among_others: bool) -> list[Source]:
@@ -151,7 +151,7 @@ def _data_files(server: Server, folder: Stored, described: Input, among_others: 
     choose = partial(
         choose_files, folder.name, _entries(tree, folder), described.images, described.shards, among_others
     )
-    chosen, _ = off_loop(choose)
+    chosen, _ = in_thread(choose)
     return tree.sources(chosen)
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from gpuyard_api.server import Server
 from gpuyard_api.services.trees import StoredTree
-from gpuyard_api.threads import off_loop
+from gpuyard_api.thread_pool import in_thread
 from gpuyard_core.store.jobs import JobRecord
 from gpuyard_core.trees import Entry, within
 
@@ -65,8 +65,8 @@ class JobFiles:
     def page(self, start: int, count: int) -> list[Entry]:
         """Of files and links."""
         named = (entry for entry in self.entries() if entry.kind != "folder")
-        return off_loop(lambda: list(islice(named, start, start + count)))
+        return in_thread(lambda: list(islice(named, start, start + count)))
 
     def find(self, name: str) -> tuple[StoredTree, Entry] | None:
         found = ((shown.tree, entry) for shown in self.shown if (entry := shown.find(name)))
-        return off_loop(lambda: next(found, None))
+        return in_thread(lambda: next(found, None))

@@ -50,11 +50,11 @@ def follow(server: Server, job_id: str, offset: int, client: socket.socket) -> I
     """Ends when the job has ended and its processes are gone, when it is deleted, or when the client hangs up."""
     # This sends the headers, which the client would otherwise wait for until the first line.
     yield b""
-    with server.changes.watching(job_id, f"log:{job_id}") as changed, suppress(NotFoundError):
+    with server.notifications.watching(job_id, f"log:{job_id}") as changed, suppress(NotFoundError):
         while True:
             with _turn:
                 changed.clear()
-                log = _read_once(server, job_id, offset, server.changes.heard)
+                log = _read_once(server, job_id, offset, server.notifications.heard)
             for data in _pieces(server, job_id, offset, log):
                 offset += len(data)
                 yield data

@@ -9,12 +9,12 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from gpuyard_core.failures import RULES
+from gpuyard_core.fleet import Booking, Worker
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.placement.demand import pool_states
-from gpuyard_core.placement.fleet import Booking, Worker
 from gpuyard_core.store import Store
+from gpuyard_core.store.counters import Counters, read_counters
 from gpuyard_core.store.dispatch import Snapshot
-from gpuyard_core.store.tallies import Tallies, read_tallies
 
 Samples = Iterable[tuple[Sequence[str], float]]
 
@@ -26,7 +26,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         snapshot, workers = self._store.dispatch.snapshot(), self._store.workers.known()
         yield _gauge("storage_up", "0 if this server cannot use its file storage.", [], [([], self._storage_is_up)])
-        yield from _of_jobs(read_tallies(self._store.connection))
+        yield from _of_jobs(read_counters(self._store.connection))
         yield from _of_queue(snapshot)
         yield from _of_workers(workers, snapshot.fleet.bookings)
         pools = pool_states(self._store.workers.pools(), snapshot.fleet, snapshot.lanes)
@@ -42,18 +42,18 @@ def _gauge(name: str, words: str, labels: Sequence[str], samples: Samples) -> Me
     return family
 
 
-def _of_jobs(tallies: Tallies) -> Iterator[Metric]:
-    yield _gauge("jobs", "Stored jobs.", ["state"], (([state], count) for state, count in tallies.jobs.items()))
+def _of_jobs(counters: Counters) -> Iterator[Metric]:
+    yield _gauge("jobs", "Stored jobs.", ["state"], (([state], count) for state, count in counters.jobs.items()))
     attempts = CounterMetricFamily("gpuyard_attempts", "Ended attempts, by failure code.", labels=["outcome"])
     # Each is there from the start, or a rate would miss its first.
     for outcome in ("succeeded", "cancelled", *RULES):
-        attempts.add_metric([outcome], tallies.attempts.get(outcome, 0))
+        attempts.add_metric([outcome], counters.attempts.get(outcome, 0))
     yield attempts
     yield HistogramMetricFamily(
         "gpuyard_queue_wait_seconds",
         "From joining the queue to the start of an attempt.",
-        buckets=[(floatToGoString(bound), count) for bound, count in tallies.waits.items()],  # type: ignore[no-untyped-call]
-        sum_value=tallies.waited_seconds,
+        buckets=[(floatToGoString(bound), count) for bound, count in counters.waits.items()],  # type: ignore[no-untyped-call]
+        sum_value=counters.waited_seconds,
     )
 
 

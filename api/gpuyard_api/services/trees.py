@@ -13,8 +13,8 @@ from pydantic import Field
 from gpuyard_api.http.request_bodies import receive_body
 from gpuyard_api.server import Server, current
 from gpuyard_api.services import contents
-from gpuyard_api.storage.base import gone
-from gpuyard_api.threads import off_loop
+from gpuyard_api.storage.interface import gone
+from gpuyard_api.thread_pool import in_thread
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError, InvalidError
 from gpuyard_core.job import LISTED_OUTPUTS, Content, Stored, Tree
@@ -80,7 +80,7 @@ def _survey(source: Source) -> _Survey:
             return summary(noting_parts(checked(_lines(file))))
 
     try:
-        return _Survey(off_loop(survey), parts)
+        return _Survey(in_thread(survey), parts)
     except (ManifestError, BadInputError) as error:
         raise InvalidError({"body": str(error)}, BadInputError.code) from None
 

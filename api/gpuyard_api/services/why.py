@@ -8,7 +8,7 @@ from gpuyard_api.server import Server
 from gpuyard_core.errors import NotFoundError
 from gpuyard_core.formatting import listed
 from gpuyard_core.job import Job, State
-from gpuyard_core.placement.needs import Needs
+from gpuyard_core.needs import Needs
 from gpuyard_core.placement.plan import Queued
 from gpuyard_core.placement.why import Why, explain, in_brief, refusal
 from gpuyard_core.spec import Spec

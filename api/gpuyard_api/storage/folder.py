@@ -10,9 +10,9 @@ from pathlib import Path
 from flask import Response
 from gevent.monkey import get_original
 
-from gpuyard_api.storage.base import Expect, Storage, gone, inside, on_disk
-from gpuyard_api.storage.sending import respond_with
-from gpuyard_api.threads import off_loop
+from gpuyard_api.storage.interface import Expect, Storage, gone, inside, on_disk
+from gpuyard_api.storage.responses import respond_with
+from gpuyard_api.thread_pool import in_thread
 from gpuyard_core.data.source import Source
 from gpuyard_core.job import Stored, new_id
 
@@ -73,7 +73,7 @@ class Folder(Storage):
             self._check_mounted()
 
         with on_disk():
-            off_loop(remove)
+            in_thread(remove)
 
     def _place(self, path: str) -> Path:
         return self._root / inside(path)
@@ -94,7 +94,7 @@ class Folder(Storage):
                 _sync_folder(entry.parent)
 
         with on_disk():
-            off_loop(settle)
+            in_thread(settle)
 
 
 def _may_write(identity: Path) -> bool:

@@ -4,7 +4,7 @@ import logging
 
 import gevent
 
-from gpuyard_api.storage.base import Storage
+from gpuyard_api.storage.interface import Storage
 from gpuyard_core.errors import StorageUnavailableError
 
 log = logging.getLogger("gpuyard.server")

@@ -10,10 +10,10 @@ from pydantic import BaseModel, Field
 
 from gpuyard_core.data.datasets.description import Description
 from gpuyard_core.errors import InvalidError
+from gpuyard_core.fleet import UNKNOWN, Worker
 from gpuyard_core.formatting import suggest
 from gpuyard_core.kinds.input_files import InputFiles
-from gpuyard_core.placement.fleet import UNKNOWN, Worker
-from gpuyard_core.placement.needs import CUDA_CONTEXT, Feature, Needs, round_up
+from gpuyard_core.needs import CUDA_CONTEXT, Feature, Needs, round_up
 from gpuyard_core.spec import Spec
 from gpuyard_core.units import MIB
 from gpuyard_core.validation import Request, validate

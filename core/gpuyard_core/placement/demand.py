@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from gpuyard_core.placement.fleet import UNKNOWN, Booking, Fleet, Worker
+from gpuyard_core.fleet import UNKNOWN, Booking, Fleet, Worker
+from gpuyard_core.needs import Needs
 from gpuyard_core.placement.match import Fit, match, settle_device
-from gpuyard_core.placement.needs import Needs
 from gpuyard_core.placement.pools import Pool
 from gpuyard_core.placement.why import Lane
 

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from gpuyard_core.fleet import Booking, Card, Worker
 from gpuyard_core.formatting import counted, format_bytes
-from gpuyard_core.placement.fleet import Booking, Card, Worker
+from gpuyard_core.needs import Needs
 from gpuyard_core.placement.gangs import most_together
-from gpuyard_core.placement.needs import Needs
 from gpuyard_core.placement.rules import CARD_MARGIN, Misfit, able_cards, context_excess, remoteness
 
 # `auto` does not wait for these, since nobody knows how long they last.

@@ -5,11 +5,11 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from gpuyard_core.fleet import Booking, Fleet
 from gpuyard_core.job import CardUsed, Placement
-from gpuyard_core.placement.fleet import Booking, Fleet
-from gpuyard_core.placement.fleet_state import FleetState, Want
+from gpuyard_core.needs import Needs
+from gpuyard_core.placement.fleet_state import FleetState, SharedNeeds
 from gpuyard_core.placement.match import Fit
-from gpuyard_core.placement.needs import Needs
 from gpuyard_core.placement.rules import Misfit
 
 # A job that has waited this long keeps what it needs from those behind it, or small jobs would starve it.
@@ -53,14 +53,14 @@ def plan(fleet: Fleet, queue: Sequence[Queued], usage: Mapping[str, float]) -> l
     """Goes through the queue by fair share, then priority, then age. A job that cannot start blocks no other."""
     current, made = _Pass(fleet, queue, usage), []
     fleet_state = current.fleet_state
-    left = Counter(fleet_state.want(waiting.needs) for waiting in queue)
-    hopeful = list(left)
+    left = Counter(fleet_state.shared(waiting.needs) for waiting in queue)
+    may_start = list(left)
     for waiting in current.turns():
-        while hopeful and not (left[hopeful[-1]] and fleet_state.free_team(hopeful[-1])):
-            hopeful.pop()
-        if not hopeful:
+        while may_start and not (left[may_start[-1]] and fleet_state.free_workers(may_start[-1])):
+            may_start.pop()
+        if not may_start:
             break
-        left[fleet_state.want(waiting.needs)] -= 1
+        left[fleet_state.shared(waiting.needs)] -= 1
         if assignment := current.take_turn(waiting):
             made.append(assignment)
             if waiting.hides_others:
@@ -71,12 +71,12 @@ def plan(fleet: Fleet, queue: Sequence[Queued], usage: Mapping[str, float]) -> l
 def decide(job: Queued, fleet: Fleet, queue: Sequence[Queued], usage: Mapping[str, float]) -> Decision:
     """The pass that `plan` makes, as far as it bears on one job, which `queue` need not hold."""
     current = _Pass(fleet, [job, *(other for other in queue if other.job != job.job)], usage)
-    want = current.fleet_state.want(job.needs)
+    shared = current.fleet_state.shared(job.needs)
     for waiting in current.turns():
-        if waiting is job or not current.fleet_state.fits(want):
+        if waiting is job or not current.fleet_state.fits(shared):
             break
         current.take_turn(waiting)
-    return Decision(job, current.fleet_state.outcomes(want), current.take_turn(job))
+    return Decision(job, current.fleet_state.outcomes(shared), current.take_turn(job))
 
 
 def standings(fleet: Fleet, usage: Mapping[str, float]) -> defaultdict[str, float]:
@@ -92,7 +92,7 @@ class _Pass:
         self.fleet_state = FleetState(fleet, (waiting.needs for waiting in queue))
         self._queue, self._now, self._standing = queue, fleet.now, standings(fleet, usage)
         # The lanes whose first job could not start.
-        self._stuck: set[tuple[str, Want]] = set()
+        self._stuck: set[tuple[str, SharedNeeds]] = set()
 
     def turns(self) -> Iterator[Queued]:
         lines: defaultdict[str, deque[Queued]] = defaultdict(deque)
@@ -108,23 +108,24 @@ class _Pass:
                 heapq.heappush(turns, (self._standing[owner], lines[owner][0].since, owner))
 
     def take_turn(self, waiting: Queued) -> Assignment | None:
-        want = self.fleet_state.want(waiting.needs)
-        if (waiting.owner, want) in self._stuck:
+        shared = self.fleet_state.shared(waiting.needs)
+        if (waiting.owner, shared) in self._stuck:
             return None
-        if fits := self.fleet_state.free_team(want):
+        if fits := self.fleet_state.free_workers(shared):
             ranks = [
-                (fit.worker.instance_id, fit.booking(waiting.job, waiting.owner, want.needs, self._now)) for fit in fits
+                (fit.worker.instance_id, fit.booking(waiting.job, waiting.owner, shared.needs, self._now))
+                for fit in fits
             ]
             for _, booking in ranks:
                 self.fleet_state.book(booking)
                 self._standing[waiting.owner] += _HOLDING_SECONDS * booking.weight
-            needs = want.needs if fits[0].cards else waiting.needs
-            return Assignment(waiting.job, _placement(fits, want.note), ranks, needs)
-        self._stuck.add((waiting.owner, want))
+            needs = shared.needs if fits[0].cards else waiting.needs
+            return Assignment(waiting.job, _placement(fits, shared.note), ranks, needs)
+        self._stuck.add((waiting.owner, shared))
         if self._now - waiting.since >= RESERVE_AFTER_SECONDS:
-            for fit in self.fleet_state.nearest_team(want):
-                booking = fit.booking(waiting.job, waiting.owner, want.needs, waiting.since)
-                booking.reserved, booking.cpus = True, want.needs.cpus or (0 if fit.cards else 1)
+            for fit in self.fleet_state.nearest_workers(shared):
+                booking = fit.booking(waiting.job, waiting.owner, shared.needs, waiting.since)
+                booking.reserved, booking.cpus = True, shared.needs.cpus or (0 if fit.cards else 1)
                 self.fleet_state.book(booking)
         return None
 

@@ -5,10 +5,10 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
+from gpuyard_core.fleet import ANY_MODEL, UNKNOWN, Card, Worker
 from gpuyard_core.formatting import counted
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.placement.cuda import CAPABILITIES, NO_TORCH, TOOLKITS, runs_on
-from gpuyard_core.placement.fleet import ANY_MODEL, UNKNOWN, Card, Worker
 from gpuyard_core.units import Image, Name, Size, Text, Version, version
 from gpuyard_core.validation import Request
 
@@ -66,7 +66,7 @@ class _DeclaredCard(Card):
         return self.possible
 
 
-class StandIn(Worker):
+class PoolPlaceholder(Worker):
     """The worker that a pool would start next."""
 
     members: int
@@ -84,8 +84,8 @@ class StandIn(Worker):
         return f"{state} ({self.trouble})" if self.trouble else state
 
 
-def with_stand_ins(workers: Sequence[Worker], pools: Sequence[Pool]) -> list[Worker]:
-    """A pool's workers do not come back once they have left. Its stand-in takes their place, while it can grow."""
+def with_placeholders(workers: Sequence[Worker], pools: Sequence[Pool]) -> list[Worker]:
+    """A pool's workers do not come back once they have left. Its placeholder takes their place, while it can grow."""
     declared = {pool.name for pool in pools}
     fleet = [worker for worker in workers if worker.pool not in declared or worker.state != "offline"]
     for pool in pools:
@@ -100,7 +100,7 @@ def with_stand_ins(workers: Sequence[Worker], pools: Sequence[Pool]) -> list[Wor
             ]
             like = _best_seen([worker for worker in seen if worker not in short]) or _as_declared(pool)
             own = {"name": like.lasting_name, "state": "declared", "members": members, "room": room}
-            fleet.append(StandIn(**dict(like) | own, trouble=trouble[-1] if trouble else None))
+            fleet.append(PoolPlaceholder(**dict(like) | own, trouble=trouble[-1] if trouble else None))
     return fleet
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pydantic import BaseModel, Field
 
 from gpuyard_core.failures import RULES, Code, Failure
-from gpuyard_core.placement.fleet import Booking, Worker
-from gpuyard_core.placement.needs import Needs
+from gpuyard_core.fleet import Booking, Worker
+from gpuyard_core.needs import Needs
 from gpuyard_core.placement.why import refusal
 from gpuyard_core.stop_request import BLAMELESS, StopReason
 from gpuyard_core.units import MIB

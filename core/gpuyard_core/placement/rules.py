@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from gpuyard_core.fleet import ANY_MODEL, Booking, Card, Worker
 from gpuyard_core.formatting import counted, format_bytes
+from gpuyard_core.needs import CUDA_CONTEXT, Feature, Needs
 from gpuyard_core.placement.cuda import TOOLKITS, runs_on
-from gpuyard_core.placement.fleet import ANY_MODEL, Booking, Card, Worker
-from gpuyard_core.placement.needs import CUDA_CONTEXT, Feature, Needs
 from gpuyard_core.units import MIB, version
 
 # Left free on each card, for the driver and for fragmentation.

@@ -6,11 +6,11 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from gpuyard_core.fleet import Booking, Fleet, Worker
 from gpuyard_core.formatting import counted, format_seconds, listed
-from gpuyard_core.placement.fleet import Booking, Fleet, Worker
+from gpuyard_core.needs import Needs
 from gpuyard_core.placement.gangs import divide, most_together
 from gpuyard_core.placement.match import Fit, match, settle_device
-from gpuyard_core.placement.needs import Needs
 from gpuyard_core.placement.plan import Decision, Queued, decide, standings
 from gpuyard_core.placement.rules import Misfit, able_cards, remoteness
 

@@ -1,5 +1,6 @@
 """The one record of every job, in Redis. Each change of state is one guarded script in lua/."""
 
+from gpuyard_core.celery_transport import RedisAddress
 from gpuyard_core.store.backups import Backups
 from gpuyard_core.store.connection import Connection
 from gpuyard_core.store.contents import Contents
@@ -17,7 +18,6 @@ from gpuyard_core.store.tokens import Tokens
 from gpuyard_core.store.trash import Trash
 from gpuyard_core.store.upgrades import Upgrades
 from gpuyard_core.store.workers import Workers
-from gpuyard_core.transport import RedisAddress
 
 
 class Store:

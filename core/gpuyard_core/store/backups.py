@@ -11,8 +11,8 @@ from typing import Any
 
 from gpuyard_core.errors import ConflictError
 from gpuyard_core.job import Stored
+from gpuyard_core.store.backup_keys import OF_A_JOB, Held, Key, Unit, family, is_kept, raw, text
 from gpuyard_core.store.connection import PREFIX, Connection
-from gpuyard_core.store.copying import OF_A_JOB, Held, Key, Unit, family, is_kept, raw, text
 from gpuyard_core.store.tokens import TOKEN_KEYS
 
 HOLD_SECONDS = 300

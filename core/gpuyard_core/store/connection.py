@@ -15,8 +15,8 @@ from redis import ConnectionPool, Redis, RedisError, ResponseError
 from redis.backoff import ExponentialWithJitterBackoff
 from redis.retry import Retry
 
+from gpuyard_core.celery_transport import RedisAddress
 from gpuyard_core.errors import GpuyardError
-from gpuyard_core.transport import RedisAddress
 
 # Raise this, and add a migration, with any change that an earlier store's contents would not survive.
 FORMAT = 2

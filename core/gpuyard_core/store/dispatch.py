@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from gpuyard_core.failures import failure
+from gpuyard_core.fleet import Booking, Fleet
 from gpuyard_core.job import LeaseId, Report
-from gpuyard_core.logs import JobLog
-from gpuyard_core.placement.fleet import Booking, Fleet
-from gpuyard_core.placement.needs import Needs
+from gpuyard_core.log_format import JobLog
+from gpuyard_core.needs import Needs
 from gpuyard_core.placement.plan import Assignment, Queued
 from gpuyard_core.placement.why import Lane
 from gpuyard_core.store.connection import PREFIX, Connection

@@ -23,7 +23,7 @@ from gpuyard_core.job import (
     Tree,
     new_id,
 )
-from gpuyard_core.placement.needs import Needs
+from gpuyard_core.needs import Needs
 from gpuyard_core.placement.plan import Queued
 from gpuyard_core.spec import Spec
 from gpuyard_core.store.connection import PREFIX, Connection, moment

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from gpuyard_core.errors import ConflictError
 from gpuyard_core.failures import failure
+from gpuyard_core.fleet import Booking
 from gpuyard_core.job import LeaseId, Tree
-from gpuyard_core.placement.fleet import Booking
 from gpuyard_core.placement.retries import RetryDecision
 from gpuyard_core.stop_request import StopRequest
 from gpuyard_core.store.connection import PREFIX, Connection

@@ -5,9 +5,9 @@ import json
 
 from redis import ResponseError
 
+from gpuyard_core.celery_transport import QUEUE_PREFIX
 from gpuyard_core.store.connection import PREFIX, Connection
 from gpuyard_core.store.tokens import TOKEN_KEYS
-from gpuyard_core.transport import QUEUE_PREFIX
 
 
 def rules_for(instance_id: str) -> list[str]:

@@ -12,8 +12,8 @@ from gpuyard_core.errors import ConflictError, InvalidError
 from gpuyard_core.failures import failure
 from gpuyard_core.formatting import counted
 from gpuyard_core.job import Report
+from gpuyard_core.store.backup_keys import OF_A_JOB, Key, family, is_kept, raw, text
 from gpuyard_core.store.connection import FORMAT, PREFIX, Connection
-from gpuyard_core.store.copying import OF_A_JOB, Key, family, is_kept, raw, text
 from gpuyard_core.store.tokens import TOKEN_KEYS
 from gpuyard_core.store.trash import UNNAMED_SECONDS
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpuyard_core.errors import NotFoundError
+from gpuyard_core.fleet import Worker
 from gpuyard_core.formatting import suggest
-from gpuyard_core.placement.fleet import Worker
-from gpuyard_core.placement.pools import Pool, with_stand_ins
+from gpuyard_core.placement.pools import Pool, with_placeholders
 from gpuyard_core.store.connection import PREFIX, Connection, moment
 
 # These change at every heartbeat, and bear on no decision.
@@ -52,7 +52,7 @@ class Workers:
         kept = {key: before[key] for name, state, _, digest in rows if (key := (name, state, digest)) in before}
         self._parsed = parsed = kept | self._read([row for row in rows if (row[0], row[1], row[3]) not in kept])
         declared = sorted(map(Pool.model_validate_json, pools), key=lambda pool: pool.name)
-        return with_stand_ins([parsed[key] for key in sorted(parsed)], declared)
+        return with_placeholders([parsed[key] for key in sorted(parsed)], declared)
 
     def _read(self, rows: Sequence[list[str]]) -> dict[tuple[str, str, str], Worker]:
         rows, reads, workers = sorted(rows), self._connection.redis.pipeline(transaction=False), {}

@@ -10,7 +10,7 @@ from gpuyard_core.data.formats.code_archive import unpacked_size
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.formatting import command_line, format_value
 from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, blaming
-from gpuyard_core.placement.needs import Feature
+from gpuyard_core.needs import Feature
 from gpuyard_core.units import Image
 from gpuyard_core.validation import Request, validate
 

@@ -13,7 +13,7 @@ import numpy as np
 from gpuyard_core import kernel_sizes as sizes
 from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.kinds import PROCESS, Estimate
-from gpuyard_core.placement.needs import CUDA_CONTEXT
+from gpuyard_core.needs import CUDA_CONTEXT
 from gpuyard_core.units import KIB, MIB
 
 # Beside the least that a card needs, so that the chunks which stream through are worth a launch.

@@ -9,7 +9,7 @@ from gpuyard_core.errors import BadInputError
 from gpuyard_core.failures import Failure, failure
 from gpuyard_core.job import Report
 from gpuyard_core.kinds import KINDS
-from gpuyard_core.logs import JobLog
+from gpuyard_core.log_format import JobLog
 from gpuyard_core.placement.retries import FailedAttempt
 from gpuyard_core.stop_request import StopRequest
 from gpuyard_worker.attempt.kind_function import FunctionStep
@@ -18,7 +18,7 @@ from gpuyard_worker.attempt.step import AttemptContext, Step
 from gpuyard_worker.attempt.worker_services import WorkerServices
 from gpuyard_worker.connection.lease import HeldLease, StoppedError
 from gpuyard_worker.connection.log_shipper import LogShipper
-from gpuyard_worker.gang.member import Member
+from gpuyard_worker.gang.rendezvous import Member
 from gpuyard_worker.inventory.gpu_usage import GpuUsage
 from gpuyard_worker.supervision.supervisor import Supervisor
 
@@ -63,7 +63,7 @@ class Attempt:
                     heading = f"--- attempt {lease.id.attempt}, on {name} ---\n"
                     shipper.write((heading if prefix else f"\n{heading}").encode())
                 supervisor = Supervisor(services.launcher, services.settings, lease, shipper, folder)
-                with Member(name, services.settings, services.fabric, lease, supervisor.pids_meant_to_run) as member:
+                with Member(name, services.settings, services.network, lease, supervisor.pids_meant_to_run) as member:
                     attempt = AttemptContext(services, lease, folder, supervisor, member, self._report)
                     if found := self._run_step(attempt):
                         found = member.defer(found)

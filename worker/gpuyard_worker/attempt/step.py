@@ -15,7 +15,7 @@ from gpuyard_worker.files.inputs import InputFetcher
 from gpuyard_worker.files.job_files import JobFolder
 from gpuyard_worker.files.outputs import Outputs
 from gpuyard_worker.files.working_directory import WorkingDirectory
-from gpuyard_worker.gang.member import Member
+from gpuyard_worker.gang.rendezvous import Member
 from gpuyard_worker.processes.messages import Work
 from gpuyard_worker.supervision.diagnosis import Outcome
 from gpuyard_worker.supervision.supervisor import Program, Supervisor

@@ -8,7 +8,7 @@ from gpuyard.transport.http import Http
 from gpuyard_core.settings import WorkerSettings
 from gpuyard_worker.files.input_cache import InputCache
 from gpuyard_worker.files.worker_folder import WorkerFolder
-from gpuyard_worker.gang.fabric import Fabric
+from gpuyard_worker.gang.network import Network
 from gpuyard_worker.inventory.monitor import GpuMonitor
 from gpuyard_worker.options import WorkerOptions
 from gpuyard_worker.processes.launcher import Launcher
@@ -28,6 +28,6 @@ class WorkerServices:
     monitor: GpuMonitor
     runtimes: Runtimes
     guard: MemoryGuard
-    fabric: Fabric
+    network: Network
     # Tells the server at once how the cards stand.
     send_heartbeat: Callable[[], None]

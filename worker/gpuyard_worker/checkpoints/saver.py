@@ -17,7 +17,7 @@ from gpuyard import GpuyardError, RefusedError
 from gpuyard.trees.pack import Part, Reader, divide
 from gpuyard.trees.scan import ChangedError, Item
 from gpuyard_core.formatting import listed
-from gpuyard_core.logs import JobLog
+from gpuyard_core.log_format import JobLog
 from gpuyard_core.units import MIB
 from gpuyard_worker.checkpoints.observer import OVERHEAD_RATIO, Observer
 from gpuyard_worker.checkpoints.open_files import WriteMode

@@ -15,10 +15,10 @@ from gpuyard import Client, RefusedError, UnreachableError, UntrustedError
 from gpuyard.config import HOW_TO_OPEN
 from gpuyard.transport.retries import with_retries
 from gpuyard_core import worker_protocol as protocol
+from gpuyard_core.celery_transport import RedisAddress
 from gpuyard_core.errors import GpuyardError
 from gpuyard_core.job import LeaseId
 from gpuyard_core.settings import WorkerSettings
-from gpuyard_core.transport import RedisAddress
 
 log = logging.getLogger("gpuyard.worker")
 _TIMEOUT_SECONDS = 5

@@ -14,7 +14,7 @@ from gpuyard.transport.http import Http
 from gpuyard.trees.incremental_upload import IncrementalUploader
 from gpuyard.trees.pack import Part
 from gpuyard_core.job import Stored
-from gpuyard_core.logs import JobLog
+from gpuyard_core.log_format import JobLog
 from gpuyard_worker.connection.lease import HeldLease
 
 log = logging.getLogger("gpuyard.worker")

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from gpuyard_core.fleet import Booking
 from gpuyard_core.job import CardUse, Point
-from gpuyard_core.placement.fleet import Booking
 from gpuyard_core.stop_request import StopRequest
 
 # A shorter job spends much of its time starting up, and says little about its card.

@@ -6,9 +6,9 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
+from gpuyard_core.fleet import Card, CardState
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.placement.cuda import too_old
-from gpuyard_core.placement.fleet import Card, CardState
 from gpuyard_worker.inventory.kinds import working_kinds
 from gpuyard_worker.inventory.readings import CardReading, TestResult, fallback_note
 

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from gpuyard_core.failures import failure
+from gpuyard_core.fleet import Card
 from gpuyard_core.formatting import format_bytes
 from gpuyard_core.placement.cuda import NO_TORCH, build_problem
-from gpuyard_core.placement.fleet import Card
 from gpuyard_core.stop_request import StopReason, StopRequest
 from gpuyard_worker.inventory.gpu_usage import GpuUsage
 from gpuyard_worker.inventory.health import CardHealth

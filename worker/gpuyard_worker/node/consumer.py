@@ -5,8 +5,8 @@ from typing import Any
 from celery import bootsteps
 from celery.worker.consumer import Consumer
 
+from gpuyard_core.celery_transport import RENEW_TASK, RUN_TASK, celery_app, queue_of
 from gpuyard_core.job import LeaseId
-from gpuyard_core.transport import RENEW_TASK, RUN_TASK, celery_app, queue_of
 from gpuyard_worker.node.lifecycle import Node
 
 # The dispatcher decides how many jobs a worker has. Threads start only as they are needed.
@@ -18,17 +18,17 @@ def consume(node: Node) -> None:
         def ensure_connected(self, conn: Any) -> Any:
             """Celery's own pauses grow to 30 s, for which a worker would stay offline after Redis is back."""
             pauses = {"interval_start": 0.2, "interval_step": 0.2, "interval_max": 1}
-            return conn.ensure_connection(lambda *_: node.note_redis_is_away(), max_retries=None, **pauses)
+            return conn.ensure_connection(lambda *_: node.heartbeat.note_redis_is_away(), max_retries=None, **pauses)
 
-    class Heartbeat(bootsteps.StartStopStep):  # type: ignore[misc]
+    class HeartbeatStep(bootsteps.StartStopStep):  # type: ignore[misc]
         """It is sent from the consumer's own loop, so that a worker that can take no job does not look alive."""
 
         requires = ("celery.worker.consumer.tasks:Tasks",)
         timer: Any = None
 
         def start(self, consumer: Any) -> None:
-            node.send_heartbeat()
-            self.timer = consumer.timer.call_repeatedly(node.heartbeat_seconds, node.send_heartbeat)
+            node.heartbeat.send()
+            self.timer = consumer.timer.call_repeatedly(node.heartbeat.seconds, node.heartbeat.send)
 
         def stop(self, consumer: Any) -> None:
             if self.timer:
@@ -44,7 +44,7 @@ def consume(node: Node) -> None:
     app.conf.task_queues = [queue_of(node.instance_id)]
     app.task(run, name=RUN_TASK)
     app.task(renew, name=RENEW_TASK)
-    app.steps["consumer"].add(Heartbeat)
+    app.steps["consumer"].add(HeartbeatStep)
     app.WorkController(
         queues=[node.instance_id],
         consumer_cls=PromptConsumer,

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuyard_core.failures import failure
 from gpuyard_core.job import Job, Report
-from gpuyard_core.placement.needs import Feature
+from gpuyard_core.needs import Feature
 from gpuyard_core.settings import WorkerSettings
 from gpuyard_worker.files.job_files import JobFolder
 from gpuyard_worker.files.worker_folder import WorkerFolder

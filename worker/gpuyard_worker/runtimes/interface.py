@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from gpuyard_core.failures import Failure
 from gpuyard_core.job import Job, LeaseId
-from gpuyard_core.placement.needs import Feature
+from gpuyard_core.needs import Feature
 from gpuyard_core.stop_request import StopRequest
 from gpuyard_kinds.script.schema import ScriptParams
 from gpuyard_worker.connection.lease import HeldLease, StoppedError

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gpuyard_core.job import Job
-from gpuyard_core.placement.needs import Feature
+from gpuyard_core.needs import Feature
 from gpuyard_worker.files.job_files import JobFolder
 from gpuyard_worker.files.worker_folder import WorkerFolder
 from gpuyard_worker.processes.launcher import Launcher

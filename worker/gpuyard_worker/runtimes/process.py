@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpuyard_core.failures import failure
 from gpuyard_core.job import Job
-from gpuyard_core.placement.needs import Feature
+from gpuyard_core.needs import Feature
 from gpuyard_worker.files.job_files import JobFolder, short_link
 from gpuyard_worker.processes import inherited_variables
 from gpuyard_worker.processes.messages import Command, Sandbox

@@ -4,7 +4,7 @@ import os
 import time
 
 from gpuyard_core.job import Job
-from gpuyard_core.placement.needs import Feature
+from gpuyard_core.needs import Feature
 from gpuyard_core.placement.pools import NO_ISOLATION
 from gpuyard_core.settings import WorkerSettings
 from gpuyard_kinds.script.schema import ScriptParams

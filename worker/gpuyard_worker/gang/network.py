@@ -23,7 +23,7 @@ _LEAST_LOCKED = GIB
 
 
 @dataclass(frozen=True)
-class Fabric:
+class Network:
     address: str
     sysfs: Path
 
@@ -47,7 +47,7 @@ class Fabric:
             raise GpuyardError(f"--address should be one of this host's own, and {given} is not ({error}).") from None
 
     @property
-    def network(self) -> str | None:
+    def loopback_id(self) -> str | None:
         if not is_loopback(self.address):
             return None
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]

@@ -11,9 +11,9 @@ from gpuyard_core.failures import Code, failure
 from gpuyard_core.formatting import format_seconds
 from gpuyard_core.stop_request import BLAMELESS, StopRequest
 from gpuyard_worker.connection.lease import HeldLease
-from gpuyard_worker.gang.links import FAILED, LEAVING, Links
+from gpuyard_worker.gang.peer_links import FAILED, LEAVING, PeerLinks
 
-PULSE_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.25
 # Of a rank that stops because another has told it to. That one reports the cause.
 FOLLOWING = {
     FAILED: StopRequest(
@@ -25,11 +25,11 @@ FOLLOWING = {
 }
 
 
-class Watch:
+class FailureDetector:
     def __init__(
         self,
         lease: HeldLease,
-        links: Links,
+        links: PeerLinks,
         places: Sequence[tuple[str, str]],
         pids: Callable[[], set[int]],
         silence: float,
@@ -60,8 +60,8 @@ class Watch:
 
     def _run(self) -> None:
         links, span, running_at = self._links, format_seconds(self._silence), self._links.clock
-        while not self._done.wait(PULSE_SECONDS):
-            links.tend()
+        while not self._done.wait(HEARTBEAT_SECONDS):
+            links.exchange()
             if links.told:
                 self._end_unless_stopping(FOLLOWING[links.told])
             for rank in links.dead:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from gpuyard_core.placement.needs import Feature
+from gpuyard_core.needs import Feature
 
 CardState = Literal["ok", "quarantined", "lost", "unusable"]
 # Stands for a size that a pool has not declared: the best is assumed until one of its workers has been seen.
@@ -48,7 +48,7 @@ class Card(BaseModel):
 class Worker(BaseModel, validate_by_name=True, serialize_by_alias=True):
     name: str
     instance_id: str = Field(alias="boot", description="It is new at each start of the worker.")
-    # Only a pool's stand-in is `declared`, and none is ever listed.
+    # Only a pool's placeholder is `declared`, and none is ever listed.
     state: Literal["online", "draining", "offline", "declared"] = "online"
     unavailable: str | None = Field(None, description="Why it is offline although it runs.")
     pool: str | None = None
@@ -74,7 +74,7 @@ class Worker(BaseModel, validate_by_name=True, serialize_by_alias=True):
 
     @property
     def copies(self) -> int:
-        """How many ranks of one job it could take. Only a pool's stand-in takes more than one."""
+        """How many ranks of one job it could take. Only a pool's placeholder takes more than one."""
         return 1
 
     @property

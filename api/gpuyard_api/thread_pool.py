@@ -8,7 +8,7 @@ import gevent
 T = TypeVar("T")
 
 
-def off_loop(work: Callable[[], T]) -> T:
+def in_thread(work: Callable[[], T]) -> T:
     """Runs blocking work on a real thread, so that other requests go on."""
 
     def attempt() -> T | Exception:

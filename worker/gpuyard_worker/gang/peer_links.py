@@ -1,4 +1,4 @@
-"""A connection from each worker of an attempt to each other, with a pulse on it.
+"""A connection from each worker of an attempt to each other, with a heartbeat on it.
 
 Two workers can both reach the server and still be unable to reach each other, and a lease is slow to run out.
 """
@@ -11,22 +11,22 @@ from contextlib import suppress
 
 from gpuyard.stack.sockets import bind
 
-_PULSE, GOODBYE, FAILED, LEAVING = b".", b"!", b"f", b"l"
+_HEARTBEAT, GOODBYE, FAILED, LEAVING = b".", b"!", b"f", b"l"
 _CONNECT_SECONDS = 5
-# A longer wait between two pulses means that this host stood still, and it could not have heard the others.
+# A longer wait between two heartbeats means that this host stood still, and it could not have heard the others.
 _LONGEST_TURN = 0.5
 
 
-class Links:
+class PeerLinks:
     def __init__(self, address: str) -> None:
         self._listener = bind(address, 0)
         self.port = self._listener.getsockname()[1]
         self._outgoing: list[socket.socket] = []
         # What has come so far from a caller that has yet to say who it is.
-        self._strangers: dict[socket.socket, bytes] = {}
+        self._unidentified: dict[socket.socket, bytes] = {}
         self._ranks: dict[socket.socket, int] = {}
         # For how many seconds it has been listening. Silence is measured by this clock.
-        self.clock, self._tended_at = 0.0, time.monotonic()
+        self.clock, self._exchanged_at = 0.0, time.monotonic()
         self._heard_at: dict[int, float] = {}
         self._greetings: Mapping[bytes, int] = {}
         # Ranks whose workers went without a goodbye.
@@ -45,11 +45,11 @@ class Links:
     def expect(self, greetings: Mapping[bytes, int]) -> None:
         self._greetings, self._heard_at = greetings, dict.fromkeys(greetings.values(), self.clock)
 
-    def tend(self) -> None:
-        """Sends a pulse, and takes in what has come."""
-        before, self._tended_at = self._tended_at, time.monotonic()
-        self.clock += min(self._tended_at - before, _LONGEST_TURN)
-        self.send(_PULSE)
+    def exchange(self) -> None:
+        """Sends a heartbeat, and takes in what has come."""
+        before, self._exchanged_at = self._exchanged_at, time.monotonic()
+        self.clock += min(self._exchanged_at - before, _LONGEST_TURN)
+        self.send(_HEARTBEAT)
         for _ in range(4 * len(self._greetings)):
             if not (ready := self._ready()):
                 break
@@ -71,11 +71,11 @@ class Links:
 
     def close(self) -> None:
         self.send(GOODBYE)
-        for each in (self._listener, *self._outgoing, *self._strangers, *self._ranks):
+        for each in (self._listener, *self._outgoing, *self._unidentified, *self._ranks):
             each.close()
 
     def _ready(self) -> list[socket.socket]:
-        watched, by_number = select.poll(), {s.fileno(): s for s in (self._listener, *self._strangers, *self._ranks)}
+        watched, by_number = select.poll(), {s.fileno(): s for s in (self._listener, *self._unidentified, *self._ranks)}
         for number in by_number:
             watched.register(number, select.POLLIN)
         return [by_number[number] for number, _ in watched.poll(0)]
@@ -84,15 +84,15 @@ class Links:
         data = b""
         with suppress(OSError):
             if link is self._listener:
-                self._strangers[link.accept()[0]] = b""
+                self._unidentified[link.accept()[0]] = b""
                 return
             data = link.recv(4096)
-        if link in self._strangers:
-            greeting, whole, rest = (self._strangers.pop(link) + data).partition(b"\n")
+        if link in self._unidentified:
+            greeting, whole, rest = (self._unidentified.pop(link) + data).partition(b"\n")
             if whole and greeting in self._greetings:
-                self._ranks[link], data = self._greetings[greeting], rest or _PULSE
+                self._ranks[link], data = self._greetings[greeting], rest or _HEARTBEAT
             elif data and not whole and len(greeting) < 100:
-                self._strangers[link] = greeting
+                self._unidentified[link] = greeting
             else:
                 link.close()
         if (rank := self._ranks.get(link)) is None:

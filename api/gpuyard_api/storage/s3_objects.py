@@ -12,9 +12,9 @@ from urllib.parse import quote
 
 from flask import Response, request
 
-from gpuyard_api.storage.base import gone
-from gpuyard_api.storage.s3 import Client, RefusedByS3Error, locate
-from gpuyard_api.storage.sending import respond_with, shown_name
+from gpuyard_api.storage.interface import gone
+from gpuyard_api.storage.responses import respond_with, shown_name
+from gpuyard_api.storage.s3_client import Client, RefusedByS3Error, locate
 from gpuyard_core.data.source import PREVIEW_BYTES, Source
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.job import Stored

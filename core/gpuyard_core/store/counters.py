@@ -11,7 +11,7 @@ _POWERS = range(2, 15)
 
 
 @dataclass(frozen=True)
-class Tallies:
+class Counters:
     jobs: dict[State, int]
     # By failure code, or as `succeeded` or `cancelled`.
     attempts: dict[str, int]
@@ -20,12 +20,12 @@ class Tallies:
     waited_seconds: float
 
 
-def read_tallies(connection: Connection) -> Tallies:
+def read_counters(connection: Connection) -> Counters:
     reads = connection.redis.pipeline().hgetall(f"{PREFIX}tally:attempts").hgetall(f"{PREFIX}tally:waits")
     attempts, waits = reads.execute()
     waited = int(waits.pop(b"sum", 0))
     bounds = [*(4**power for power in _POWERS), float("inf")]
-    return Tallies(
+    return Counters(
         jobs=Listing(connection).counts(None),
         attempts={outcome.decode(): int(count) for outcome, count in attempts.items()},
         waits={bound / 1000: sum(int(n) for power, n in waits.items() if 4 ** int(power) <= bound) for bound in bounds},

@@ -9,8 +9,8 @@ from typing import Any
 
 from fsspec.utils import glob_translate
 
-from gpuyard_api.storage.objects import Object
-from gpuyard_api.storage.s3 import Client, RefusedByS3Error, locate, translated
+from gpuyard_api.storage.s3_client import Client, RefusedByS3Error, locate, translated
+from gpuyard_api.storage.s3_objects import Object
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import listed, natural_order
 from gpuyard_core.job import Stored
@@ -21,7 +21,7 @@ _PINNED = re.compile(r"(?s)(?P<url>.*)\?etag=(?P<etag>[\w.-]{1,100})")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
-class Linked:
+class S3Inputs:
     def __init__(self, client: Client, prefixes: Sequence[str], storage: str) -> None:
         self._client, self._prefixes = client, prefixes
         # It holds every user's files.

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from flask import Response
 
-from gpuyard_api.storage.base import Storage
 from gpuyard_api.storage.folder import Folder
-from gpuyard_api.storage.packed import PackedSource
-from gpuyard_api.storage.sending import respond_with
+from gpuyard_api.storage.interface import Storage
+from gpuyard_api.storage.packed_files import PackedSource
+from gpuyard_api.storage.responses import respond_with
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError, GpuyardError, NotFoundError
 from gpuyard_core.job import Stored
@@ -19,14 +19,14 @@ from gpuyard_core.store import Store
 
 if TYPE_CHECKING:
     from gpuyard_api.storage.bucket import Bucket
-    from gpuyard_api.storage.linked import Linked
+    from gpuyard_api.storage.s3_inputs import S3Inputs
 
 
-class Files:
+class FileLocator:
     def __init__(self, settings: ServerSettings, store: Store) -> None:
         self._store, self._direct_from = store, settings.s3_direct_from
         self._bucket: Bucket | None = None
-        self._linked: Linked | None = None
+        self._linked: S3Inputs | None = None
         place = settings.storage or str(settings.home / "storage")
         if place.startswith(S3) or settings.s3_inputs:
             self._open_s3(settings, place)
@@ -60,12 +60,12 @@ class Files:
         if not find_spec("s3fs"):
             raise GpuyardError("S3 needs gpuyard's `s3` extra. In a clone of gpuyard, run: pip install '.[s3]'")
         from gpuyard_api.storage.bucket import Bucket
-        from gpuyard_api.storage.linked import Linked
-        from gpuyard_api.storage.s3 import Client
+        from gpuyard_api.storage.s3_client import Client
+        from gpuyard_api.storage.s3_inputs import S3Inputs
 
         client = Client(settings.s3_public_endpoint)
         if place.startswith(S3):
             spool = settings.home / "incoming"
             self._bucket = Bucket(client, place, spool, self._store.trash.expect, self._store.connection.storage_id)
         if settings.s3_inputs:
-            self._linked = Linked(client, settings.s3_inputs, place)
+            self._linked = S3Inputs(client, settings.s3_inputs, place)

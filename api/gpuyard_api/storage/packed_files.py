@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuyard_api.storage.base import Storage
+from gpuyard_api.storage.interface import Storage
 from gpuyard_core.data.source import Source
 from gpuyard_core.job import Stored
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from redis import RedisError
 
-from gpuyard_api.storage.base import Storage
+from gpuyard_api.storage.interface import Storage
 from gpuyard_core.errors import ConflictError, NotFoundError, StorageUnavailableError
-from gpuyard_core.logs import JobLog
+from gpuyard_core.log_format import JobLog
 from gpuyard_core.store import Store
 
 log = logging.getLogger("gpuyard.server")
@@ -20,7 +20,7 @@ _AT_ONCE = 1000
 _OUTAGES = (RedisError, StorageUnavailableError, OSError)
 
 
-class Reclaimer:
+class GarbageCollector:
     """Every server runs one. All that it does is safe to do twice, and at once."""
 
     def __init__(self, store: Store, storage: Storage) -> None:

@@ -8,7 +8,7 @@ from flask import Blueprint, Flask, Response, request
 from jinja2 import ChoiceLoader, PackageLoader, StrictUndefined
 from werkzeug.exceptions import NotFound
 
-from gpuyard_api.dashboard import filters, fleet, jobs, reference, rendering, signing_in, submitting
+from gpuyard_api.dashboard import filters, fleet, jobs, reference, rendering, sign_in, submitting
 from gpuyard_api.http import problems
 
 _YEAR = 365 * 86400
@@ -30,7 +30,7 @@ def register(app: Flask, document: dict[str, Any]) -> None:
     assets.get_send_file_max_age = lambda _: _YEAR  # type: ignore[method-assign, assignment]
     app.jinja_env.filters.update(filters.ALL)
     app.jinja_env.globals.update(static=assets.static_url_path, here=rendering.here)
-    for blueprint in (jobs.pages, fleet.pages, submitting.pages, signing_in.pages, reference.pages(document), assets):
+    for blueprint in (jobs.pages, fleet.pages, submitting.pages, sign_in.pages, reference.pages(document), assets):
         app.register_blueprint(blueprint)
     app.register_error_handler(NotFound, _not_found)
 

@@ -19,9 +19,9 @@ from gpuyard_core.rank_assignment import RankAssignment
 from gpuyard_core.settings import WorkerSettings
 from gpuyard_core.stop_request import StopRequest
 from gpuyard_worker.connection.lease import HeldLease
-from gpuyard_worker.gang.fabric import Fabric
-from gpuyard_worker.gang.links import GOODBYE, Links
-from gpuyard_worker.gang.watch import FOLLOWING, PULSE_SECONDS, Watch
+from gpuyard_worker.gang.failure_detector import FOLLOWING, HEARTBEAT_SECONDS, FailureDetector
+from gpuyard_worker.gang.network import Network
+from gpuyard_worker.gang.peer_links import GOODBYE, PeerLinks
 
 # After the grace period, for the others to store their checkpoints and outputs.
 _STORING_SECONDS = 20
@@ -29,7 +29,7 @@ _OF_INFINIBAND = re.compile(r"register memory region|ibv_|NET/IB")
 _CAUSE = "cause"
 
 
-class _Card(BaseModel):
+class _RankInfo(BaseModel):
     """What a member tells the others once it is ready."""
 
     worker: str
@@ -44,16 +44,16 @@ class _Card(BaseModel):
 
 class Member:
     def __init__(
-        self, worker: str, settings: WorkerSettings, fabric: Fabric, lease: HeldLease, pids: Callable[[], set[int]]
+        self, worker: str, settings: WorkerSettings, network: Network, lease: HeldLease, pids: Callable[[], set[int]]
     ) -> None:
-        self._worker, self._settings, self._fabric = worker, settings, fabric
+        self._worker, self._settings, self._network = worker, settings, network
         self._lease, self._job, self._pids = lease, lease.claimed.job, pids
         self.rank, self.nodes = lease.id.rank, self._job.needs.nodes
         self._silence = settings.silence_seconds
-        self._cards: list[_Card] = []
+        self._ranks: list[_RankInfo] = []
         self._notes: list[str] = []
         self._held, self._failed = ExitStack(), False
-        self._joined: tuple[Links, Watch] | None = None
+        self._joined: tuple[PeerLinks, FailureDetector] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -70,19 +70,19 @@ class Member:
         self, processes: int, notes: list[str], infiniband_problem: str | None = None
     ) -> tuple[RankAssignment, socket.socket]:
         """Returns once every member is ready and can reach the others. They meet at the leader's socket."""
-        fabric = self._fabric if self.nodes > 1 else replace(self._fabric, address="127.0.0.1")
-        listener, self._notes = self._held.enter_context(bind(fabric.address, 0)), notes
-        leader, variables = (fabric.address, listener.getsockname()[1]), fabric.variables()
+        network = self._network if self.nodes > 1 else replace(self._network, address="127.0.0.1")
+        listener, self._notes = self._held.enter_context(bind(network.address, 0)), notes
+        leader, variables = (network.address, listener.getsockname()[1]), network.variables()
         if self.nodes > 1:
             self._join(leader[1], infiniband_problem)
-            leader = (self._cards[0].address, self._cards[0].meeting_port)
+            leader = (self._ranks[0].address, self._ranks[0].meeting_port)
             if problem := self._infiniband_problem():
                 variables["NCCL_IB_DISABLE"] = "1"
                 notes.append(f"The workers talked over TCP, since {problem}.")
         elif processes > 1:
-            self._watch(self._held.enter_context(closing(Links(fabric.address))))
+            self._start_detector(self._held.enter_context(closing(PeerLinks(network.address))))
         seconds = self._settings.collective_seconds
-        place = {"leader": leader, "address": fabric.address, "variables": variables, "seconds": seconds}
+        place = {"leader": leader, "address": network.address, "variables": variables, "seconds": seconds}
         return RankAssignment(node=self.rank, nodes=self.nodes, processes=processes, **place), listener
 
     def report_failure(self, found: Failure | None) -> None:
@@ -98,9 +98,9 @@ class Member:
         self._failed = True
         if not self._joined or found.code != "network":
             return found
-        links, watch = self._joined
+        links, detector = self._joined
         waited_until = links.clock + self._silence + self._settings.grace_seconds
-        self._await(lambda: (links.clock >= waited_until or watch.alone) and not self._lease.stop)
+        self._await(lambda: (links.clock >= waited_until or detector.alone) and not self._lease.stop)
         hint = self._early() or "The workers still heard each other."
         return found.model_copy(update={"message": f"{found.message.rstrip('.')}. {hint}"})
 
@@ -108,52 +108,52 @@ class Member:
         """Names a rank that has succeeded. That is no fault, but it may be why this one could not."""
         if not self._joined or not (links := self._joined[0]).gone or links.told:
             return None
-        return f"Rank {links.gone[0]}, on {self._cards[links.gone[0]].worker}, had already exited with status 0."
+        return f"Rank {links.gone[0]}, on {self._ranks[links.gone[0]].worker}, had already exited with status 0."
 
-    def _leave(self, links: Links, watch: Watch) -> None:
+    def _leave(self, links: PeerLinks, detector: FailureDetector) -> None:
         """The first to report a failure ends the attempt. So the cause waits for the others, and they for it."""
-        watch.stop_all()
+        detector.stop_all()
         links.send(GOODBYE)
         follows = self._lease.stop in FOLLOWING.values()
         is_cause = not follows and self._lease.meet(_CAUSE, str(self.rank)).get(_CAUSE) == str(self.rank)
         patience = self._settings.grace_seconds + _STORING_SECONDS * (1 if is_cause else 1.5)
-        while time.monotonic() < (watch.stopping_at or 0) + patience:
-            if (is_cause and watch.alone) or not self._lease.meet():
+        while time.monotonic() < (detector.stopping_at or 0) + patience:
+            if (is_cause and detector.alone) or not self._lease.meet():
                 return
-            time.sleep(PULSE_SECONDS / 5)
+            time.sleep(HEARTBEAT_SECONDS / 5)
 
-    def _watch(self, links: Links) -> Watch:
-        places = [(card.worker, card.address) for card in self._cards]
-        return self._held.enter_context(closing(Watch(self._lease, links, places, self._pids, self._silence)))
+    def _start_detector(self, links: PeerLinks) -> FailureDetector:
+        places = [(info.worker, info.address) for info in self._ranks]
+        return self._held.enter_context(closing(FailureDetector(self._lease, links, places, self._pids, self._silence)))
 
     def _join(self, meeting_port: int, infiniband_problem: str | None) -> None:
-        fabric, links = self._fabric, Links(self._fabric.address)
+        network, links = self._network, PeerLinks(self._network.address)
         self._held.callback(links.close)
-        own = _Card(
+        own = _RankInfo(
             worker=self._worker,
-            address=fabric.address,
+            address=network.address,
             links_port=links.port,
             meeting_port=meeting_port,
             greeting=new_id(),
-            has_infiniband=bool(fabric.ports()),
-            infiniband_problem=infiniband_problem or fabric.infiniband_problem(),
+            has_infiniband=bool(network.ports()),
+            infiniband_problem=infiniband_problem or network.infiniband_problem(),
         )
-        cards = [_Card.model_validate_json(text) for text in self._barrier("ready", own.model_dump_json())]
-        others = {rank: card for rank, card in enumerate(cards) if rank != self.rank}
-        for rank, card in others.items():
+        ranks = [_RankInfo.model_validate_json(text) for text in self._barrier("ready", own.model_dump_json())]
+        others = {rank: info for rank, info in enumerate(ranks) if rank != self.rank}
+        for rank, info in others.items():
             try:
-                links.call((card.address, card.links_port), own.greeting.encode())
+                links.call((info.address, info.links_port), own.greeting.encode())
             except OSError as error:
-                target = f"rank {rank}, on {card.worker} at {card.address} port {card.links_port}"
+                target = f"rank {rank}, on {info.worker} at {info.address} port {info.links_port}"
                 found = failure("network", f"It cannot reach {target}: {error.strerror or error}. Check its --address.")
                 self._lease.request_stop(
-                    StopRequest(reason="job_fault", failure=found, suspects=(card.worker, card.worker, own.worker))
+                    StopRequest(reason="job_fault", failure=found, suspects=(info.worker, info.worker, own.worker))
                 )
                 self._lease.check()
         self._barrier("linked", "")
-        links.expect({card.greeting.encode(): rank for rank, card in others.items()})
-        self._cards = cards
-        self._joined = links, self._watch(links)
+        links.expect({info.greeting.encode(): rank for rank, info in others.items()})
+        self._ranks = ranks
+        self._joined = links, self._start_detector(links)
 
     def _barrier(self, name: str, value: str) -> list[str]:
         fields, posted = [f"{name}:{rank}" for rank in range(self.nodes)], dict[str, str]()
@@ -169,12 +169,12 @@ class Member:
         pause = 0.01
         while not self._lease.with_retries(condition):
             self._lease.check()
-            time.sleep(pause := min(1.5 * pause, PULSE_SECONDS))
+            time.sleep(pause := min(1.5 * pause, HEARTBEAT_SECONDS))
 
     def _infiniband_problem(self) -> str | None:
         earlier = (attempt.failure for attempt in self._job.attempts if attempt.failure)
         if any(_OF_INFINIBAND.search(found.message) for found in earlier if found.code == "network"):
             return "InfiniBand failed in an earlier attempt"
-        if not any(card.has_infiniband for card in self._cards):
+        if not any(info.has_infiniband for info in self._ranks):
             return None
-        return "; ".join(f"{c.worker} {c.infiniband_problem}" for c in self._cards if c.infiniband_problem) or None
+        return "; ".join(f"{c.worker} {c.infiniband_problem}" for c in self._ranks if c.infiniband_problem) or None

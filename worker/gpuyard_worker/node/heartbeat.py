@@ -1,0 +1,105 @@
+"""Keeps a worker online, and says in its log and to its health checks why it is not."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import gpuyard
+from gpuyard import RefusedError
+from gpuyard.stack.health_checks import record_heartbeat
+from gpuyard_core.errors import GpuyardError
+from gpuyard_core.formatting import counted, listed
+from gpuyard_core.worker_protocol import HeartbeatCall
+from gpuyard_worker.attempt.worker_services import WorkerServices
+from gpuyard_worker.connection.server import ServerConnection
+from gpuyard_worker.node.disk_space import make_room
+from gpuyard_worker.node.status import StatusReader
+
+log = logging.getLogger("gpuyard.worker")
+_NO_SERVER, _FULL_DISK = "cannot reach the server", "has a full disk"
+
+
+class Heartbeat:
+    def __init__(self, server: ServerConnection, services: WorkerServices, on_dismissal: Callable[[], None]) -> None:
+        self._server, self._services, self._on_dismissal = server, services, on_dismissal
+        self._name, self._status = services.options.name, StatusReader(services, server.welcome.instance_id)
+        self.seconds = min(2.0, server.welcome.lease_seconds / 5)
+        # Held while one is sent, so that none comes after the worker has left.
+        self._sending = threading.Lock()
+        self._has_left = False
+        self._last_logged: str | None = None
+        self._name_taken_since: float | None = None
+
+    def send(self) -> None:
+        self._services.launcher.dismiss_idle()
+        with self._sending:
+            self._record_health(self._ask_server(self._send))
+
+    def note_redis_is_away(self) -> None:
+        """Its Redis user may be gone. Joining again brings that back, or shows that its token has been revoked."""
+        self._record_health(self._ask_server(self._join_again) or "cannot reach Redis")
+
+    def leave(self) -> None:
+        with self._sending, suppress(gpuyard.GpuyardError):
+            self._has_left = True
+            self._server.leave()
+
+    def _record_health(self, problem: str | None) -> None:
+        record_heartbeat(self._services.folder.root, problem and f"{self._name} {problem}.")
+
+    def _ask_server(self, call: Callable[[], str | None]) -> str | None:
+        """Returns why the worker is not ready, if it is not."""
+        if self._has_left:
+            return "is stopping"
+        try:
+            return call()
+        except (gpuyard.GpuyardError, GpuyardError) as error:
+            if isinstance(error, GpuyardError) or (isinstance(error, RefusedError) and error.status in (401, 403)):
+                log.error("The server no longer accepts this worker: %s", error)
+                self._has_left = True
+                threading.Thread(target=self._on_dismissal).start()
+            else:
+                self._log_once(_NO_SERVER, logging.WARNING, f"{error} Taking no jobs until it answers.")
+            return _NO_SERVER
+
+    def _join_again(self) -> None:
+        if self._server.redis_in(self._server.join()).url != self._server.redis.url:
+            raise GpuyardError("It now names another Redis. Start this worker again.")
+
+    def _send(self) -> str | None:
+        # With a full disk a worker goes offline. It would otherwise fail jobs faster than others run them.
+        if not make_room(self._services):
+            self._server.leave()
+            message = f"The disk of {self._services.folder.root} is full. Taking no jobs until it has room."
+            self._log_once(_FULL_DISK, logging.WARNING, message)
+            return _FULL_DISK
+        status = self._status.read()
+        call = HeartbeatCall(status=status, folder_id=self._services.folder.identity)
+        if (reply := self._server.heartbeat(call)).outcome == "not_joined":
+            self._join_again()
+            reply = self._server.heartbeat(call)
+        if reply.outcome == "name_taken":
+            self._wait_for_name()
+            return "has the name of another worker that is online"
+        self._name_taken_since = None
+        cards = listed(card.name for card in status.gpus) or "no GPU"
+        state = reply.problem or status.unavailable or f"is online with {counted(status.cpus, 'core')} and {cards}"
+        self._log_once(state, logging.ERROR if reply.problem else logging.INFO, f"{self._name} {state}.")
+        return reply.problem
+
+    def _wait_for_name(self) -> None:
+        """A dead worker's name is free within one lease. A live one's never will be."""
+        if self._name_taken_since is None:
+            self._last_logged, self._name_taken_since = None, time.monotonic()
+            log.warning("Another worker is online as %s. Waiting one lease, in case it has died.", self._name)
+        elif time.monotonic() - self._name_taken_since > self._server.welcome.lease_seconds + 2 * self.seconds:
+            log.error("Another live worker is named %s. Give this one another --name.", self._name)
+            os._exit(2)
+
+    def _log_once(self, state: str, level: int, message: str) -> None:
+        if state != self._last_logged:
+            self._last_logged = state
+            log.log(level, "%s", message)
