@@ -208,7 +208,8 @@ def test_archived_object_fails_its_job_at_once_and_urls_are_signed_for_the_bucke
         with Yard(tmp_path, GPUYARD_S3_INPUTS="s3://cold", **settings).up() as yard:
             job = yard.run(SHOW, inputs={"d": "s3://cold/a"}).wait(60)
             assert ([code for _, code in story(job)], "archived" in job.failure["message"]) == (["bad_input"], True)
-            sign = "from gpuyard_api.storage.s3_client import *; print(Client(None).signed('get_object', [locate('cold/a')], 9))"
+            sign = "from gpuyard_api.storage.s3_client import *\n"
+            sign += "print(Client(None).signed('get_object', [locate('cold/a')], 9))"
             signed = subprocess.run([sys.executable, "-c", sign], env=yard.environment, capture_output=True, text=True)
             assert "%2Feu-south-2%2F" in signed.stdout, signed.stderr
         bucket.shutdown()

@@ -11,9 +11,9 @@ from pathlib import Path
 import gpuyard
 from gpuyard.doctor import Finding
 from gpuyard_core.errors import GpuyardError
+from gpuyard_core.fleet import Card
 from gpuyard_core.formatting import format_bytes, listed
 from gpuyard_core.placement.cuda import capability_of
-from gpuyard_core.placement.fleet import Card
 from gpuyard_core.settings import WorkerSettings
 from gpuyard_core.units import GIB
 from gpuyard_worker.connection.server import ServerConnection

@@ -61,7 +61,7 @@ def pin(server: Server, spec: Spec) -> None:
         files: list[str] = []
         for reference in references:
             with blaming(name):
-                found = server.files.linked.pin(reference) if reference.startswith(S3) else reference
+                found = server.files.s3_inputs.pin(reference) if reference.startswith(S3) else reference
             each = [found] if isinstance(found, str) else found
             files += each
             linked += len(each) * reference.startswith(S3)
@@ -100,7 +100,7 @@ def find_inputs(
         inputs[name], sources[name] = [], []
         with blaming(name):
             urls = [each for each in references if each.startswith(S3)]
-            linked = server.files.linked.find(urls) if urls else {}
+            linked = server.files.s3_inputs.find(urls) if urls else {}
             for reference, file in [(each, found) for each in references if (found := find(name, each))]:
                 inputs[name].append(file)
                 if reference in arriving:

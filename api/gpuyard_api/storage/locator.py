@@ -26,17 +26,17 @@ class FileLocator:
     def __init__(self, settings: ServerSettings, store: Store) -> None:
         self._store, self._direct_from = store, settings.s3_direct_from
         self._bucket: Bucket | None = None
-        self._linked: S3Inputs | None = None
+        self._s3_inputs: S3Inputs | None = None
         place = settings.storage or str(settings.home / "storage")
         if place.startswith(S3) or settings.s3_inputs:
             self._open_s3(settings, place)
         self.storage: Storage = self._bucket or Folder(Path(place), store.trash.expect)
 
     @property
-    def linked(self) -> "Linked":
-        if self._linked is None:
+    def s3_inputs(self) -> "S3Inputs":
+        if self._s3_inputs is None:
             raise BadInputError("this server allows no s3:// inputs; its operator lists prefixes in GPUYARD_S3_INPUTS")
-        return self._linked
+        return self._s3_inputs
 
     def bucket_for(self, size: int) -> "Bucket | None":
         """The bucket, if a file of this size should go to it directly."""
@@ -45,14 +45,16 @@ class FileLocator:
     def source(self, file: Stored) -> Source:
         if file.offset is not None:
             return PackedSource.read(self.storage, file)
-        return self.linked.content(file).source() if file.etag else self.storage.source(file)
+        return self.s3_inputs.content(file).source() if file.etag else self.storage.source(file)
 
     def send(self, file: Stored, may_redirect: bool) -> Response:
         may_redirect = may_redirect and file.size >= self._direct_from
         try:
             if file.offset is not None:
                 return respond_with(self.source(file).raw(), file)
-            return self.linked.content(file).send(may_redirect) if file.etag else self.storage.send(file, may_redirect)
+            return (
+                self.s3_inputs.content(file).send(may_redirect) if file.etag else self.storage.send(file, may_redirect)
+            )
         except BadInputError as error:
             raise NotFoundError(f"{error}.", "gone") from None
 
@@ -68,4 +70,4 @@ class FileLocator:
             spool = settings.home / "incoming"
             self._bucket = Bucket(client, place, spool, self._store.trash.expect, self._store.connection.storage_id)
         if settings.s3_inputs:
-            self._linked = S3Inputs(client, settings.s3_inputs, place)
+            self._s3_inputs = S3Inputs(client, settings.s3_inputs, place)

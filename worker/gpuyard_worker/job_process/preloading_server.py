@@ -13,8 +13,8 @@ from gpuyard_core.job import Report
 from gpuyard_kernels.cpu.jit import has_filled_cache
 from gpuyard_kinds.runners import warm
 from gpuyard_kinds.task import FunctionTask
-from gpuyard_worker.job_process.kind_function import run_function
 from gpuyard_worker.job_process.exceptions import failure_from
+from gpuyard_worker.job_process.kind_function import run_function
 from gpuyard_worker.job_process.selftest import run_self_test, run_torch_test
 from gpuyard_worker.processes import fork_server, limits, process_tree
 from gpuyard_worker.processes.messages import Container, Emit, Event, Pull, SelfTest, Task, TorchTest
