@@ -6,13 +6,13 @@ from typing import Any
 from flask import Response, redirect, request
 
 from gpuyard_api.auth.caller import caller
-from gpuyard_api.dashboard import charts, downloads
+from gpuyard_api.dashboard import downloads
 from gpuyard_api.dashboard.rendering import page, signed_in_pages
 from gpuyard_api.http.routing import read_query
 from gpuyard_api.routes import jobs as api
 from gpuyard_api.routes.sweeps import SweepQuery, get_sweep
 from gpuyard_api.server import current
-from gpuyard_api.services import why
+from gpuyard_api.services import charts, why
 from gpuyard_api.services.jobs import find_job, in_full, series_of, without_others_secrets
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.formatting import assignments, command_line, format_bytes, format_seconds, listed

@@ -1,14 +1,14 @@
 """Sweeps. One is no more than its jobs, and is gone with the last of them."""
 
-from flask import Response
+from flask import Response, render_template
 
 from gpuyard_api.auth.caller import PEOPLE, caller, wait
-from gpuyard_api.dashboard.charts import elbow_file
 from gpuyard_api.http.request_bodies import receive_spec
 from gpuyard_api.http.routing import Routes
 from gpuyard_api.routes.jobs import SubmitHeaders, SubmitQuery, WaitQuery, spec_bodies
 from gpuyard_api.server import current
 from gpuyard_api.services.admission import DryRun, Submission
+from gpuyard_api.services.charts import of_elbow
 from gpuyard_core.errors import ConflictError, NotFoundError
 from gpuyard_core.sweeps.figures import RankBy
 from gpuyard_core.sweeps.grid import MOST_JOBS, SweepSpec
@@ -49,7 +49,7 @@ def get_elbow(sweep_id: str) -> Response:
     """The elbow plot of a k-means sweep over `clusters`"""
     if not (sweep := _find(sweep_id)).elbow:
         raise ConflictError("Only a sweep over clusters has an elbow plot, once one of its jobs has succeeded.")
-    return Response(elbow_file(sweep), mimetype="image/svg+xml")
+    return Response(render_template("elbow.svg", chart=of_elbow(sweep), sweep=sweep), mimetype="image/svg+xml")
 
 
 @routes.add("POST /v1/sweeps/<sweep_id>/cancel")

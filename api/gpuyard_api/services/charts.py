@@ -1,4 +1,4 @@
-"""What the dashboard charts: jobs' metrics, a sweep's elbow, and a job's timeline."""
+"""Lays out the charts of jobs' metrics, a sweep's elbow, and a job's timeline."""
 
 import math
 import re
@@ -7,8 +7,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
-
-from flask import render_template
 
 from gpuyard_core.job import Job
 from gpuyard_core.line_chart import LineChart, Points, lay_out, ticks
@@ -70,10 +68,6 @@ def of_elbow(sweep: ranking.Sweep) -> LineChart:
             at for at, t in zip(points, trials, strict=True) if t.rank == 1 and sweep.ranked_by == "elbow" and elbow.at
         ]
     return chart
-
-
-def elbow_file(sweep: ranking.Sweep) -> str:
-    return render_template("elbow.svg", chart=of_elbow(sweep), sweep=sweep)
 
 
 def timeline(job: Job) -> list[Stretch]:
