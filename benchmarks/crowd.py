@@ -7,6 +7,7 @@ import time
 from datetime import UTC, datetime
 from itertools import cycle
 
+from gpuyard_api.auth.workers import instance_id_of
 from gpuyard_core.celery_transport import RedisAddress
 from gpuyard_core.fleet import Card, Worker
 from gpuyard_core.job import LeaseId, new_id
@@ -18,7 +19,8 @@ from gpuyard_core.store.jobs import NewJob
 from gpuyard_core.store.leases import Leases
 from gpuyard_core.store.tokens import Token
 from gpuyard_core.units import GIB
-from gpuyard_core.worker_protocol import FinishCall
+from gpuyard_core.worker_protocol import KEY_HEADER, VERSION, VERSION_HEADER, FinishCall
+from tests.support import Yard
 
 CARDS, OWNERS, _PER_WORKER = 1000, 100, 8
 # As often as real workers do, with the default lease.
@@ -36,10 +38,10 @@ _SHAPES = [
 
 
 class Crowd:
-    def __init__(self, redis_url: str, cards: int = CARDS) -> None:
-        self._store, self._random = Store(RedisAddress(redis_url)), random.Random(0)
+    def __init__(self, yard: Yard, cards: int = CARDS) -> None:
+        self._store, self._random = Store(RedisAddress(yard.redis_url)), random.Random(0)
         self._redis = self._store.connection.redis
-        self._workers = [_worker(number) for number in range(cards // _PER_WORKER)]
+        self._workers = [_worker(number, yard.token) for number in range(cards // _PER_WORKER)]
         self._shapes = {f"owner-{number}": self._random.sample(_SHAPES, 2) for number in range(OWNERS)}
         self.running: list[LeaseId] = []
 
@@ -85,6 +87,11 @@ class Crowd:
         lease = self.running.pop(self._random.randrange(len(self.running)))
         self._holder(lease).finish(FinishCall(lease=lease))
 
+    def headers_for(self, lease: LeaseId) -> dict[str, str]:
+        """With these and the admin's token, a request comes from the lease's holder."""
+        worker = self._redis.hget(f"gy:lease:{lease}", "worker").decode()
+        return {VERSION_HEADER: str(VERSION), KEY_HEADER: _key_of(worker)}
+
     def _holder(self, lease: LeaseId) -> Leases:
         return self._store.leases_of((self._redis.hget(f"gy:lease:{lease}", "boot") or b"").decode())
 
@@ -95,9 +102,14 @@ class Crowd:
         return int(self._redis.info("memory")["used_memory"])
 
 
-def _worker(number: int) -> Worker:
+def _worker(number: int, token: str) -> Worker:
     name, capability, gibibytes = _MODELS[number % len(_MODELS)]
     card = {"name": name, "capability": capability, "memory": gibibytes * GIB, "kinds": list(KINDS)}
     cards = [Card(uuid=f"GPU-{number:08x}-0000-0000-0000-{index:012x}", **card) for index in range(_PER_WORKER)]
     host = {"cpus": 64, "memory": 512 * GIB, "disk": 2048 * GIB, "kinds": list(KINDS), "simulated": True}
-    return Worker(name=f"node-{number:03}", instance_id=new_id(), gpus=cards, **host)
+    own = f"node-{number:03}"
+    return Worker(name=own, instance_id=instance_id_of(token, _key_of(own)), gpus=cards, **host)
+
+
+def _key_of(worker: str) -> str:
+    return f"the key of {worker}"

@@ -19,7 +19,7 @@ TIMES = "(([entry]) => [entry.responseEnd, entry.loadEventEnd])(performance.getE
 
 def measure(yard: Yard) -> dict[str, list[float]]:
     """For each page, the medians of when its HTML had come and of when it had loaded."""
-    crowd = Crowd(yard.redis_url, CARDS)
+    crowd = Crowd(yard, CARDS)
     (alive := multiprocessing.get_context("fork").Process(target=crowd.keep_alive, daemon=True)).start()
     crowd.queue(JOBS)
     for _ in range(ENDED):

@@ -52,12 +52,12 @@ def hand_overs(crowd: Crowd) -> tuple[list[float], int]:
     return sorted(taken), kept
 
 
-def write_logs(yard: Yard, leases: list[LeaseId], stop: Event) -> None:
+def write_logs(yard: Yard, leases: dict[LeaseId, dict[str, str]], stop: Event) -> None:
     call, line, offset = Caller(yard), b"epoch 1, step 100: loss 0.1234\n", 0
     while not stop.is_set():
-        for lease in leases:
+        for lease, headers in leases.items():
             due = time.monotonic() + LOG_SECONDS / len(leases)
-            call(f"/v1/leases/{lease}/log?offset={offset}", line)
+            call(f"/v1/leases/{lease}/log?offset={offset}", line, headers)
             time.sleep(max(0, due - time.monotonic()))
         offset += len(line)
 
@@ -79,7 +79,11 @@ def follow_logs(yard: Yard, leases: list[LeaseId], stop: Event) -> None:
 def beside_followers(yard: Yard, crowd: Crowd) -> tuple[list[float], list[float]]:
     """The time to get a job while others write their logs, without followers and with them."""
     leases, stop, taken = crowd.running[:FOLLOWED], forking.Event(), []
-    loads = [forking.Process(target=load, args=[yard, leases, stop], daemon=True) for load in (write_logs, follow_logs)]
+    holders = {lease: crowd.headers_for(lease) for lease in leases}
+    loads = [
+        forking.Process(target=write_logs, args=[yard, holders, stop], daemon=True),
+        forking.Process(target=follow_logs, args=[yard, leases, stop], daemon=True),
+    ]
     for load in loads:
         load.start()
         time.sleep(2)
@@ -93,7 +97,7 @@ def beside_followers(yard: Yard, crowd: Crowd) -> tuple[list[float], list[float]
 
 
 def measure(yard: Yard, jobs: int, say: Callable[[str], None]) -> dict[str, bool]:
-    crowd, medians = Crowd(yard.redis_url), []
+    crowd, medians = Crowd(yard), []
     (alive := forking.Process(target=crowd.keep_alive, daemon=True)).start()
     for queued in (jobs // 10, jobs):
         before = crowd.redis_bytes()

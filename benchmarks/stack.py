@@ -18,8 +18,8 @@ class Caller:
         self._connection = http.client.HTTPConnection("127.0.0.1", yard.port)
         self._headers = {"Authorization": f"Bearer {yard.token}"}
 
-    def __call__(self, path: str, body: bytes | None = None) -> bytes:
-        self._connection.request("POST" if body else "GET", path, body, self._headers)
+    def __call__(self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None) -> bytes:
+        self._connection.request("POST" if body else "GET", path, body, self._headers | (headers or {}))
         reply = self._connection.getresponse()
         text = reply.read()
         if reply.status >= 300:

@@ -83,17 +83,16 @@ def test_running_job_outlives_restarts_of_the_server_and_of_redis(tmp_path):
         assert yard.client.submit("kmeans", data=blobs(), clusters=3).wait(60).state == "succeeded"
 
 
-def test_worker_that_cannot_renew_stops_its_job_and_the_outage_is_not_counted(yard):
+def test_outage_of_redis_that_outlasts_the_lease_costs_a_built_in_job_no_attempt(yard):
     yard.add_worker("cut-off")
     job = slow_job(yard.client, max_attempts=1)
     process = yard.freeze_job("cut-off")
     (redis,) = yard.part("redis-server")
     redis.suspend()
-    eventually(lambda: is_gone(process))
-    time.sleep(yard.lease)
+    time.sleep(2 * yard.lease)
     redis.resume()
-    assert job.wait(120).state == "succeeded"
-    assert story(job)[0] == (["cut-off"], "worker_lost")
+    process.resume()
+    assert story(job.wait(120)) == [(["cut-off"], None)]
 
 
 def test_stopped_worker_hands_its_job_back_uncounted(yard):

@@ -46,7 +46,7 @@ def test_every_kernel_compiles_under_nvrtc(image, architecture):
 
 
 def test_tensor_core_kernels_are_built_only_for_cards_that_have_them(prebuilt):
-    for name, least in (("tensor_deep", 70), ("tensor_held", 75), ("assign", 37)):
+    for name, least in (("scan_tensor_deep", 70), ("scan_tensor_held", 75), ("scan_portable", 37)):
         built = {int(path.suffixes[-2][4:]) for path in prebuilt.glob(f"kmeans_{name}-*")}
         assert built == {each for each in ARCHITECTURES if each >= least}
 

@@ -1,12 +1,12 @@
 import pytest
 
+from gpuyard_api.services.sweep_ranking import rank
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.job import Job, SweepPoint
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.needs import Needs
 from gpuyard_core.spec import Spec
 from gpuyard_core.sweeps.grid import SweepSpec
-from gpuyard_core.sweeps.ranking import rank
 from gpuyard_core.validation import validate
 
 

@@ -1,1 +1,1 @@
-"""Sweeps: one job for each combination of some parameters' values, and their ranking."""
+"""What a user asks of a sweep: its grid of values, and the figure by which its jobs are ranked."""
