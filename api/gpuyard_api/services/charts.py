@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from gpuyard_api.services.sweep_ranking import Sweep, curves
 from gpuyard_core.job import Job
 from gpuyard_core.line_chart import LineChart, Points, lay_out, ticks
-from gpuyard_core.sweeps import ranking
 
 MOST_LINES = 8
 _OF_A_CARD = re.compile(r"gpu(\d+)_(utilization|memory)")
@@ -52,10 +52,10 @@ def of_jobs(series: Mapping[str, Mapping[str, Points]]) -> list[LineChart]:
     return charts
 
 
-def of_elbow(sweep: ranking.Sweep) -> LineChart:
+def of_elbow(sweep: Sweep) -> LineChart:
     elbow = sweep.elbow
     assert elbow
-    found = dict(list(ranking.curves(elbow, sweep.items).items())[:MOST_LINES])
+    found = dict(list(curves(elbow, sweep.items).items())[:MOST_LINES])
     values = [trial.result[elbow.figure] for curve in found.values() for trial in curve]
     grid = _log_ticks(min(filter(None, values), default=1) / (1 if all(values) else 10), max(values) or 1)
     lines = {
