@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from gpuyard_core.data.datasets.description import describe, preview_matrix
+from gpuyard_core.data.datasets.examples import read_examples
 from gpuyard_core.data.datasets.matrices import read_matrix
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError
@@ -94,3 +95,11 @@ def test_shards_hold_no_file_open(shards):
     before = psutil.Process().num_fds()
     matrix = read_matrix(shards(*[FIRST] * 30), TableOptions())
     assert (len(matrix.kept), psutil.Process().num_fds() - before) == (60, 1)
+
+
+def test_arrays_to_learn_from_may_come_in_shards(shards):
+    rows, files = np.random.default_rng(0).normal(size=(10, 3)), [io.BytesIO(), io.BytesIO()]
+    for file, part in zip(files, np.split(rows, 2), strict=True):
+        np.save(file, part)
+    examples = read_examples(shards(*(file.getvalue() for file in files)), TableOptions(), "3", {}, preview=False)
+    assert examples.values(examples.numbers).tolist() == rows[:, :2].tolist()

@@ -24,7 +24,7 @@ def options_like(source: Source, model: Matrix, options: TableOptions, kept: Seq
     if found.named and model.named and {fold(column.name) for column in found.columns} >= set(map(fold, model.names)):
         # A column of lists may have been written out as a column for each entry.
         used = [Column(-1, name, "number") for name in model.names]
-    if own := _by_name_or_position(source.name, found, model, [*used, *(kept or ())]):
+    if (own := _by_name_or_position(source.name, found, model, [*used, *(kept or ())])) is not None:
         names = [column.name for column in own]
     elif kept:
         raise BadInputError(
@@ -65,7 +65,7 @@ def match_features(
     if options.columns is not None:
         rest = find_columns(file, found.columns, options.columns, "columns")
     elif are_named:
-        return _by_name_or_position(file, found, model, sought)
+        return _by_name(file, found, sought)
     else:
         aside = [own_target, *find_columns(file, found.columns, [*options.ignore, *(options.keep or ())], "ignore")]
         rest = [column for column in found.columns if column not in aside]
@@ -83,10 +83,14 @@ def match_features(
     return [placed[column] for column in sought]
 
 
-def _by_name_or_position(file: str, found: Matrix, model: Matrix, sought: Sequence[Column]) -> list[Column]:
-    """By name where both name their columns, and else by position. None are found if they differ in number too."""
-    if not (found.named and model.named):
-        return [found.columns[column.index] for column in sought] if len(found.columns) == len(model.columns) else []
+def _by_name_or_position(file: str, found: Matrix, model: Matrix, sought: Sequence[Column]) -> list[Column] | None:
+    """By name where both name their columns, and else by position. None if they differ in number too."""
+    if found.named and model.named:
+        return _by_name(file, found, sought)
+    return [found.columns[column.index] for column in sought] if len(found.columns) == len(model.columns) else None
+
+
+def _by_name(file: str, found: Matrix, sought: Sequence[Column]) -> list[Column]:
     own = {fold(column.name) for column in found.columns}
     if absent := [column.name for column in sought if fold(column.name) not in own]:
         raise BadInputError(f"{file} lacks {counted(len(absent), 'column')} that it should have: {listed(absent)}")
