@@ -76,3 +76,7 @@ def test_what_is_not_text_is_refused_by_name(files, contents, cause):
 def test_a_change_of_encoding_after_the_preview_is_named(files):
     with pytest.raises(BadInputError, match=r"0\.txt starts as utf-8 text, but is not further on"):
         list(read_text(files("é ".encode() * 500_000 + "é a".encode("cp1252"))))
+
+
+def test_text_that_starts_with_no_accents_may_go_on_in_windows_1252(files):
+    assert "".join(read_text(files(b"a " * 600_000 + "café".encode("cp1252")))).endswith("a café")

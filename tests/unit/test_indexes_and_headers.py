@@ -144,3 +144,9 @@ def test_empty_row_at_a_shards_end_counts_for_the_next(source):
 def test_garbled_text_is_noted(read):
     assert "set `encoding`" in read("город,x\nОмск,1.5\n".encode("cp1251")).notes[0]  # noqa: RUF001
     assert "encoding" not in " ".join(read("Größe,x\nSão Tomé,1.5\n".encode("cp1252")).notes)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+def test_first_accent_may_come_late_in_a_large_file(read, encoding):
+    matrix = read(("name,x\n" + "a name with no accent,1.5\n" * 50_000 + "café,€2.5\n").encode(encoding))
+    assert (matrix.kept["name"][-1].as_py(), matrix.values[-1, 0]) == ("café", 2.5)

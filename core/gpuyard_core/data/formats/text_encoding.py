@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import chardet
 
@@ -15,6 +16,15 @@ from gpuyard_core.errors import BadInputError, NoRowsError
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be"]
 # A share of the characters. Exports from databases have a few in their text, and random bytes have 8%.
 _STRAY_CONTROLS = 0.01
+
+
+def _as_windows_1252(errors: str, error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", errors), error.end
+
+
+for _errors in ("strict", "backslashreplace"):
+    codecs.register_error(f"cp1252-or-{_errors}", partial(_as_windows_1252, _errors))
 
 
 class Text:
@@ -34,6 +44,9 @@ class Text:
         found = found if (found or "").lower() in ("utf-8", "utf-8-sig", "utf-16") else encoding or found
         self._encoding = found if found and found != "ascii" else "utf-8"
         self._errors = "strict" if strict else "backslashreplace"
+        if self._encoding == "utf-8" and not encoding and start.data.isascii():
+            # Its first accent is yet to come, and may be in either encoding.
+            self._errors = f"cp1252-or-{self._errors}"
         try:
             decoded = codecs.getincrementaldecoder(self._encoding)(self._errors).decode(start.data, start.whole)
         except UnicodeError:
