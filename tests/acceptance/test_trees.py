@@ -203,3 +203,12 @@ def test_unchanged_files_are_not_read_or_sent_again_and_a_changed_one_is(shared,
 def test_folder_without_data_is_refused_at_submit(shared, tmp_path):
     with pytest.raises(RefusedError, match="there is no data file in empty"):
         shared.client.submit("kmeans", data=fill(tmp_path / "empty", {"_SUCCESS": ""}), clusters=2)
+
+
+def test_glob_over_partitions_of_csv_files_is_refused_and_a_list_of_them_is_read(shared, tmp_path):
+    for label in "ab":
+        (tmp_path / f"label={label}").mkdir()
+        (tmp_path / f"label={label}" / "part.csv").write_text("x,y\n1.5,2\n7.5,4\n")
+    with pytest.raises(RefusedError, match="has its column 'label' in its folders' names"):
+        shared.client.submit("kmeans", data=f"{tmp_path}/*/*.csv", clusters=2)
+    assert shared.client.submit("kmeans", data=sorted(tmp_path.glob("*/*.csv")), clusters=2).wait().result["rows"] == 4

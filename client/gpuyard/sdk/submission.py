@@ -61,7 +61,7 @@ class _SubmitForm:
             return [each if is_reference(each) else self._send_ahead(name, each) for each in listed]
         paths = [Path(each).expanduser() for each in listed]
         keeps_folders = len({path.parent for path in paths}) > 1 and self._needs_folders(name, is_from_glob)
-        keeps_folders |= all(path.suffix == ".parquet" and "=" in path.parent.name for path in paths) and is_from_glob
+        keeps_folders |= is_from_glob and all(map(self._is_in_partition, paths))
         is_small = len(paths) <= _MOST_IN_FORM and sum(map(_size, paths)) < LARGE
         if not keeps_folders and (is_small or not all(map(Path.is_file, paths))):
             self._parts += [(name, open_input(name, path, self._files)) for path in paths]
@@ -80,6 +80,11 @@ class _SubmitForm:
         """A folder's name may be the class of the images in it."""
         kind = self._kind()
         return bool(kind["inputs"].get(name, {}).get("images") or (is_from_glob and kind["is_command"]))
+
+    def _is_in_partition(self, path: Path) -> bool:
+        """A folder such as year=2024 is a column. A kind reads it for Parquet, and refuses to lose it for CSV."""
+        is_table = path.suffix == ".parquet" or ({".csv", ".tsv"} & {*path.suffixes} and not self._kind()["is_command"])
+        return bool(is_table) and "=" in path.parent.name
 
     def _flat_names(self, paths: Sequence[Path]) -> list[str]:
         """Numbered if they are not distinct, or if a built-in kind would pass some over or reorder them."""
