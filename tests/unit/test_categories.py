@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from gpuyard_core.data.datasets.examples import ModelColumns
 from gpuyard_core.data.tables.categories import Cells
 from gpuyard_core.errors import BadInputError
 from gpuyard_kinds.mlp.schema import MlpParams, read_test, read_training
@@ -35,9 +34,7 @@ def table(source):
 @pytest.fixture
 def as_test(source):
     def as_test(content, trained):
-        matrix = trained.matrix
-        wanted = ModelColumns(matrix.named, len(matrix.columns), trained.numbers, trained.categories, trained.target)
-        return read_test([source(content)], MlpParams(target="y"), wanted, False, False)
+        return read_test([source(content)], MlpParams(target="y"), trained, False, False)
 
     return as_test
 

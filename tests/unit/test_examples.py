@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from gpuyard_core.data.datasets.examples import ModelColumns, read_examples_like
+from gpuyard_core.data.datasets.examples import read_examples_like
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.errors import BadInputError
 from gpuyard_kinds.mlp.schema import MlpParams, read_training
@@ -120,10 +120,9 @@ def test_new_rows_are_matched_to_the_columns_of_training(table, source, header, 
     first, _ = table(
         FRAME.to_csv(index=False, header=header), target="id" if header else 1, ignore="kind" if header else 6
     )
-    wanted = ModelColumns(header, 6, first.numbers, first.categories, first.target)
-    assert summary(read_examples_like([source(new)], TableOptions(**options), wanted, False)) == summary(first)
+    assert summary(read_examples_like([source(new)], TableOptions(**options), first, False)) == summary(first)
     with pytest.raises(BadInputError, match=r"lacks 1 column that it should have: colour|has 2 columns to read"):
-        read_examples_like([source(FRAME[["size", "zip"]].to_csv(index=False))], TableOptions(), wanted, False)
+        read_examples_like([source(FRAME[["size", "zip"]].to_csv(index=False))], TableOptions(), first, False)
 
 
 # Smooth, as pictures are, and with colours that differ.

@@ -23,14 +23,18 @@ class InputFiles(dict[str, Sequence[Source]]):
 
     def preview_table(self, name: str, options: TableOptions) -> Matrix:
         """The numbers in an input's first rows."""
+        return self.read_input(name, preview_matrix, reading_fields(options), None)
+
+    def read_input(self, name: str, read: Callable[[Sequence[Source], *Arguments], T], *arguments: *Arguments) -> T:
+        """As `read_once`, with an input's files as the first argument. Bad data is that input's fault."""
         with blaming(name):
-            return self.read_once(preview_matrix, self[name], reading_fields(options), None)
+            return self.read_once(read, self[name], *arguments)
 
     def read_once(self, read: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         """Calls `read`, unless it was lately called with the same arguments. Do not change what it returns."""
         call = [read, *arguments]
         for earlier, result in self._latest:
-            if len(earlier) == len(call) and all(map(_same, earlier, call)):
+            if earlier == call:
                 return cast(T, result)
         self._latest.append((call, made := read(*arguments)))
         return made
@@ -39,10 +43,6 @@ class InputFiles(dict[str, Sequence[Source]]):
     def _latest(self) -> deque[tuple[list[Any], Any]]:
         # A sweep over the columns would otherwise hold a preview for each of its jobs.
         return deque(maxlen=8)
-
-
-def _same(one: object, other: object) -> bool:
-    return one is other or (not isinstance(one, Matrix) and one == other)
 
 
 def reading_fields(params: Options, *more: str) -> Options:

@@ -10,7 +10,7 @@ from gpuyard_core.data.datasets.one_hot import read_points
 from gpuyard_core.data.options import Names, TableOptions
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.formatting import counted
-from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, Seeded, blaming
+from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, Seeded
 from gpuyard_core.kinds.input_files import files_of, reading_fields
 from gpuyard_core.validation import Request
 from gpuyard_kinds.shared import footprint
@@ -49,16 +49,14 @@ class KmeansParams(TableOptions, Seeded, _Fit):
 
 
 def _examine(params: KmeansParams, sources: InputFiles) -> Estimate:
-    with blaming("data"):
-        matrix = sources.read_once(preview_encoded, sources["data"], reading_fields(params))
+    matrix = sources.read_input("data", preview_encoded, reading_fields(params))
     inputs, faults = {"data": (data := describe(matrix))}, {}
     if data.rows_exact and params.clusters > data.rows:
         rows = f"{counted(data.rows, 'row')} of {files_of(sources['data'])}"
         faults["params.clusters"] = f"{params.clusters} is more than the {rows}"
     # The first rows of a large file may not show all its categories.
     if "centroids" in sources and not (matrix.categories and matrix.total_rows):
-        with blaming("centroids"):
-            points = sources.read_once(read_points, sources["centroids"], params.for_other_inputs(), True, matrix)
+        points = sources.read_input("centroids", read_points, params.for_other_inputs(), True, matrix)
         start = inputs["centroids"] = describe(points)
         if start.rows_exact and (fault := start_fault(files_of(sources["centroids"]), start.rows, params.clusters)):
             faults["inputs.centroids"] = fault

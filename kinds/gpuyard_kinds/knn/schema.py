@@ -14,7 +14,7 @@ from gpuyard_core.data.tables.columns import find_columns
 from gpuyard_core.errors import BadInputError, InvalidError
 from gpuyard_core.formatting import counted
 from gpuyard_core.kernel_sizes import MAX_NEIGHBORS
-from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, Seeded, blaming
+from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, Seeded
 from gpuyard_core.kinds.input_files import files_of, reading_fields
 from gpuyard_core.validation import Request
 from gpuyard_kinds.shared import footprint
@@ -44,10 +44,10 @@ class KnnParams(TableOptions, Seeded, _Search):
 
     def reading(self, with_queries: bool) -> tuple[TableOptions, TableOptions]:
         """For the data and for the queries. `keep` is about whichever of them the output table has the rows of."""
-        queries = self.for_other_inputs().model_copy(update={"keep": self.keep})
         # An id is no measurement, even if it is a number.
         ignore = [*self.ignore, self.id] if self.id and self.columns is None else self.ignore
-        return self.model_copy(update={"keep": [] if with_queries else self.keep, "ignore": ignore}), queries
+        for_data = self.changed(keep=[] if with_queries else self.keep, ignore=ignore)
+        return for_data, self.for_other_inputs().changed(keep=self.keep)
 
 
 def named_id(sources: Sequence[Source], params: KnnParams) -> str | None:
@@ -62,13 +62,11 @@ def named_id(sources: Sequence[Source], params: KnnParams) -> str | None:
 
 def _examine(params: KnnParams, sources: InputFiles) -> Estimate:
     for_data, for_queries = params.reading("queries" in sources)
-    with blaming("data"):
-        sources.read_once(named_id, sources["data"], reading_fields(params, "id"))
-        matrix = sources.read_once(preview_encoded, sources["data"], reading_fields(for_data))
+    sources.read_input("data", named_id, reading_fields(params, "id"))
+    matrix = sources.read_input("data", preview_encoded, reading_fields(for_data))
     inputs, queries = {"data": (data := describe(matrix))}, None
     if "queries" in sources:
-        with blaming("queries"):
-            asked = sources.read_once(preview_encoded, sources["queries"], for_queries, matrix)
+        asked = sources.read_input("queries", preview_encoded, for_queries, matrix)
         if matrix.categories and matrix.total_rows:
             # What seems a new category may be in the rest of the data.
             asked = replace(asked, further_categories=matrix.further_categories, notes=[])

@@ -74,7 +74,7 @@ def run(context: Context) -> dict[str, Any]:
         resume = None
     if "test" in sources:
         # Read now, so that a fault in it shows before the training and not after.
-        rows, truth = read_test(sources["test"], params, features.model_columns(), head.classes is None, preview=False)
+        rows, truth = read_test(sources["test"], params, features.as_examples(), head.classes is None, preview=False)
         test = (inputs_for(context, "test", rows, model, scaling, params.day_first), truth)
     with training.open_device(context) as device:
         arrays, format_ = [inputs, head.encoded(target)], {} if is_format_1 and resume else _FORMAT_2

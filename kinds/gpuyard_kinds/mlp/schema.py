@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field
 
-from gpuyard_core.data.datasets.examples import Examples, FeatureType, ModelColumns, read_examples, read_examples_like
+from gpuyard_core.data.datasets.examples import Examples, FeatureType, read_examples, read_examples_like
 from gpuyard_core.data.datasets.targets import Target, target_of
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
@@ -80,7 +80,7 @@ def read_training(
     told = next((kind for name, kind in params.types.items() if fold(name) == fold(params.target)), None)
     examples = read_examples(sources, params, params.target, params.types, preview or bool(pretrained))
     if pretrained and examples.target:
-        wanted, options = pretrained.features.model_columns(), params.model_copy(update={"keep": None})
+        wanted, options = pretrained.features.as_examples(), params.changed(keep=None)
         numeric = examples.is_number(examples.target)
         examples = read_examples_like(sources, options, wanted, preview, params.target, numeric)
         if examples.target in examples.numbers:
@@ -91,7 +91,7 @@ def read_training(
 
 
 def read_test(
-    sources: Sequence[Source], params: MlpParams, trained: ModelColumns, numeric: bool, preview: bool
+    sources: Sequence[Source], params: MlpParams, trained: Examples, numeric: bool, preview: bool
 ) -> tuple[Examples, Target]:
     examples = read_examples_like(sources, params.for_other_inputs(), trained, preview, True, numeric)
     return examples, target_of(examples, "number" if numeric else "category")
@@ -120,9 +120,7 @@ def _examine(params: MlpParams, sources: InputFiles) -> Estimate:
             read_dates(examples, [params.day_first] * len(examples.dates))
     inputs, stored = {"data": networks.described(examples)}, networks.table_bytes(examples)
     if "test" in sources:
-        with blaming("test"):
-            columns, numeric = examples.model_columns(), target.cells is None
-            test, _ = sources.read_once(read_test, sources["test"], reading, columns, numeric, True)
+        test, _ = sources.read_input("test", read_test, reading, examples, target.cells is None, True)
         inputs["test"], stored = networks.described(test), stored + 2 * networks.table_bytes(test)
     numbers = 2 * sum(column.width for column in examples.numbers) + _DATE_INPUTS * len(examples.dates)
     bases = min(_BASIS_INPUTS, 64 * len(examples.numbers)) + (_BASIS_INPUTS if examples.dates else 0)

@@ -51,15 +51,15 @@ class PredictParams(TableOptions, Seeded, _Writing):
         return (self.prompt or "").replace("\r\n", "\n").replace("\r", "\n")
 
     def reading_for(self, model: Model) -> Self:
-        na_values, encoding = [*self.na_values, *(model.na_values or ())], self.encoding or model.encoding
-        return self.model_copy(update={"na_values": na_values, "encoding": encoding})
+        na_values = [*self.na_values, *(model.na_values or ())]
+        return self.changed(na_values=na_values, encoding=self.encoding or model.encoding)
 
     def changed_of(self, part: type[Request]) -> list[str]:
         return [name for name, field in part.model_fields.items() if getattr(self, name) != field.default]
 
 
 def read_rows(sources: Sequence[Source], params: PredictParams, model: MlpModel | RbmModel, preview: bool) -> Examples:
-    return read_examples_like(sources, params.reading_for(model), model.features.model_columns(), preview)
+    return read_examples_like(sources, params.reading_for(model), model.features.as_examples(), preview)
 
 
 def read_pixels(sources: Sequence[Source], params: PredictParams, model: CnnModel, preview: bool) -> Images:
@@ -83,18 +83,16 @@ def _examine(params: PredictParams, sources: InputFiles) -> Estimate:
         faults["inputs.data"] = f"is required: {whose}, which is applied to new data"
     if faults:
         raise InvalidError(faults)
-    data, reading = sources["data"], reading_fields(params)
+    reading = reading_fields(params)
     if isinstance(model, KmeansModel):
-        with blaming("data"):
-            matrix = sources.read_once(_preview_points, data, reading, model)
+        matrix = sources.read_input("data", _preview_points, reading, model)
         estimate = footprint.of_prediction(footprint.Rows.of(matrix), model.clusters, model.metric)
         return replace(estimate, inputs={"data": describe(matrix)})
-    with blaming("data"):
-        if isinstance(model, CnnModel):
-            shown = cnn.described(sources.read_once(read_pixels, data, reading, model, True))
-            estimate = cnn.estimate_of(model.shape, model.channels, [*model.hidden, len(model.classes)], 1, shown.rows)
-            return replace(estimate, inputs={"data": shown})
-        shown = networks.described(examples := sources.read_once(read_rows, data, reading, model, True))
+    if isinstance(model, CnnModel):
+        shown = cnn.described(sources.read_input("data", read_pixels, reading, model, True))
+        estimate = cnn.estimate_of(model.shape, model.channels, [*model.hidden, len(model.classes)], 1, shown.rows)
+        return replace(estimate, inputs={"data": shown})
+    shown = networks.described(examples := sources.read_input("data", read_rows, reading, model, True))
     made = model.hidden[-1] if isinstance(model, RbmModel) else len(model.classes or ())
     stored, weights = networks.table_bytes(examples) + 8 * made * shown.rows, file.size // 4
     estimate = networks.of_network(weights, 4 * math.isqrt(weights), 1, shown.rows, 8 * shown.width, stored)

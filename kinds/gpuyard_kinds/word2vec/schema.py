@@ -16,7 +16,7 @@ from gpuyard_core.data.options import Names
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.formatting import counted
-from gpuyard_core.kinds import PROCESS, Estimate, Input, InputFiles, Kind, Seeded, blaming
+from gpuyard_core.kinds import PROCESS, Estimate, Input, InputFiles, Kind, Seeded
 from gpuyard_core.kinds.input_files import files_of
 from gpuyard_core.units import MIB
 from gpuyard_core.validation import Request
@@ -98,8 +98,7 @@ def _preview_lines(files: Sequence[Source], text_fields: list[str], tokens: str)
 
 
 def _examine(params: Word2vecParams, sources: InputFiles) -> Estimate:
-    with blaming("data"):
-        preview, lines = sources.read_once(_preview_lines, sources["data"], params.text_fields, params.tokens)
+    preview, lines = sources.read_input("data", _preview_lines, params.text_fields, params.tokens)
     counts = Counter(word for line in lines for word in line)
     if preview.whole:
         _refuse_unusable(params, files_of(sources["data"]), lines, counts)

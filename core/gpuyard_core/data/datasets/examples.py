@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -31,25 +31,13 @@ _TIME_STEP = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class ModelColumns:
-    """The columns that a model was made from, as that file had them."""
-
-    named: bool
-    column_count: int
-    numbers: list[Column]
-    categories: list[Column]
-    target: Column | None
-    dates: Sequence[Column] = ()
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Examples:
     file: str
     matrix: Matrix
-    numbers: list[Column]
-    categories: list[Column]
-    target: Column | None
+    numbers: Sequence[Column] = ()
+    categories: Sequence[Column] = ()
+    target: Column | None = None
     notes: list[str] = field(default_factory=list)
     # The indexes of the columns that `types` calls categories.
     literal: frozenset[int] = frozenset()
@@ -85,10 +73,6 @@ class Examples:
             return pa.chunked_array([np.array(self.values([column])[:rows, 0], np.float64)])
         return self.matrix.kept_cells([column]).column(0)[:rows]
 
-    def model_columns(self) -> ModelColumns:
-        count = len(self.matrix.columns)
-        return ModelColumns(self.matrix.named, count, self.numbers, self.categories, self.target, self.dates)
-
     def table(self, keep: Sequence[str] | None) -> Any:
         """For an output table: the columns to `keep`, or the dates and those that the model does not read."""
         if self.matrix.kept is None:
@@ -98,7 +82,7 @@ class Examples:
 
 def list_columns(sources: Sequence[Source], options: TableOptions, preview: bool = True) -> Examples:
     """Their names and types, and a table's cells as they are written."""
-    return Examples(sources[0].name, read_as_written(sources, options, preview), [], [], None)
+    return Examples(sources[0].name, read_as_written(sources, options, preview))
 
 
 def read_examples(
@@ -115,7 +99,7 @@ def read_examples(
     """
     options = training_options(options, target=target, categories=bool(target) and not pixels)
     listing = list_columns(sources, options)
-    roles, columns = _roles(listing, options, types), listing.matrix.columns
+    roles, columns = _Roles(listing, options, types), listing.matrix.columns
     dates, as_text, target_cells = set[int](), set[int](), list[str]()
     if listing.matrix.kept is not None:
         target_cells = [text for index in roles.target for text in listing.cells(columns[index]).texts]
@@ -132,45 +116,35 @@ def read_examples(
     if more := (_asked_for(matrix, roles, bool(dates)) & roles.chosen) - as_text - matrix.spans.keys():
         names = [columns[index].name for index in sorted(more.union(matrix.spans))]
         matrix = _read_numbers(sources, training_options(options, columns=names, ignore=[]), roles, preview)
-    found = _with_types(Examples(listing.file, matrix, [], [], None, na_values=options.na_values), roles, dates)
+    found = _with_types(Examples(listing.file, matrix, na_values=options.na_values), roles, dates)
     if not (found.numbers or found.categories or found.dates or (preview and matrix.total_rows)):
         what = "numbers or categories besides the target" if target else "numbers"
         raise BadInputError(f"{found.file} has no column of {what}")
     return replace(found, missing_targets=[text for text in target_cells if text and is_missing(text)])
 
 
-class _Roles(NamedTuple):
+class _Roles:
     """The indexes of the columns, by what the parameters say of them."""
 
-    target: set[int]
-    # Those that `columns` names, and all that are to be read.
-    named: set[int]
-    chosen: set[int]
-    may_be_dates: set[int]
-    # By `types`.
-    numbers: set[int]
-    categories: set[int]
-    dates: set[int]
+    def __init__(self, listing: Examples, options: TrainingOptions, types: Mapping[str, FeatureType]) -> None:
+        columns = listing.matrix.columns
 
+        def indexes(names: Sequence[str], parameter: str) -> set[int]:
+            return {column.index for column in find_columns(listing.file, columns, names, parameter)}
 
-def _roles(listing: Examples, options: TrainingOptions, types: Mapping[str, FeatureType]) -> _Roles:
-    columns = listing.matrix.columns
-
-    def indexes(names: Sequence[str], parameter: str) -> set[int]:
-        return {column.index for column in find_columns(listing.file, columns, names, parameter)}
-
-    target, ignored = indexes([options.target] if options.target else [], "target"), indexes(options.ignore, "ignore")
-    if target & ignored:
-        raise BadInputError(f"the target {options.target} cannot be ignored", "params.ignore")
-    numbers, categories, dates = (
-        indexes([name for name in types if types[name] == kind], "types") for kind in get_args(FeatureType)
-    )
-    named = indexes(options.columns or (), "columns")
-    chosen = ((named or {column.index for column in columns}) - ignored) | target
-    if target & dates or (dates and listing.matrix.kept is None):
-        raise BadInputError("only a table's columns can be dates, and the target cannot", "params.types")
-    may_be_dates = chosen - target - numbers - categories if options.categories else set()
-    return _Roles(target, named, chosen, may_be_dates, numbers, categories, dates)
+        self.target = indexes([options.target] if options.target else [], "target")
+        ignored = indexes(options.ignore, "ignore")
+        if self.target & ignored:
+            raise BadInputError(f"the target {options.target} cannot be ignored", "params.ignore")
+        self.numbers, self.categories, self.dates = (
+            indexes([name for name in types if types[name] == kind], "types") for kind in get_args(FeatureType)
+        )
+        # Those that `columns` names, and all that are to be read.
+        self.named = indexes(options.columns or (), "columns")
+        self.chosen = ((self.named or {column.index for column in columns}) - ignored) | self.target
+        if self.target & self.dates or (self.dates and listing.matrix.kept is None):
+            raise BadInputError("only a table's columns can be dates, and the target cannot", "params.types")
+        self.may_be_dates = self.chosen - self.target - self.numbers - self.categories if options.categories else set()
 
 
 def _read_numbers(sources: Sequence[Source], options: TrainingOptions, roles: _Roles, preview: bool) -> Matrix:
@@ -208,9 +182,8 @@ def _with_types(table: Examples, roles: _Roles, dates: set[int]) -> Examples:
     if free := [column for column in texts if not roles.target or _is_free_text(table.cells(column, _SAMPLED_ROWS))]:
         what = counted(len(free), "free text column" if roles.target else "text column")
         notes.append(f"{what} left out: {listed(column.name for column in free)}")
-    indexes = {column.index for column in texts if column not in free} | (
-        roles.categories & roles.chosen
-    ) - roles.target
+    indexes = {column.index for column in texts if column not in free}
+    indexes |= (roles.categories & roles.chosen) - roles.target
     categories = [column for column in matrix.columns if column.index in indexes]
     target = next((matrix.columns[index] for index in roles.target), None)
     mixed = [c for c in (*categories, target) if c and c.type == "text" and c.index not in roles.categories]
@@ -256,7 +229,7 @@ def _is_free_text(cells: Cells) -> bool:
 def read_examples_like(
     sources: Sequence[Source],
     options: TableOptions,
-    model: ModelColumns,
+    model: Examples,
     preview: bool,
     target: str | bool = False,
     numeric_target: bool = False,
@@ -265,7 +238,7 @@ def read_examples_like(
     name = target if isinstance(target, str) else model.target.name if target and model.target else None
     file, options = sources[0].name, training_options(options, target=name, for_test=target is True)
     features, model_target = [*model.numbers, *model.categories, *model.dates], [model.target] if model.target else []
-    like = Matrix.of_model(model.numbers, model.column_count, model.named, features + model_target)
+    like = Matrix.of_model(model.numbers, len(model.matrix.columns), model.matrix.named, features + model_target)
     seen, settled = of_first_with_rows(sources, lambda source: preview_like(source, like, options))
     own_target = find_columns(file, seen.columns, [target], "target")[0] if isinstance(target, str) else None
     sought = features + model_target if target is True else features

@@ -17,7 +17,7 @@ _DOMINANT_SHARE, _SLIGHT_SHARE = 0.9, 0.05
 _SAMPLE_CELLS = 1 << 18
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Matrix:
     """An input's numbers, with NaN for each missing value."""
 

@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, model_validator
 
-from gpuyard_core.data.datasets.examples import ModelColumns
+from gpuyard_core.data.datasets.examples import Examples
 from gpuyard_core.data.tables.categories import as_labels
 from gpuyard_core.data.tables.columns import MOST_COLUMNS
+from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_kinds.shared.models.base import Model, UsedColumn
 
 Units = Annotated[int, Field(ge=1, le=65_536)]
@@ -49,12 +50,14 @@ class Features(BaseModel):
         """How many values are scaled: the numbers, and then the dates."""
         return sum(column.length or 1 for column in self.numbers) + len(self.dates)
 
-    def model_columns(self) -> ModelColumns:
+    def as_examples(self) -> Examples:
+        """With no rows, for new data to be read like them."""
         numbers, categories, dates = (
             [column.as_column() for column in each] for each in (self.numbers, self.categories, self.dates)
         )
         target = self.target.as_column() if self.target else None
-        return ModelColumns(self.named, self.column_count, numbers, categories, target, dates)
+        matrix = Matrix.of_model(numbers, self.column_count, self.named)
+        return Examples("model", matrix, numbers, categories, target, dates=dates)
 
 
 def weights_of_threshold(threshold: float, positive: int) -> list[float]:
