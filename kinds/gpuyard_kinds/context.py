@@ -93,8 +93,8 @@ class Context:
     def files(self, name: str) -> str:
         return files_of(self.inputs[name])
 
-    def read(self, name: str, options: TableOptions, like: Matrix | None = None) -> Matrix:
-        return self.note_reading(name, read_matrix(self.inputs[name], options, like=like))
+    def read(self, name: str, options: TableOptions) -> Matrix:
+        return self.note_reading(name, read_matrix(self.inputs[name], options))
 
     def read_encoded(
         self, name: str, options: TableOptions, like: Matrix | None = None, id_column: str | None = None

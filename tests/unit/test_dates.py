@@ -5,7 +5,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from gpuyard_core.data.tables.dates import Dates, are_dates
+from gpuyard_core.data.tables.dates import are_dates, read_dates
 from gpuyard_core.errors import BadInputError
 from gpuyard_kernels.nets.date_features import cycles_in
 
@@ -14,8 +14,7 @@ MOMENTS = DAYS + pd.to_timedelta(np.arange(800) * 6007 % 86_400, unit="s")
 
 
 def read(cells, usual=None):
-    dates = Dates.of(pa.chunked_array([cells]))
-    return dates.seconds(dates.day_first("it", usual)).tolist()
+    return read_dates(pa.chunked_array([cells]), "it", usual)[0].tolist()
 
 
 def seconds_of(moments):

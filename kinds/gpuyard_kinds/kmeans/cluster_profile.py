@@ -33,6 +33,8 @@ _LEAST_GAIN = 0.1
 _MOST_CELLS = 1 << 20
 # Runs of rows, each with the places of its cells among a column's categories.
 Runs = Iterator[tuple[slice, NDArray[Any]]]
+# A column, a category and its usual value.
+Subject = tuple[str, str | None, float]
 
 
 class Trait(NamedTuple):
@@ -71,18 +73,12 @@ class _Strongest:
     """For each cluster, the strongest of the traits that have been offered."""
 
     def __init__(self, clusters: int, least: float) -> None:
-        self._least, self.subjects = least, list[tuple[str, str | None, float]]()
+        self._least, self.subjects = least, list[Subject]()
         # Strengths, values, and places among the subjects.
         self._kept = np.empty((3, clusters, 0))
 
-    def options(
-        self,
-        subjects: Sequence[tuple[str, str | None, float]],
-        strengths: NDArray[Any],
-        values: NDArray[Any],
-        places: Any,
-    ) -> None:
-        """A subject is a column, a category and its usual value. The arrays have a line for each cluster."""
+    def offer(self, subjects: Sequence[Subject], strengths: NDArray[Any], values: NDArray[Any], places: Any) -> None:
+        """The arrays have a line for each cluster."""
         offered = np.stack(np.broadcast_arrays(strengths, values, places + len(self.subjects)))
         self.subjects += subjects
         both = np.concatenate([self._kept, offered], axis=2)
@@ -147,9 +143,8 @@ class Profile:
         deviation, usual = np.sqrt(np.maximum(squares / total - np.square(mean), 0)), origin + mean
         unit = np.where(deviation > 1e-12 * np.abs(usual), deviation, np.inf)
         subjects = [(name, None, value) for name, value in zip(names, usual.tolist(), strict=True)]
-        self._numbers.options(
-            subjects, (counts > 0) * np.abs(means - mean) / unit, origin + means, np.arange(len(names))
-        )
+        strengths = (counts > 0) * np.abs(means - mean) / unit
+        self._numbers.offer(subjects, strengths, origin + means, np.arange(len(names)))
 
     def _encoded_runs(self, span: range) -> Runs:
         for rows in windows(self._data.values, self._labels):
@@ -185,9 +180,8 @@ class Profile:
         best = order[np.flatnonzero(np.diff(clusters[order], prepend=-1))]
         offered = np.zeros((3, self._clusters, 1))
         offered[:, clusters[best], 0] = gains[best], shares[best], places[best]
-        self._categories.options(
-            [(self._called(column), name, float(usual[at])) for at, name in enumerate(names)], *offered
-        )
+        subjects = [(self._called(column), name, float(usual[at])) for at, name in enumerate(names)]
+        self._categories.offer(subjects, *offered)
 
 
 def _count_pairs(runs: Iterator[NDArray[Any]], possible: int) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -34,13 +34,14 @@ class Clusters:
     ) -> None:
         self.data, self._labels, self._centroids, self._scale = data, labels, centroids, scale
         self._by_direction, self._na_values = metric == "cosine", na_values
-
-    @cached_property
-    def sizes(self) -> NDArray[Any]:
-        counts = np.zeros(len(self._centroids) + 1, np.int64)
-        for rows in windows(self._labels):
-            counts += np.bincount(self._labels[rows] + 1, minlength=len(counts))
-        return counts[1:]
+        counts = np.zeros(len(centroids) + 1, np.int64)
+        for rows in windows(labels):
+            counts += np.bincount(labels[rows] + 1, minlength=len(counts))
+        self.sizes = counts[1:]
+        self._labelled = max(1, int(self.sizes.sum()))
+        self._by_size = np.argsort(-self.sizes, kind="stable")
+        # Those whose numbers the picture shows.
+        self._numbered = self._by_size[:_MOST_NUMBERED]
 
     def notes(self) -> list[str]:
         skipped = len(self._labels) - int(self.sizes.sum())
@@ -66,19 +67,6 @@ class Clusters:
             table = {"cluster": numbers, "rows": self.sizes, "share": self.sizes / self._labelled}
             words = {"description": ["; ".join(map(str, self._traits(cluster))) for cluster in numbers]}
             write_table(folder / "clusters.csv", pa.table(table | (words if self._profile else {})))
-
-    @cached_property
-    def _labelled(self) -> int:
-        return max(1, int(self.sizes.sum()))
-
-    @cached_property
-    def _by_size(self) -> NDArray[Any]:
-        return np.argsort(-self.sizes, kind="stable")
-
-    @property
-    def _numbered(self) -> NDArray[Any]:
-        """Those whose numbers the picture shows."""
-        return self._by_size[:_MOST_NUMBERED]
 
     @cached_property
     def _profile(self) -> Profile | None:
@@ -122,7 +110,7 @@ class Clusters:
             points /= np.linalg.norm(points, axis=1, keepdims=True).clip(min=1)
         bulk, centres = self.sizes[labels] >= _TINY * self.sizes.mean(), self._centroids[shown] / self._scale
         flat, centres, share = plots.project(points[bulk], points, centres)
-        frame, names = plots.Frame.around(flat[bulk]), self.data.names
+        frame, names = plots.Frame(flat[bulk]), self.data.names
         dots: dict[int, list[str]] = {}
         for label, (x, y) in zip(labels.tolist(), frame.place(flat).tolist(), strict=True):
             dots.setdefault(label, []).append(f"M{x:.0f} {y:.0f}h.1")

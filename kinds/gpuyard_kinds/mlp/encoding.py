@@ -1,8 +1,7 @@
 """A table's rows as an `mlp` takes them: scaled numbers and dates, the dates' cycles, categories, and a fold."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,28 +15,20 @@ from gpuyard_core.formatting import counted, listed
 from gpuyard_kernels.nets import date_features
 from gpuyard_kernels.nets.feature_scaling import Scaling
 from gpuyard_kernels.nets.splitting import Rows
-from gpuyard_kinds.mlp.schema import read_dates
 from gpuyard_kinds.shared.models.base import UsedColumn
 from gpuyard_kinds.shared.models.networks import CategoryColumn, DateColumn, Features, MlpModel
 from gpuyard_kinds.shared.networks.training import sampled_rows
 
 
-@dataclass(frozen=True)
 class Table:
-    examples: Examples
-    numbers: NDArray[Any]
-    # A column for each of the examples' dates.
-    seconds: NDArray[np.float64]
-    day_first: list[bool | None]
-    notes: list[str]
-
-    @classmethod
-    def of(cls, examples: Examples, day_first: Sequence[bool | None]) -> Self:
-        dates = read_dates(examples, day_first)
-        seconds = np.array([each for each, _ in dates]).reshape(len(dates), len(examples)).T
-        notes = filter(None, (_note_on_odd_dates(examples, at, seconds[:, at]) for at in range(len(dates))))
-        orders = [order for _, order in dates]
-        return cls(examples, examples.values(examples.numbers), seconds, orders, [*examples.notes, *notes])
+    def __init__(self, examples: Examples, day_first: Sequence[bool | None]) -> None:
+        dates = [examples.seconds(*pair) for pair in zip(examples.dates, day_first, strict=True)]
+        # A column for each of the examples' dates.
+        self.seconds = np.array([seconds for seconds, _ in dates]).reshape(len(dates), len(examples)).T
+        self.day_first = [order for _, order in dates]
+        notes = (_note_on_odd_dates(examples, at, self.seconds[:, at]) for at in range(len(dates)))
+        self.notes = [*examples.notes, *filter(None, notes)]
+        self.examples, self.numbers = examples, examples.values(examples.numbers)
 
     def sample(self, rows: Rows, seed: int) -> NDArray[Any]:
         """Of the values that are scaled."""

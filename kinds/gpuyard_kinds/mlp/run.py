@@ -41,7 +41,7 @@ def run(context: Context) -> dict[str, Any]:
     pretrained, is_format_1 = read_pretrained(sources), bool(resume and "format" not in resume)
     examples, target = read_training(sources["data"], params, pretrained, preview=False)
     examples = replace(examples, dates=()) if is_format_1 else examples
-    table = Table.of(examples, [params.day_first] * len(examples.dates))
+    table = Table(examples, [params.day_first] * len(examples.dates))
     context.notes += table.notes
     layers = params.layers(pretrained)
     split, folds = _split(params, examples, target, [size for size, _ in layers], bool(pretrained))
@@ -111,7 +111,7 @@ def inputs_for(
     context: Context, name: str, examples: Examples, model: MlpModel, scaling: Scaling, day_first: bool | None
 ) -> NDArray[Any]:
     """Of the input `name`, whose rows the model was not trained on."""
-    table = Table.of(examples, [date.day_first if day_first is None else day_first for date in model.features.dates])
+    table = Table(examples, [date.day_first if day_first is None else day_first for date in model.features.dates])
     training.check_row_units(context.files(name), table.numbers, scaling)
     context.notes += [n if name == "data" else f"{name}: {n}" for n in table.notes + table.unknown_categories(model)]
     return table.encoded(model, scaling)

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field
 
 from gpuyard_core.data.datasets.examples import Examples, FeatureType, read_examples, read_examples_like
@@ -14,7 +12,6 @@ from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_core.data.tables.categories import MOST_CATEGORIES
 from gpuyard_core.data.tables.columns import fold
-from gpuyard_core.data.tables.dates import Dates
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, blaming
 from gpuyard_core.kinds.input_files import reading_fields
@@ -97,16 +94,6 @@ def read_test(
     return examples, target_of(examples, "number" if numeric else "category")
 
 
-def read_dates(examples: Examples, usual: Sequence[bool | None]) -> list[tuple[NDArray[np.float64], bool | None]]:
-    """Each date column's seconds, and whether its day comes first, which is as `usual` unless its cells show it."""
-    found = []
-    for column, order in zip(examples.dates, usual, strict=True):
-        dates = Dates.of(examples.as_read(column))
-        day_first = dates.day_first(f"{examples.file}, column '{column.name}'", order)
-        found.append((dates.seconds(day_first), day_first))
-    return found
-
-
 def _examine(params: MlpParams, sources: InputFiles) -> Estimate:
     reading = reading_fields(params, "target", "types")
     with blaming("pretrained"):
@@ -116,8 +103,8 @@ def _examine(params: MlpParams, sources: InputFiles) -> Estimate:
         # The first rows may not show every class, so only too many are certain.
         if len(target.classes()) > 2:
             params.check_against(len(target.classes()))
-        if not examples.matrix.total_rows:
-            read_dates(examples, [params.day_first] * len(examples.dates))
+        for column in () if examples.matrix.total_rows else examples.dates:
+            examples.seconds(column, params.day_first)
     inputs, stored = {"data": networks.described(examples)}, networks.table_bytes(examples)
     if "test" in sources:
         test, _ = sources.read_input("test", read_test, reading, examples, target.cells is None, True)

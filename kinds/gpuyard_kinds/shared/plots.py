@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,24 +43,16 @@ def project(
     return (dots - mean) @ axes, (centres - mean) @ axes, share
 
 
-class Frame(NamedTuple):
+class Frame:
     """A picture's part of the plane. Both axes are scaled alike, so that distances are true to the eye."""
 
-    middle: NDArray[Any]
-    zoom: float
-    width: int = 860
-    height: int = 500
+    width, height = 860, 500
+    size = np.array([width, height])
 
-    @classmethod
-    def around(cls, points: NDArray[Any]) -> Self:
+    def __init__(self, points: NDArray[Any]) -> None:
         low, high = points.min(axis=0), points.max(axis=0)
-        frame = cls((low + high) / 2, 1)
-        reach = max((high - low) / frame.size) or (np.abs(low).max() or 1) / frame.width
-        return frame._replace(zoom=0.92 / max(reach, 1e-300))
-
-    @property
-    def size(self) -> NDArray[Any]:
-        return np.array([self.width, self.height])
+        reach = max((high - low) / self.size) or (np.abs(low).max() or 1) / self.width
+        self.middle, self.zoom = (low + high) / 2, 0.92 / max(reach, 1e-300)
 
     def place(self, points: NDArray[Any]) -> NDArray[Any]:
         """In pixels, with y pointing down. What would fall outside stands at the edge."""
@@ -74,9 +66,8 @@ class Frame(NamedTuple):
         power = 10.0 ** math.floor(math.log10(least))
         step = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= least)
         reach = (half - _EDGE) / zoom
-        values = sorted(
-            {step * n for n in range(math.ceil((middle - reach) / step), math.floor((middle + reach) / step) + 1)}
-        )
+        first, last = math.ceil((middle - reach) / step), math.floor((middle + reach) / step)
+        values = sorted({step * n for n in range(first, last + 1)})
         return [(half + (value - middle) * (-zoom if axis else zoom), _label(value, step)) for value in values]
 
 
@@ -84,10 +75,8 @@ def legible(numbers: Sequence[int], places: Sequence[list[float]]) -> list[tuple
     """Each number with its place in pixels, but for those that would cover an earlier one."""
     shown: list[tuple[int, list[float]]] = []
     for number, (x, y) in zip(numbers, places, strict=True):
-        widths = (_DIGIT_WIDTH * len(f"{number}{other}") / 2 for other, _ in shown)
-        if all(
-            abs(x - at[0]) >= w or abs(y - at[1]) >= _DIGIT_HEIGHT for w, (_, at) in zip(widths, shown, strict=True)
-        ):
+        beside = ((other, at[0]) for other, at in shown if abs(y - at[1]) < _DIGIT_HEIGHT)
+        if all(abs(x - across) >= _DIGIT_WIDTH * len(f"{number}{other}") / 2 for other, across in beside):
             shown.append((number, [x, y]))
     return shown
 

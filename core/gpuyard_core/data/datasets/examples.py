@@ -18,7 +18,7 @@ from gpuyard_core.data.tables.categories import Cells, is_free_text
 from gpuyard_core.data.tables.cells import is_missing, is_number, is_text
 from gpuyard_core.data.tables.column_types import FEW_CATEGORIES
 from gpuyard_core.data.tables.columns import Column, find_columns
-from gpuyard_core.data.tables.dates import are_dates, is_named_as_a_date
+from gpuyard_core.data.tables.dates import are_dates, is_named_as_a_date, read_dates
 from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.data.tables.matrix_builder import OddCellError
 from gpuyard_core.errors import BadInputError
@@ -72,6 +72,10 @@ class Examples:
         if self.is_number(column):
             return pa.chunked_array([np.array(self.values([column])[:rows, 0], np.float64)])
         return self.matrix.kept_cells([column]).column(0)[:rows]
+
+    def seconds(self, column: Column, day_first: bool | None) -> tuple[NDArray[np.float64], bool | None]:
+        """Of a column of dates, as `read_dates` gives them."""
+        return read_dates(self.as_read(column), f"{self.file}, column '{column.name}'", day_first)
 
     def table(self, keep: Sequence[str] | None) -> Any:
         """For an output table: the columns to `keep`, or the dates and those that the model does not read."""

@@ -3,7 +3,6 @@
 import calendar
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -41,38 +40,24 @@ _YEARS = range(1500, 2500)
 _ROWS_AT_ONCE = 1 << 16
 
 
-@dataclass(frozen=True)
-class Dates:
-    """NaN stands for a cell that is missing, or that is no date."""
+def read_dates(cells: Any, what: str, usual: bool | None) -> tuple[NDArray[np.float64], bool | None]:
+    """The seconds of an Arrow column of any type, with NaN for a cell that is missing or that is no date.
 
-    # One for each order of 01/02/2024: with the month first, and with the day first.
-    readings: tuple[NDArray[np.float64], NDArray[np.float64]]
-
-    @classmethod
-    def of(cls, cells: Any) -> "Dates":
-        """From an Arrow column of any type."""
-        pieces = [_parsed(cells[at : at + _ROWS_AT_ONCE]) for at in range(0, max(1, len(cells)), _ROWS_AT_ONCE)]
-        month_first, day_first = np.concatenate(pieces, axis=1)
-        return cls((month_first, day_first))
-
-    def day_first(self, what: str, usual: bool | None) -> bool | None:
-        """As the cells show it, or else as is `usual`. None if it makes no difference."""
-        if np.array_equal(*self.readings, equal_nan=True):
-            return usual
-        month_first, day_first = (int(np.isfinite(each).sum()) for each in self.readings)
-        if month_first == day_first and usual is None:
-            reason = "could start with the day or with the month; set `day_first` (--day-first or --no-day-first)"
-            raise BadInputError(f"{what}: its dates {reason}", "params.day_first")
-        return usual if month_first == day_first else day_first > month_first
-
-    def seconds(self, day_first: bool | None) -> NDArray[np.float64]:
-        return self.readings[bool(day_first)]
+    With them, whether the day comes first: as the cells show it, or else as is `usual`.
+    """
+    readings = _readings(cells)
+    by_month, by_day = np.isfinite(readings).sum(axis=1).tolist()
+    day_first = usual if by_month == by_day else by_day > by_month
+    if day_first is None and not np.array_equal(readings[0], readings[1], equal_nan=True):
+        reason = "could start with the day or with the month; set `day_first` (--day-first or --no-day-first)"
+        raise BadInputError(f"{what}: its dates {reason}", "params.day_first")
+    return readings[1 if day_first else 0], day_first
 
 
 def are_dates(texts: Sequence[str]) -> bool:
     """Whether nine in ten of these different cells are."""
     filled = [text for text in texts if not is_missing(text)]
-    readings = Dates.of(pa.array(filled, pa.string())).readings
+    readings = _readings(pa.array(filled, pa.string()))
     return bool(np.isfinite(readings).any(axis=0).sum() >= 0.9 * len(filled) > 0)
 
 
@@ -89,6 +74,12 @@ def are_milliseconds(cells: Collection[str]) -> bool:
 def is_named_as_a_date(name: str) -> bool:
     """Nothing else tells 20240131 or 1706659200 from an amount."""
     return bool(_NAME.search(name))
+
+
+def _readings(cells: Any) -> NDArray[np.float64]:
+    """A line for each order of 01/02/2024: with the month first, and with the day first."""
+    pieces = [_parsed(cells[at : at + _ROWS_AT_ONCE]) for at in range(0, max(1, len(cells)), _ROWS_AT_ONCE)]
+    return np.concatenate(pieces, axis=1)
 
 
 def _parsed(cells: Any) -> NDArray[np.float64]:
