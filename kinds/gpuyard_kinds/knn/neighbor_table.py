@@ -1,9 +1,8 @@
 """neighbors.csv, and the names of rows in a search's outputs."""
 
-import shutil
-import tempfile
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gpuyard_core.data.formats.table_writer import write_table
+from gpuyard_core.data.formats.table_writer import write_pieces
 from gpuyard_core.data.memory_map import page_out, table_windows
 from gpuyard_core.data.tables.cells import as_cells
 from gpuyard_core.units import MIB
@@ -68,18 +67,17 @@ def write_neighbors(path: Path, kept: Any, data: RowNames, indices: NDArray[Any]
     """`kept` are the queries' own columns, or None. Ids are looked up for a run of queries at a time."""
     count = min(indices.shape[1], TABLE_NEIGHBORS)
     id_bytes = 0 if data.ids is None else data.ids.nbytes // len(data.ids)
-    with path.open("wb") as file, tempfile.TemporaryDirectory() as folder:
-        piece, own = Path(folder, path.name), pa.table({}) if kept is None else kept
-        for rows, run in table_windows(own, indices, distances, beside=count * (id_bytes + 32)):
-            found, added = np.array(indices[rows, :count].T), list[tuple[str, Any]]()
-            for rank in range(count):
-                added += [(f"neighbor_{rank + 1}", found[rank]), (f"distance_{rank + 1}", distances[rows, rank])]
-            if data.ids is not None:
-                ids, size = data.ids_of(found.ravel()), found.shape[1]
-                added += [(f"neighbor_{rank + 1}_id", ids[rank * size : (rank + 1) * size]) for rank in range(count)]
-            if data.input_rows is not None:
-                added += [(f"neighbor_{rank + 1}_input_row", data.numbers_of(found[rank])) for rank in range(count)]
-            names, columns = zip(*added, strict=True)
-            write_table(piece, pa.table([*run.columns, *columns], [*run.column_names, *names]), header=not rows.start)
-            with piece.open("rb") as written:
-                shutil.copyfileobj(written, file)
+
+    def piece(rows: slice, run: Any) -> Any:
+        found, added = np.array(indices[rows, :count].T), dict[str, Any]()
+        for rank in range(count):
+            added |= {f"neighbor_{rank + 1}": found[rank], f"distance_{rank + 1}": distances[rows, rank]}
+        if data.ids is not None:
+            ids, size = data.ids_of(found.ravel()), found.shape[1]
+            added |= {f"neighbor_{rank + 1}_id": ids[rank * size : (rank + 1) * size] for rank in range(count)}
+        if data.input_rows is not None:
+            added |= {f"neighbor_{rank + 1}_input_row": data.numbers_of(found[rank]) for rank in range(count)}
+        return pa.table([*run.columns, *added.values()], [*run.column_names, *added])
+
+    runs = table_windows(pa.table({}) if kept is None else kept, indices, distances, beside=count * (id_bytes + 32))
+    write_pieces(path, starmap(piece, runs))

@@ -1,7 +1,7 @@
 """Output tables."""
 
 import csv
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,13 @@ _CELLS_AT_ONCE = 1 << 16
 
 
 def write_table(path: Path, table: Any, more: Mapping[str, NDArray[Any]] | None = None, header: bool = True) -> None:
-    """As Parquet or CSV, by the path's ending. `more` columns follow the table's, under names that it does not have."""
-    pieces = _pieces(table, more or {})
+    """`more` columns follow the table's."""
+    write_pieces(path, _pieces(table, more or {}), header)
+
+
+def write_pieces(path: Path, tables: Iterable[Any], header: bool = True) -> None:
+    """Their rows in turn, as Parquet or CSV by the path's ending. A name that is repeated gets a number."""
+    pieces = (table.rename_columns(_distinct(table.column_names)) for table in tables)
     first = next(pieces)
     if path.suffix == ".parquet":
         with pyarrow.parquet.ParquetWriter(path, first.schema) as parquet:
@@ -38,7 +43,7 @@ def write_table(path: Path, table: Any, more: Mapping[str, NDArray[Any]] | None 
 
 def _pieces(table: Any, more: Mapping[str, NDArray[Any]]) -> Iterator[Any]:
     """Any column may lie in a file that is larger than memory."""
-    names = _distinct([*table.column_names, *more])
+    names = [*table.column_names, *more]
     for rows in windows(*more.values(), beside=table.nbytes // max(1, len(table))) if more else [slice(None)]:
         own = table[rows]
         yield pa.table([*own.columns, *(np.array(column[rows]) for column in more.values())], names)
