@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from gpuyard_kinds import context
-from gpuyard_kinds.shared.models.base import FORMAT
+from gpuyard_kinds.shared.models import FORMAT
 from tests.support.in_process import run
 
 _RANDOM = np.random.default_rng(0)

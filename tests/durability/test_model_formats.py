@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from gpuyard_kinds.context import Context
-from gpuyard_kinds.shared.models.base import FORMAT
+from gpuyard_kinds.shared.models import FORMAT
 from tests.durability.make_model_fixture import JOBS, RESUMED
 from tests.support.in_process import run
 

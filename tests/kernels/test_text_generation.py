@@ -8,7 +8,7 @@ import torch
 
 from gpuyard_core.errors import InvalidError
 from gpuyard_kernels.nets.lstm import CharLstm
-from gpuyard_kinds.shared.models.networks import LstmModel
+from gpuyard_kinds.shared.models import LstmModel
 from gpuyard_kinds.shared.networks.training import tensors_of
 from tests.support.in_process import examine, run
 

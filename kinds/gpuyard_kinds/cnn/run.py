@@ -16,9 +16,9 @@ from gpuyard_kernels.nets import onnx_export
 from gpuyard_kernels.nets.lenet import LeNet
 from gpuyard_kinds.cnn.schema import CnnParams, read_labelled
 from gpuyard_kinds.context import Context
-from gpuyard_kinds.shared.models import read_tensors
-from gpuyard_kinds.shared.models.networks import CnnModel
-from gpuyard_kinds.shared.networks import image_grid, training
+from gpuyard_kinds.shared import plots
+from gpuyard_kinds.shared.models import CnnModel, read_tensors
+from gpuyard_kinds.shared.networks import training
 from gpuyard_kinds.shared.networks.evaluation import Evaluation
 from gpuyard_kinds.shared.networks.output_head import head_for, hold_out
 
@@ -57,7 +57,7 @@ def run(context: Context) -> dict[str, Any]:
     graph.classify(output, model.labels(), model.class_weights)
     metadata = {"classes": json.dumps(model.classes, ensure_ascii=False)}
     (context.task.outputs / "model.onnx").write_bytes(graph.serialized(metadata))
-    filters = image_grid.side_by_side(tensors["convolutions.0.weight"][:60].transpose(0, 2, 3, 1), 10, signed=True)
+    filters = plots.side_by_side(tensors["convolutions.0.weight"][:60].transpose(0, 2, 3, 1), 10, signed=True)
     return evaluation.write_report(history, images.count, model=model, filters=filters)
 
 

@@ -20,7 +20,7 @@ from gpuyard_kinds import report
 from gpuyard_kinds.context import Context
 from gpuyard_kinds.kmeans import clusters
 from gpuyard_kinds.kmeans.schema import KmeansParams, start_fault, weights_fault
-from gpuyard_kinds.shared.models.kmeans import KmeansModel, TrainingTable
+from gpuyard_kinds.shared.models import KmeansModel, TrainingTable
 
 
 def warm() -> None:

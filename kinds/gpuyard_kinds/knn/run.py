@@ -1,11 +1,14 @@
 """Runs the `knn` kind."""
 
+import re
 from typing import Any
 
 from gpuyard_core.data.datasets.description import preview_encoded
 from gpuyard_core.data.memory_map import windows
 from gpuyard_core.data.options import TableOptions
-from gpuyard_core.data.tables.columns import fold
+from gpuyard_core.data.tables.categories import Cells
+from gpuyard_core.data.tables.cells import is_missing
+from gpuyard_core.data.tables.columns import Column, fold
 from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted
@@ -14,9 +17,12 @@ from gpuyard_kinds import report
 from gpuyard_kinds.context import Context
 from gpuyard_kinds.knn import neighbor_report
 from gpuyard_kinds.knn.neighbor_table import RowNames, write_neighbors
-from gpuyard_kinds.knn.row_ids import evident_id
 from gpuyard_kinds.knn.schema import KnnParams, named_id
 
+_NAMED_AS_ID = re.compile(r"(?i:(^|[\s_.-])(id|uuid|key|sku)$|^(index|__index_level_0__)$)|[a-z]I[Dd]$")
+_JUDGED_ROWS = 1000
+# Longer text is a description, unless its name says otherwise.
+_LONGEST_ID = 100
 warm = knn.warm
 
 
@@ -75,5 +81,22 @@ def _find_id(
     if preview.kept is None:
         return None
     alike = [column for column in preview.columns if likely and fold(column.name) == fold(likely)]
-    column = alike[0] if len(alike) == 1 else evident_id(preview)
+    column = alike[0] if len(alike) == 1 else _evident_id(preview)
     return column.name if column else None
+
+
+def _evident_id(preview: Matrix) -> Column | None:
+    """A column that is not computed on, and has a different cell in each of the first rows.
+
+    One that is named as an id comes first, then short text, then one that numbers the rows.
+    """
+    names = preview.kept.column_names
+    found = []
+    for column, cells in zip(preview.kept_columns, preview.kept[:_JUDGED_ROWS].columns, strict=True):
+        is_named = bool(_NAMED_AS_ID.search(column.name))
+        if (is_named or column.type in ("text", "counter")) and names.count(column.name) == 1:
+            texts = Cells.of(cells).texts
+            is_short = is_named or max(map(len, texts)) <= _LONGEST_ID
+            if len(texts) == len(cells) and is_short and not all(map(is_missing, texts)) and all(texts):
+                found.append((not is_named, column.type != "text", column.index))
+    return preview.columns[min(found)[-1]] if found else None

@@ -18,7 +18,7 @@ from gpuyard_kernels.nets.splitting import Rows, split_runs
 from gpuyard_kinds import report
 from gpuyard_kinds.context import Context
 from gpuyard_kinds.lstm.schema import MOST_CHARACTERS, TEMPERATURE, TEXT_LENGTH, LstmParams, check_text
-from gpuyard_kinds.shared.models.networks import LstmModel
+from gpuyard_kinds.shared.models import LstmModel
 from gpuyard_kinds.shared.networks import training
 
 

@@ -15,8 +15,7 @@ from gpuyard_core.formatting import counted, listed
 from gpuyard_kernels.nets import date_features
 from gpuyard_kernels.nets.feature_scaling import Scaling
 from gpuyard_kernels.nets.splitting import Rows
-from gpuyard_kinds.shared.models.base import UsedColumn
-from gpuyard_kinds.shared.models.networks import CategoryColumn, DateColumn, Features, MlpModel
+from gpuyard_kinds.shared.models import CategoryColumn, DateColumn, Features, MlpModel, UsedColumn
 from gpuyard_kinds.shared.networks.training import sampled_rows
 
 

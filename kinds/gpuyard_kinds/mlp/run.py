@@ -24,8 +24,7 @@ from gpuyard_kinds.context import Context
 from gpuyard_kinds.mlp.encoding import Table, number_width
 from gpuyard_kinds.mlp.schema import MlpParams, read_pretrained, read_test, read_training
 from gpuyard_kinds.rbm import run as rbm
-from gpuyard_kinds.shared.models import read_tensors
-from gpuyard_kinds.shared.models.networks import MlpModel
+from gpuyard_kinds.shared.models import MlpModel, read_tensors
 from gpuyard_kinds.shared.networks import training
 from gpuyard_kinds.shared.networks.evaluation import Evaluation
 from gpuyard_kinds.shared.networks.output_head import OutputHead, head_for, hold_out

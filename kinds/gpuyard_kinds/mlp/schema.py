@@ -16,8 +16,7 @@ from gpuyard_core.errors import BadInputError
 from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, blaming
 from gpuyard_core.kinds.input_files import reading_fields
 from gpuyard_core.validation import Request
-from gpuyard_kinds.shared.models import read_model
-from gpuyard_kinds.shared.models.networks import Activation, RbmModel
+from gpuyard_kinds.shared.models import Activation, RbmModel, read_model
 from gpuyard_kinds.shared.networks import schema as networks
 from gpuyard_kinds.shared.networks.schema import BatchSize, ClassChoice, ColumnName, Sizes, TrainingParams
 

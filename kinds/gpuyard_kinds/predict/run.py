@@ -8,21 +8,15 @@ from gpuyard_kinds import report
 from gpuyard_kinds.context import Context
 from gpuyard_kinds.kmeans import clusters
 from gpuyard_kinds.predict.schema import PredictParams
-from gpuyard_kinds.shared.models import read_model, read_tensors
-from gpuyard_kinds.shared.models.kmeans import KmeansModel
-from gpuyard_kinds.shared.models.networks import LstmModel
+from gpuyard_kinds.shared.models import KmeansModel, read_model, read_tensors
 
 warm = kmeans.warm
 
 
 def run(context: Context) -> dict[str, Any]:
     params, (source,) = PredictParams.model_validate(context.task.params), context.inputs["model"]
-    # The modules for networks load PyTorch.
-    if isinstance(model := read_model(source), LstmModel):
-        from gpuyard_kinds.predict import with_lstm
-
-        return with_lstm.run(context, params, model)
-    if not isinstance(model, KmeansModel):
+    if not isinstance(model := read_model(source), KmeansModel):
+        # It loads PyTorch.
         from gpuyard_kinds.predict import with_network
 
         return with_network.run(context, params, model)

@@ -20,10 +20,16 @@ from gpuyard_core.kinds.input_files import reading_fields
 from gpuyard_core.validation import Request
 from gpuyard_kinds.cnn import schema as cnn
 from gpuyard_kinds.shared import footprint
-from gpuyard_kinds.shared.models import read_model
-from gpuyard_kinds.shared.models.base import Model
-from gpuyard_kinds.shared.models.kmeans import KmeansModel
-from gpuyard_kinds.shared.models.networks import Classifier, CnnModel, LstmModel, MlpModel, RbmModel
+from gpuyard_kinds.shared.models import (
+    Classifier,
+    CnnModel,
+    KmeansModel,
+    LstmModel,
+    MlpModel,
+    Model,
+    RbmModel,
+    read_model,
+)
 from gpuyard_kinds.shared.networks import schema as networks
 
 

@@ -1,5 +1,6 @@
 """Runs the `predict` kind with a network's model."""
 
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -8,23 +9,28 @@ from numpy.typing import NDArray
 from gpuyard_core.data.formats.table_writer import write_table
 from gpuyard_core.data.memory_map import stack_in_file, windows
 from gpuyard_kernels.nets.hardware import Hardware
+from gpuyard_kernels.nets.lstm import CharLstm
 from gpuyard_kernels.nets.network import Supervised
 from gpuyard_kinds import report
 from gpuyard_kinds.cnn import run as cnn
 from gpuyard_kinds.context import Context
+from gpuyard_kinds.lstm.run import characters_after
+from gpuyard_kinds.lstm.schema import TEMPERATURE, TEXT_LENGTH
 from gpuyard_kinds.mlp import run as mlp
 from gpuyard_kinds.predict.schema import PredictParams, read_pixels, read_rows
 from gpuyard_kinds.rbm import run as rbm
-from gpuyard_kinds.shared.models.networks import Classifier, CnnModel, MlpModel, RbmModel
+from gpuyard_kinds.shared.models import Classifier, CnnModel, LstmModel, MlpModel, RbmModel, read_tensors
 from gpuyard_kinds.shared.networks import training
 from gpuyard_kinds.shared.networks.output_head import OutputHead, probabilities
 
-_SHOWN_CLASSES = 50
+_SHOWN_CLASSES, _REPORTED_EVERY = 50, 500
 # An output table's columns, and what the report shows.
 Made = tuple[dict[str, NDArray[Any]], dict[str, Any]]
 
 
-def run(context: Context, params: PredictParams, model: MlpModel | CnnModel | RbmModel) -> dict[str, Any]:
+def run(context: Context, params: PredictParams, model: MlpModel | CnnModel | RbmModel | LstmModel) -> dict[str, Any]:
+    if isinstance(model, LstmModel):
+        return _write_text(context, params, model)
     (source,), data = context.inputs["model"], context.inputs["data"]
     with training.open_device(context) as device:
         if isinstance(model, CnnModel):
@@ -88,3 +94,20 @@ def _classify(
     if len(classes) <= _SHOWN_CLASSES:
         columns |= {f"probability {name}": chances[:, at] for at, name in enumerate(classes)}
     return columns, {"classes": shown}
+
+
+def _write_text(context: Context, params: PredictParams, model: LstmModel) -> dict[str, Any]:
+    (source,), prompt, length = context.inputs["model"], params.prompt_as_read(), params.length or TEXT_LENGTH
+    temperature = TEMPERATURE if params.temperature is None else params.temperature
+    shape = (len(model.alphabet) + 1, model.hidden, model.layers, model.peepholes)
+    network, written = training.load_network(lambda: CharLstm(*shape), read_tensors(source), source), ""
+    with training.open_device(context) as device:
+        characters = characters_after(prompt, network.to(device.device), model, params.seed, temperature)
+        while len(written) < length:
+            written += "".join(islice(characters, min(_REPORTED_EVERY, length - len(written))))
+            context.progress(len(written), length, "characters")
+    (context.task.outputs / "text.txt").write_text(prompt + written, encoding="utf-8")
+    report.write(
+        context, {"characters": length, "temperature": temperature}, "with_lstm.html", prompt=prompt, written=written
+    )
+    return {"characters": length}

@@ -22,10 +22,9 @@ from gpuyard_kernels.nets.train_loop import History
 from gpuyard_kinds import report
 from gpuyard_kinds.context import Context, State
 from gpuyard_kinds.rbm.schema import RbmParams
-from gpuyard_kinds.shared.models import read_tensors
-from gpuyard_kinds.shared.models.base import Tensors, UsedColumn
-from gpuyard_kinds.shared.models.networks import Features, RbmModel
-from gpuyard_kinds.shared.networks import image_grid, training
+from gpuyard_kinds.shared import plots
+from gpuyard_kinds.shared.models import Features, RbmModel, Tensors, UsedColumn, read_tensors
+from gpuyard_kinds.shared.networks import training
 
 _SHOWN_FILTERS, _SHOWN_ROWS = 60, 15
 
@@ -113,6 +112,6 @@ def _view(data: Matrix, network: Rbm, rows: NDArray[Any]) -> dict[str, Any]:
         return {"filters": None, "units": units}
     pairs = np.concatenate([rows, network.reconstruct(torch.tensor(rows)).numpy()])
     return {
-        "filters": image_grid.side_by_side(weights.reshape(-1, *shape), 15, signed=True),
-        "samples": image_grid.side_by_side(pairs.reshape(-1, *shape), len(rows), signed=False),
+        "filters": plots.side_by_side(weights.reshape(-1, *shape), 15, signed=True),
+        "samples": plots.side_by_side(pairs.reshape(-1, *shape), len(rows), signed=False),
     }

@@ -1,14 +1,22 @@
-"""The geometry of the reports' histograms and scatter plots."""
+"""What the reports draw besides line charts: histograms, scatter plots, confusion tables and grids of images."""
 
+import base64
+import io
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
+
+from gpuyard_core import line_chart
+from gpuyard_core.data.memory_map import sample_rows
 
 _BINS, _POWER_STEPS, _POWER_AXES = 40, 12, 8
 _EDGE, _TICK_SPACE, _DIGIT_WIDTH, _DIGIT_HEIGHT = 10, 70, 13, 14
+_SHOWN_CLASSES, _SHOWN_DOTS = 20, 1500
+_GAP, _GRID_WIDTH = 1, 900
 
 
 def histogram(values: NDArray[Any], from_zero: bool) -> dict[str, Any]:
@@ -89,3 +97,49 @@ def _label(value: float, precision: float) -> str:
         whole, _, fraction = f"{value:,.{max(-last, 0)}f}".partition(".")
         return f"{whole}.{fraction}".rstrip("0").removesuffix(".")
     return f"{value:.{min(math.floor(math.log10(abs(value))) - last + 1, 17)}g}"
+
+
+def confusion(truth: NDArray[Any], made: NDArray[Any], classes: Sequence[str]) -> dict[str, Any]:
+    """Of the commonest classes, with all others and those never seen in training as one more."""
+    counts = np.bincount(np.concatenate([truth[truth >= 0], made]), minlength=len(classes))
+    shown = np.sort(np.argsort(-counts, kind="stable")[: min(_SHOWN_CLASSES, np.count_nonzero(counts))])
+    place = np.full(len(classes) + 1, len(shown))
+    place[shown] = np.arange(len(shown))
+    table = np.zeros((len(shown) + 1,) * 2, int)
+    np.add.at(table, (place[truth], place[made]), 1)
+    names = [*(classes[at] for at in shown), "(others)"]
+    columns = len(shown) + int(table[:, -1].any())
+    rows = [
+        (name, line[:columns].tolist(), float(line[at] / line.sum()) if at < len(shown) else None)
+        for at, (name, line) in enumerate(zip(names, table, strict=True))
+        if line.any()
+    ]
+    return {"columns": names[:columns], "rows": rows}
+
+
+def scatter(truth: NDArray[Any], made: NDArray[Any]) -> dict[str, Any]:
+    rows = sample_rows(len(truth), _SHOWN_DOTS)
+    grid = line_chart.ticks(float(min(truth.min(), made[rows].min())), float(max(truth.max(), made[rows].max())))
+
+    def place(values: Any) -> Any:
+        return (values - grid[0]) / (grid[-1] - grid[0])
+
+    dots = list(zip(place(truth[rows]).tolist(), place(made[rows]).tolist(), strict=True))
+    return {"dots": dots, "grid": [(float(place(value)), value) for value in grid]}
+
+
+def side_by_side(images: NDArray[Any], columns: int, signed: bool) -> dict[str, Any]:
+    """Of count x height x width x colours. `signed` ones are scaled about a middle grey. Others are 0 to 1."""
+    count, height, width, colours = images.shape
+    if signed:
+        images = 0.5 + images / (2 * np.abs(images).max(axis=(1, 2, 3), keepdims=True).clip(min=1e-30))
+    shades = (255 * (images if colours == 3 else images.mean(axis=3, keepdims=True)).clip(0, 1)).astype(np.uint8)
+    columns = min(columns, count)
+    sheet = np.zeros((-(-count // columns) * (height + _GAP), columns * (width + _GAP), 4), np.uint8)
+    for at, shade in enumerate(shades):
+        top, left = at // columns * (height + _GAP), at % columns * (width + _GAP)
+        tile = sheet[top : top + height, left : left + width]
+        tile[..., :3], tile[..., 3] = shade, 255
+    Image.fromarray(sheet).save(file := io.BytesIO(), "PNG")
+    zoom = min(10, max(1, _GRID_WIDTH // sheet.shape[1]))
+    return {"data": base64.b64encode(file.getvalue()).decode(), "width": zoom * sheet.shape[1]}

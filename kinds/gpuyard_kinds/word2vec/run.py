@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuyard_core import line_chart
-from gpuyard_core.data.datasets.corpus import preview_text, read_text
-from gpuyard_core.data.datasets.corpus_fields import choose_fields, read_fields
+from gpuyard_core.data.datasets.corpus import choose_fields, preview_text, read_fields, read_text
 from gpuyard_core.formatting import counted
 from gpuyard_kernels import knn, word2vec
 from gpuyard_kinds import report

@@ -10,8 +10,7 @@ from typing import Literal
 from pydantic import Field
 
 from gpuyard_core import kernel_sizes
-from gpuyard_core.data.datasets.corpus import TextPreview, preview_text
-from gpuyard_core.data.datasets.corpus_fields import choose_fields, preview_fields
+from gpuyard_core.data.datasets.corpus import TextPreview, choose_fields, preview_fields, preview_text
 from gpuyard_core.data.options import Names
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import InvalidError

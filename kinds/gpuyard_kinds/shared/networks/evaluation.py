@@ -14,7 +14,8 @@ from gpuyard_kernels.nets.splitting import Rows, Split
 from gpuyard_kernels.nets.train_loop import History
 from gpuyard_kinds import report
 from gpuyard_kinds.context import Context
-from gpuyard_kinds.shared.networks import prediction_charts, scores, training
+from gpuyard_kinds.shared import plots
+from gpuyard_kinds.shared.networks import scores, training
 from gpuyard_kinds.shared.networks.output_head import OutputHead, probabilities
 
 _USEFUL_AUC = 0.6
@@ -76,7 +77,7 @@ class Evaluation:
     def _of_amounts(self, inputs: NDArray[Any], target: Target, rows: Rows) -> tuple[Figures, Figures, dict[str, Any]]:
         truth, made = np.asarray(target.values)[rows], self._head.amounts(self._network, inputs, self._device, rows)
         baselines = scores.of_amounts(truth, np.full(len(rows), self._usual_amount))
-        return scores.of_amounts(truth, made), baselines, {"scatter": prediction_charts.scatter(truth, made)}
+        return scores.of_amounts(truth, made), baselines, {"scatter": plots.scatter(truth, made)}
 
     def _of_classes(self, inputs: NDArray[Any], target: Target, rows: Rows) -> tuple[Figures, Figures, dict[str, Any]]:
         head, answers, chances = self._head, [], []
@@ -95,7 +96,7 @@ class Evaluation:
         if head.has_rare_class:
             order = ["auc", "f1", "balanced_accuracy"] if count == 2 else ["balanced_accuracy", "f1", "auc"]
             figures = {name: figures[name] for name in order if name in figures} | figures
-        return figures, baselines, {"confusion": prediction_charts.confusion(truth, made, head.classes or ())}
+        return figures, baselines, {"confusion": plots.confusion(truth, made, head.classes or ())}
 
     def write_report(self, history: History, rows: int, **view: Any) -> Figures:
         """Returns the job's result, in which the figures lead and the baselines come last."""

@@ -21,7 +21,7 @@ from gpuyard_core.errors import BadInputError, InvalidError
 from gpuyard_core.kinds import Estimate, Seeded
 from gpuyard_core.units import GIB, MIB
 from gpuyard_core.validation import Request
-from gpuyard_kinds.shared.models.networks import Units
+from gpuyard_kinds.shared.models import Units
 
 # A job's process with a CUDA build of PyTorch loaded; and on a card, its context and libraries' workspaces.
 TORCH_PROCESS, TORCH_CONTEXT = GIB, GIB

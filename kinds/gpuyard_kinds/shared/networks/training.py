@@ -20,7 +20,7 @@ from gpuyard_kernels.nets.network import Network
 from gpuyard_kernels.nets.optimizers import flat_sizes
 from gpuyard_kernels.nets.splitting import Rows, Split
 from gpuyard_kinds.context import Context, State
-from gpuyard_kinds.shared.models.base import Tensors
+from gpuyard_kinds.shared.models import Tensors
 from gpuyard_kinds.shared.networks.schema import TrainingParams
 
 N = TypeVar("N", bound=Network)
