@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuyard_core.data.datasets.labelled_images import Images
-from gpuyard_core.data.formats.image_files import holds_image_files
+from gpuyard_core.data.datasets.image_files import Images, holds_image_files
 from gpuyard_core.data.memory_map import stack_in_file
 from gpuyard_core.data.source import Source
 from gpuyard_kernels.nets import onnx_export

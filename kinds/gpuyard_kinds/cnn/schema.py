@@ -9,8 +9,8 @@ from typing import Annotated
 from pydantic import Field
 
 from gpuyard_core.data.datasets.description import Description
-from gpuyard_core.data.datasets.labelled_images import ImageOptions, Images, read_images, with_labels
-from gpuyard_core.data.formats.image_files import Shape
+from gpuyard_core.data.datasets.image_files import Images, Shape
+from gpuyard_core.data.datasets.labelled_images import ImageOptions, read_images, with_labels
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError, InvalidError

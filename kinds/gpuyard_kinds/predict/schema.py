@@ -9,7 +9,8 @@ from pydantic import Field
 
 from gpuyard_core.data.datasets.description import describe, preview_encoded
 from gpuyard_core.data.datasets.examples import Examples, read_examples_like
-from gpuyard_core.data.datasets.labelled_images import ImageOptions, Images, read_images
+from gpuyard_core.data.datasets.image_files import Images
+from gpuyard_core.data.datasets.labelled_images import ImageOptions, read_images
 from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_core.data.tables.matrix import Matrix

@@ -3,39 +3,22 @@
 import math
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from gpuyard_core.data.datasets.examples import list_columns, read_examples
-from gpuyard_core.data.datasets.image_labels import by_folders, joined, read_labels
+from gpuyard_core.data.datasets.image_files import Images, Shape, holds_image_files, read_image_files
+from gpuyard_core.data.datasets.image_labels import joined, read_labels
 from gpuyard_core.data.datasets.targets import Target, of_classes, target_of
-from gpuyard_core.data.formats.image_files import Shape, holds_image_files, read_image_files
 from gpuyard_core.data.memory_map import ArrayBuilder, sample_rows, take_rows, windows
 from gpuyard_core.data.options import TableOptions, training_options
 from gpuyard_core.data.source import Source
 from gpuyard_core.data.tables.columns import fold
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted, listed
-
-
-@dataclass(frozen=True)
-class Images:
-    file: str
-    # A flat row for each, with colours last. Of a preview, only the first or none.
-    pixels: NDArray[Any]
-    shape: Shape
-    count: int
-    exact: bool = True
-    target: Target | None = None
-    # What tells the rows apart, for an output table.
-    table: Any = None
-    notes: list[str] = field(default_factory=list)
-    # Those of the image files, if it is made of such.
-    names: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -51,7 +34,7 @@ class ImageOptions:
 
 def read_images(sources: Sequence[Source], how: ImageOptions) -> Images:
     if holds_image_files(sources):
-        return _from_image_files(sources, how)
+        return read_image_files(sources, how.shape, how.preview)
     file, target = sources[0].name, how.target
     options = training_options(how.options, for_test=not how.required)
     if target and not how.required and how.shape:
@@ -107,13 +90,6 @@ def with_labels(images: Images, sources: Sequence[Source], how: ImageOptions) ->
     return replace(
         images, target=of_classes(file, cells), notes=[*images.notes, note] if images.names else images.notes
     )
-
-
-def _from_image_files(sources: Sequence[Source], how: ImageOptions) -> Images:
-    found = read_image_files(sources, how.shape, how.preview)
-    file, names = found.file, found.names
-    target, table = by_folders(file, names), pa.table({"file": names})
-    return Images(file, found.pixels, found.shape, len(names), True, target, table, found.notes, names)
 
 
 def _of_array(file: str, entry: tuple[int, ...], wanted: Sequence[int] | None) -> tuple[Shape, bool]:

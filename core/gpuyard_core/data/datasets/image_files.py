@@ -4,15 +4,18 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePosixPath
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from gpuyard_core.data.datasets.image_labels import by_folders
+from gpuyard_core.data.datasets.targets import Target
 from gpuyard_core.data.memory_map import ArrayBuilder, sample_rows, stack_in_file, windows
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
@@ -28,13 +31,19 @@ _SAMPLED, _PREVIEWED = 64, 4
 
 
 @dataclass(frozen=True)
-class ImageFiles:
+class Images:
     file: str
-    names: list[str]
-    shape: Shape
-    # A flat row for each. Of a preview, none.
+    # A flat row for each, with colours last. Of a preview, only the first or none.
     pixels: NDArray[Any]
-    notes: list[str]
+    shape: Shape
+    count: int
+    exact: bool = True
+    target: Target | None = None
+    # What tells the rows apart, for an output table.
+    table: Any = None
+    notes: list[str] = field(default_factory=list)
+    # Those of the image files, if it is made of such.
+    names: list[str] = field(default_factory=list)
 
 
 class _File(NamedTuple):
@@ -48,7 +57,7 @@ def holds_image_files(sources: Sequence[Source]) -> bool:
     return _is_zip(sources[0]) or _is_image(sources[0]) or any(_has_ending(source.name) for source in sources[1:])
 
 
-def read_image_files(sources: Sequence[Source], wanted: Sequence[int] | None, preview: bool) -> ImageFiles:
+def read_image_files(sources: Sequence[Source], wanted: Sequence[int] | None, preview: bool) -> Images:
     """A zip's go in the order of their names. All get the `wanted` size, or else the commonest, made small."""
     first = sources[0]
     if not _is_zip(first):
@@ -83,15 +92,13 @@ def _has_ending(name: str) -> bool:
     return PurePosixPath(name).suffix.lower() in _ENDINGS
 
 
-def _read(name: str, files: list[_File], by_ending: bool, wanted: Sequence[int] | None, preview: bool) -> ImageFiles:
+def _read(name: str, files: list[_File], by_ending: bool, wanted: Sequence[int] | None, preview: bool) -> Images:
     others = [file.name for file in files if by_ending and not _has_ending(file.name)]
     if not (files := [file for file in files if not by_ending or _has_ending(file.name)]):
         raise BadInputError(f"{name} has no image files in it; gpuyard reads {listed(_FORMATS)}")
     notes = [f"{counted(len(others), 'file')} left out, as no image: {listed(others, 5)}"] if others else []
-    sampled, given = (
-        [files[at] for at in sample_rows(len(files), _PREVIEWED if preview else _SAMPLED)],
-        list(wanted or ()),
-    )
+    sampled = [files[at] for at in sample_rows(len(files), _PREVIEWED if preview else _SAMPLED)]
+    given = list(wanted or ())
     height, width, colours = given + list(_usual_shape(sampled))[len(given) :]
     if colours not in (1, 3):
         raise BadInputError(f"{name} has image files, which have 1 or 3 colours and not {colours}")
@@ -108,7 +115,9 @@ def _read(name: str, files: list[_File], by_ending: bool, wanted: Sequence[int] 
         if resized:
             notes.append(f"{counted(resized, 'image')} resized to {height} x {width}")
         values = _as_bytes(pixels.array(), np.array(deep)) if any(deep) and not all(deep) else pixels.array()
-    return ImageFiles(name, [file.name for file in files], shape, values, notes)
+    names = [file.name for file in files]
+    target, table = by_folders(name, names), pa.table({"file": names})
+    return Images(name, values, shape, len(names), target=target, table=table, notes=notes, names=names)
 
 
 def _as_bytes(pixels: NDArray[Any], deep: NDArray[np.bool_]) -> NDArray[Any]:
@@ -153,14 +162,11 @@ def _fitted(image: Image.Image, shape: Shape) -> NDArray[Any]:
     if image.mode.startswith(("I", "F")):
         # They keep their values: scaled by its own brightest pixel, a dim new image would not read as in training.
         values = np.nan_to_num(np.asarray(image).astype(np.float32), posinf=0, neginf=0)
-        return np.repeat(
-            np.asarray(Image.fromarray(values).resize(size, Image.Resampling.BILINEAR))[..., None], shape[2], 2
-        )
-    if image.has_transparency_data:
-        image = _opaque(image.convert("RGBA"))
-    return np.asarray(image.convert("L" if shape[2] == 1 else "RGB").resize(size, Image.Resampling.BILINEAR)).reshape(
-        shape
-    )
+        image = Image.fromarray(values)
+    else:
+        image = _opaque(image.convert("RGBA")) if image.has_transparency_data else image
+        image = image.convert("L" if shape[2] == 1 else "RGB")
+    return np.broadcast_to(np.atleast_3d(np.asarray(image.resize(size, Image.Resampling.BILINEAR))), shape)
 
 
 def _opaque(image: Image.Image) -> Image.Image:
