@@ -81,6 +81,10 @@ def rank(newest_first: Iterable[Job], rank_by: str | None) -> Sweep | None:
         trial.rank = place
     ranking = elbow.figure if elbow and ranked_by == "elbow" else ranked_by[4:]
     verdict = _of_elbow(elbow, done, bends) if elbow and ranked_by == "elbow" else _of_figure(trials[0], ranked_by)
+    if not done:
+        verdict = "No job has succeeded." if ended else "No job has succeeded yet."
+    elif not ended:
+        verdict = f"So far: {verdict}"
     return Sweep(
         id=point.id,
         kind=job.kind,
@@ -89,9 +93,7 @@ def rank(newest_first: Iterable[Job], rank_by: str | None) -> Sweep | None:
         ended=ended,
         counts=counts,
         ranked_by=ranked_by or None,
-        summary=remark
-        + "So far: " * bool(done and not ended)
-        + (verdict if done else f"No job has succeeded{'' if ended else ' yet'}."),
+        summary=remark + verdict,
         elbow=elbow,
         figures=[name for name in names if name in differing or name == ranking or len(done) == 1],
         items=trials,

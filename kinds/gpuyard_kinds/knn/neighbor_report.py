@@ -28,7 +28,7 @@ class Found(NamedTuple):
 
 
 def view(found: Found) -> dict[str, Any]:
-    """For knn.html."""
+    """For report.html."""
     nearest, by_product = found.distances, found.metric == "inner_product"
     sample = take_rows(nearest, sample_rows(len(nearest), _SAMPLED_ROWS))
     sample = sample[np.isfinite(sample)]

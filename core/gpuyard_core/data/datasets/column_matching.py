@@ -44,11 +44,9 @@ def options_for(model: Matrix, options: TableOptions) -> TableOptions:
         if needed := [name for name in options.ignore if fold(name) in own]:
             raise BadInputError(f"{listed(needed)} cannot be ignored, since the model needs it", "params.ignore")
         return options
-    return (
-        options.changed(columns=_in_order_of(model.used, options.columns))
-        if len(options.columns) == len(own)
-        else options
-    )
+    if len(options.columns) != len(own):
+        return options
+    return options.changed(columns=_in_order_of(model.used, options.columns))
 
 
 def match_features(

@@ -140,7 +140,7 @@ def _parse(sheet: TableBody, dialect: Dialect, block: _Block) -> Chunk:
 
 
 def _parse_plain(sheet: TableBody, dialect: Dialect, block: _Block) -> Chunk | None:
-    """What `Sheet.parse` would give, or None if the block has anything that needs its judgement."""
+    """What `TableBody.parse` would give, or None if the block has anything that needs its judgement."""
     layout, used = sheet.layout, sheet.builder.used
     marks = {column.mark or dialect.usual_mark for column in used}
     if len(marks) != 1 or sheet.has_subtotals or any(column.type == "vector" for column in used):

@@ -57,12 +57,12 @@ def _read(
     index_names: Sequence[Any] = (),
 ) -> Matrix:
     """`names` has the column of each spelling of a field's name. `whole` are the records of a document."""
-    headings = list({index: name.strip() for name, index in reversed(names.items())}.items())
+    headings = {index: name.strip() for name, index in reversed(names.items())}
     by_column = [list(map(as_cell, values)) for values in _by_column(sample, names)]
-    declared = Declared({index for index, name in headings if name in index_names})
+    declared = Declared({index for index, name in headings.items() if name in index_names})
     columns = [
         replace(c, type="date") if c.type in ("number", "counter") and _are_dates(c, by_column[c.index]) else c
-        for c in infer_columns([name for _, name in sorted(headings)], by_column, options, declared)
+        for c in infer_columns([headings[index] for index in sorted(headings)], by_column, options, declared)
     ]
 
     def read(builder: MatrixBuilder) -> Matrix:
@@ -85,11 +85,7 @@ def _names(text: Text, records: Iterable[Record]) -> dict[str, int]:
     for _, record in records:
         for name in (name for name in record if name not in names):
             # X and x are one field, unless a record has both.
-            twin = (
-                any(names.get(other) == folded.get(fold(name), -1) for other in record)
-                if fold(name) in folded
-                else False
-            )
+            twin = fold(name) in folded and any(names.get(other) == folded[fold(name)] for other in record)
             names[name] = folded.setdefault(f"\0{name}" if twin else fold(name), len(folded))
         if len(names) > MOST_COLUMNS:
             raise BadInputError(f"{text.name} has more than {MOST_COLUMNS:,} different fields")

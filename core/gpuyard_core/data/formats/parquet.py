@@ -40,19 +40,15 @@ def _read(source: Source, file: Any, options: TableOptions, preview: bool) -> Ma
     by_column = [as_cells(_telling(cells)) for cells in sample.columns]
     names = [name.strip() for name in sample.column_names]
     columns = infer_columns(names, by_column, options, _declared(file, sample.schema, partitions))
-    # The schema knows what the first rows, or one partition, may not show.
-    numeric = list(map(is_numeric, sample.schema.types))
-    columns = [
-        replace(c, type="number")
-        if c.type == "empty" and numeric[c.index] and (partitions or _has_values(file, c.name))
-        else c
-        for c in columns
-    ]
     # Spark's vector is a group of its `values` and of how they are stored.
-    parts = {
-        name.removesuffix("indices") + part for name in names if name.endswith(".indices") for part in ("type", "size")
-    }
-    columns = [replace(c, type="aside") if c.name in parts else c for c in columns]
+    groups = [name.removesuffix(".indices") for name in names if name.endswith(".indices")]
+    parts = {f"{name}.{part}" for name in groups for part in ("type", "size")}
+    for column, arrow_type in zip(columns, sample.schema.types, strict=True):
+        if column.name in parts:
+            columns[column.index] = replace(column, type="aside")
+        # The schema knows what the first rows, or one partition, may not show.
+        elif column.type == "empty" and is_numeric(arrow_type) and (partitions or _has_values(file, column.name)):
+            columns[column.index] = replace(column, type="number")
     preview = preview and rows * per_row > _PREVIEWED_VALUES
     batch_rows = max(1, min(1 << 16, _BATCH_BYTES * len(sample) // max(1, sample.nbytes)))
 

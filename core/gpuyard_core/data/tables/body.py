@@ -79,22 +79,21 @@ class TableBody:
         self.add(self.parse(rows))
         for row in reversed(footer):
             if not row.filled or is_footnote(row, layout):
-                self._gaps.append(self.builder.values.rows)
-                self._note([(row, "a footnote")] if row.filled else [])
+                self._leave_out(row, "a footnote")
             elif self._is_total(row):
-                self._gaps.append(self.builder.values.rows)
-                self._note([(row, "a row of totals")])
+                self._leave_out(row, "a row of totals")
             else:
                 self.add(self.parse([row]))
-        self._gaps.extend(self.builder.values.rows for _ in remarks)
-        self._note([(row, "a footnote") for row in remarks if row.filled])
-        more = self._left_out - len(self._notes)
-        notes = [
-            *filter(None, [layout.guess]),
-            *self._notes,
-            *([f"{counted(more, 'more such line')} left out"] if more else []),
-        ]
-        return replace(self.builder.matrix(format_, layout.is_named, notes), gaps=np.asarray(self._gaps))
+        for row in remarks:
+            self._leave_out(row, "a footnote")
+        notes = [*filter(None, [layout.guess]), *self._notes]
+        if more := self._left_out - len(self._notes):
+            notes.append(f"{counted(more, 'more such line')} left out")
+        return replace(self.builder.matrix(format_, layout.header is not None, notes), gaps=np.asarray(self._gaps))
+
+    def _leave_out(self, row: Row, what: str) -> None:
+        self._gaps.append(self.builder.values.rows)
+        self._note([(row, what)] if row.filled else [])
 
     def _clutter(self, row: Row) -> str | None:
         """What a row is, if it is not data."""

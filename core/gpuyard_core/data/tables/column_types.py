@@ -81,11 +81,9 @@ def typed_as(column: Column, counts: Mapping[str, int]) -> Column:
     if not texts or (numbers >= texts and not are_codes):
         return replace(column, type="number" if numbers else "empty", width=1)
     ((width, count),) = widths.most_common(1)
-    return (
-        replace(column, type="vector", width=width)
-        if width and 2 * count > texts + numbers and 10 * count > 9 * (widths.total() - widths[0])
-        else replace(column, type="text", width=1)
-    )
+    if width and 2 * count > texts + numbers and 10 * count > 9 * (widths.total() - widths[0]):
+        return replace(column, type="vector", width=width)
+    return replace(column, type="text", width=1)
 
 
 def _counts_rows(name: str, cells: Sequence[str]) -> bool:

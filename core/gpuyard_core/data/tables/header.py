@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -48,7 +48,6 @@ class Row(NamedTuple):
 @dataclass(frozen=True)
 class Layout:
     width: int
-    columns: list[Column]
     header: Row | None
     # The rows before the data, other than the header, each with what it was taken for.
     above: list[tuple[Row, str]]
@@ -57,16 +56,13 @@ class Layout:
     exact: bool = False
     # A note, where the first row could have been taken the other way.
     guess: str | None = None
+    columns: list[Column] = field(default_factory=list)
 
     @property
     def first_line(self) -> int:
         """The one after the header and all that is above the data."""
         heading = [row for row, _ in self.above] + ([self.header] if self.header else [])
         return 1 + max((row.line + "".join(row.cells).count("\n") for row in heading), default=0)
-
-    @property
-    def is_named(self) -> bool:
-        return self.header is not None
 
 
 def take_sample(rows: Iterable[Row]) -> list[Row]:
@@ -126,14 +122,15 @@ def find_layout(file: str, rows: Sequence[Row], options: TableOptions) -> Layout
     if start >= len(rows):
         raise NoRowsError(f"{file} has no rows of numbers")
     sample = [row for row in rows[start:] if len(row.cells) >= width and not row.is_comment]
-    layout = _with_columns(
-        width, header, above, sample, options, Declared(range(levels.index_columns if levels else 0))
-    )
-    if options.header is None and at is None:
-        return replace(layout, guess=f"Line {rows[start].line} was read as data; set `header` if it names the columns")
-    if options.header is None and at is not None and any(map(is_number, _at(rows[at], numeric))):
-        return replace(layout, guess=f"Line {rows[at].line} was read as the header; set `header` off if it is data")
-    return layout
+    is_doubtful = options.header is None and (at is None or any(map(is_number, _at(rows[at], numeric))))
+    guess = _guess(rows[start if at is None else at], at is not None) if is_doubtful else None
+    declared = Declared(range(levels.index_columns if levels else 0))
+    return _with_columns(Layout(width, header, above, sample, guess=guess), options, declared)
+
+
+def _guess(row: Row, is_header: bool) -> str:
+    what = "the header; set `header` off if it is data" if is_header else "data; set `header` if it names the columns"
+    return f"Line {row.line} was read as {what}"
 
 
 def _with_levels(rows: Sequence[Row], at: int | None, width: int) -> tuple[int | None, Levels | None]:
@@ -159,11 +156,9 @@ def _of_text(file: str, rows: Sequence[Row], width: int, above: list[tuple[Row, 
     if headed and not rest:
         raise NoRowsError(f"{file} has no rows, only the line {first.quote()}")
     above = above + [(row, "a title or comment") for row in rows[:start]]
-    layout = _with_columns(
-        width, first if headed else None, above, rest if headed else [first, *rest], options, Declared()
-    )
-    guess = "the header; set `header` off if it is data" if headed else "data; set `header` if it names the columns"
-    return replace(layout, guess=f"Line {first.line} was read as {guess}") if options.header is None else layout
+    guess = _guess(first, headed) if options.header is None else None
+    layout = Layout(width, first if headed else None, above, rest if headed else [first, *rest], guess=guess)
+    return _with_columns(layout, options, Declared())
 
 
 def _preamble(rows: Sequence[Row]) -> int:
@@ -186,21 +181,13 @@ def exact_layout(file: str, header: Row, rows: Sequence[Row], options: TableOpti
     if not rows:
         raise NoRowsError(f"{file} has no rows")
     sample = [row for row in rows if len(row.cells) == len(header.cells)]
-    options = options.changed(decimal="point")
-    return _with_columns(len(header.cells), header, [], sample, options, declared, exact=True)
+    layout = Layout(len(header.cells), header, [], sample, exact=True)
+    return _with_columns(layout, options.changed(decimal="point"), declared)
 
 
-def _with_columns(
-    width: int,
-    header: Row | None,
-    above: list[tuple[Row, str]],
-    sample: list[Row],
-    options: TableOptions,
-    declared: Declared,
-    exact: bool = False,
-) -> Layout:
-    by_column = [[row.cells[index] for row in sample] for index in range(width)]
-    names = header.cells if header and exact else _names(header, width, by_column)
+def _with_columns(layout: Layout, options: TableOptions, declared: Declared) -> Layout:
+    header, by_column = layout.header, [[row.cells[index] for row in layout.sample] for index in range(layout.width)]
+    names = header.cells if header and layout.exact else _names(header, layout.width, by_column)
     columns = infer_columns(names, by_column, options, declared)
     # A separator at the end of each line makes a column with no name and no cells.
     while len(columns) > 1 and not names[len(columns) - 1] and not "".join(by_column[len(columns) - 1]).strip():
@@ -208,7 +195,7 @@ def _with_columns(
     for column, name, cells in zip(columns, names, by_column, strict=False):
         if header and not name and column.type == "number" and _is_sparse(cells):
             columns[column.index] = replace(column, type="aside")
-    return Layout(width, columns, header, above, sample, exact)
+    return replace(layout, columns=columns)
 
 
 def _at(row: Row, indexes: Sequence[int]) -> list[str]:

@@ -151,14 +151,12 @@ class MatrixBuilder:
             self._writer.write_batch(batch)
 
     def retyped(self) -> dict[int, Column]:
-        found = [
-            (
-                column,
-                replace(column, type="text") if are_categories(self._few.get(column, ())) else typed_as(column, seen),
-            )
-            for column, seen in self._seen.items()
-        ]
-        return {new.index: new for old, new in found if new.type not in (old.type, "empty")}
+        changes = {}
+        for old, seen in self._seen.items():
+            new = replace(old, type="text") if are_categories(self._few.get(old, ())) else typed_as(old, seen)
+            if new.type not in (old.type, "empty"):
+                changes[new.index] = new
+        return changes
 
     def matrix(self, format_: str, named: bool, notes: Sequence[str] = ()) -> Matrix:
         if not self.values.rows:
