@@ -71,10 +71,8 @@ class Table:
     def unknown_categories(self, model: MlpModel) -> list[str]:
         notes = []
         for column, known in zip(self.examples.categories, model.features.categories, strict=True):
-            cells = self.examples.cells(column)
-            numbering = cells.numbering(known.values)
-            if unknown := {name: count for name, count in cells.counted().items() if name and name not in numbering}:
-                where = f"Column '{column.name}' has, in {counted(sum(unknown.values()), 'row')},"
+            if unknown := self.examples.cells(column).unknown(known.values):
+                where = f"Column '{column.name}' has, in {counted(unknown.total(), 'row')},"
                 notes.append(f"{where} what the model does not know: {listed(unknown, 5)}")
         return notes
 

@@ -37,9 +37,8 @@ class UsedColumn(BaseModel):
 
     @classmethod
     def of(cls, column: Column, **more: object) -> Self:
-        return cls(
-            index=column.index, name=column.name, length=column.width if column.type == "vector" else None, **more
-        )
+        length = column.width if column.type == "vector" else None
+        return cls(index=column.index, name=column.name, length=length, **more)
 
     def as_column(self) -> Column:
         return Column(self.index, self.name, "vector" if self.length else "number", self.length or 1)
@@ -101,9 +100,8 @@ class KmeansModel(Model):
     def as_matrix(self) -> Matrix:
         """With no rows, for new data to be read like it."""
         used = [column.as_column() for column in self.table.used]
-        return replace(
-            Matrix.of_model(used, self.table.column_count, self.table.named), categories=self.categories or {}
-        )
+        matrix = Matrix.of_model(used, self.table.column_count, self.table.named)
+        return replace(matrix, categories=self.categories or {})
 
     def shapes(self) -> dict[str, list[int]]:
         width = sum(map(len, self.as_matrix().spans.values()))

@@ -112,6 +112,11 @@ class Cells:
         place = place_among(names)
         return {text: at for text in (*names, *self.texts) if (at := place(text)) >= 0}
 
+    def unknown(self, names: Sequence[str]) -> Counter[str]:
+        """As `counted`, of the cells that are neither missing nor among `names`."""
+        place = place_among(names)
+        return Counter({text: count for text, count in self.counted().items() if text and place(text) < 0})
+
     def numbered(self, names: Sequence[str]) -> NDArray[np.int64]:
         """Each row's place among `names`, or UNKNOWN."""
         place = place_among(names)

@@ -48,11 +48,11 @@ class Matrix:
     ids: Any = None
 
     @classmethod
-    def of_model(cls, used: list[Column], column_count: int, named: bool, others: Sequence[Column] = ()) -> Self:
+    def of_model(cls, used: Sequence[Column], column_count: int, named: bool, others: Sequence[Column] = ()) -> Self:
         """What a model knows of the table that it was made from, with no rows, for new data to be read like it."""
         known = {column.index: column for column in (*used, *others)}
         columns = [known.get(index) or Column(index, "", "text") for index in range(column_count)]
-        return cls("model", np.empty((0, sum(column.width for column in used))), columns, used, named)
+        return cls("model", np.empty((0, sum(column.width for column in used))), columns, list(used), named)
 
     @cached_property
     def input_rows(self) -> NDArray[np.int64] | None:

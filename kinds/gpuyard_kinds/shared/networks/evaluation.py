@@ -59,11 +59,9 @@ class Evaluation:
         if not len(rows := target.known()):
             raise BadInputError(f"{target.what} is missing in every row")
         self._measure("test_", "test", inputs, target, rows)
-        if target.cells is not None:
-            known = target.cells.numbering(self._head.classes or ())
-            if unseen := {name: n for name, n in target.cells.counted().items() if name and name not in known}:
-                count = counted(sum(unseen.values()), "test row")
-                self._notes.append(f"{count} of classes not seen in training count as wrong: {listed(unseen, 5)}")
+        if target.cells is not None and (unseen := target.cells.unknown(self._head.classes or ())):
+            count = counted(unseen.total(), "test row")
+            self._notes.append(f"{count} of classes not seen in training count as wrong: {listed(unseen, 5)}")
 
     def _measure(
         self, prefix: str, word: str, inputs: NDArray[Any], target: Target, rows: Rows
