@@ -3,10 +3,12 @@
 LLVM lowers a 16-lane vector to whatever the machine has: one AVX-512 register, two of AVX2 or four of NEON.
 """
 
+import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Annotated, Any, TypeAlias, get_args
 
 import numba.core.cgutils
 import numba.core.types
@@ -18,11 +20,15 @@ from numpy.typing import NDArray
 # Numba's extension API has no type annotations.
 cgutils: Any = numba.core.cgutils
 types: Any = numba.core.types
-intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = getattr(numba.extending, "intrinsic")  # noqa: B009
+_extending: Any = numba.extending
 
 LANES = 16
 F32, F64, I8, I32, I64 = ir.FloatType(), ir.DoubleType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
 Value = Any
+# An intrinsic's argument is cast to one of these if its parameter says so.
+Int: TypeAlias = Annotated[Value, types.int64]
+Float: TypeAlias = Annotated[Value, types.float32]
+Double: TypeAlias = Annotated[Value, types.float64]
 
 
 def aligned_zeros(*shape: int) -> NDArray[np.float32]:
@@ -49,16 +55,12 @@ def _suffix(kind: Any) -> str:
 
 
 class Emitter:
-    """An LLVM builder with the vector operations that it lacks, and an intrinsic's arguments as plain values."""
+    """An LLVM builder with the vector operations that it lacks."""
 
-    def __init__(self, context: Any, builder: Any, signature: Any, arguments: Sequence[Value]) -> None:
-        self.b = builder
+    def __init__(self, context: Any, builder: Any) -> None:
+        self.context, self.b = context, builder
         features = context.codegen().magic_tuple()[2]
         self.has_avx512, self.has_halves = "+avx512f" in features, "+f16c" in features
-        self.arguments = [
-            context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
-            for kind, value in zip(signature.args, arguments, strict=True)
-        ]
 
     def call(self, name: str, result: Any, *values: Value, fastmath: Sequence[str] = ()) -> Value:
         kind = ir.FunctionType(result, [value.type for value in values])
@@ -124,86 +126,97 @@ class Emitter:
         """A place that a loop may update; LLVM keeps it in a register."""
         return cgutils.alloca_once_value(self.b, initial)
 
+    def add_product(self, variable: Value, left: Value, right: Value) -> None:
+        self.b.store(self.lanewise("fmuladd", left, right, self.b.load(variable)), variable)
+
     @contextmanager
     def loop(self, start: Value, stop: Value) -> Iterator[Value]:
         with cgutils.for_range(self.b, stop, start=start) as loop:
             yield loop.index
 
+    @contextmanager
+    def vectors(self, columns: Value, lanes: int = LANES) -> Iterator[Value]:
+        """A loop over the start of each whole run of `lanes` columns."""
+        with self.loop(I64(0), self.b.udiv(columns, I64(lanes))) as vector:
+            yield self.b.mul(vector, I64(lanes))
+
     def each_vector(self, columns: Value, lanes: int, body: Callable[[Value, Value], None]) -> None:
         """Emit `body(start, mask)` for each run of `lanes` columns. Only a last, partial run has a mask."""
         b = self.b
-        with self.loop(I64(0), b.udiv(columns, I64(lanes))) as vector:
-            body(b.mul(vector, I64(lanes)), None)
+        with self.vectors(columns, lanes) as start:
+            body(start, None)
         rest = b.urem(columns, I64(lanes))
         with b.if_then(b.icmp_signed(">", rest, I64(0))):
             inside = b.icmp_signed("<", self.constant(I32, range(lanes)), self.splat(b.trunc(rest, I32), lanes))
             body(b.sub(columns, rest), inside)
 
 
-@intrinsic
-def claim(_: Any, counter: Any) -> Any:
+def intrinsic(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Let kernels call `emit(e, *arguments)`, which writes LLVM code. Arrays arrive as pointers; a list is a tuple."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        _, *casts = (get_args(each.annotation)[1:] for each in inspect.signature(emit).parameters.values())
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Sequence[Value]) -> Value:
+            values = [
+                context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
+                for kind, value in zip(signature.args, arguments, strict=True)
+            ]
+            made = emit(Emitter(context, builder), *values)
+            return context.make_tuple(builder, result, made) if isinstance(made, list) else made
+
+        @functools.wraps(emit)
+        def typed(_: Any, *given: Any) -> Any:
+            return result(*(cast[0] if cast else kind for cast, kind in zip(casts, given, strict=True))), generate
+
+        return _extending.intrinsic(typed)
+
+    return define
+
+
+@intrinsic(types.int64)
+def claim(e: Emitter, counter: Value) -> Value:
     """Add one to `counter[0]` atomically and return what it held: how threads share out blocks."""
-
-    def emit(*codegen: Any) -> Value:
-        e = Emitter(*codegen)
-        return e.b.atomic_rmw("add", e.arguments[0], I64(1), "monotonic")
-
-    return types.int64(counter), emit
+    return e.b.atomic_rmw("add", counter, I64(1), "monotonic")
 
 
-@intrinsic
-def pick_where_at_most(_: Any, lows: Any, highs: Any, count: Any, values: Any, out: Any) -> Any:
+@intrinsic(types.int64)
+def pick_where_at_most(e: Emitter, lows: Value, highs: Value, count: Int, values: Value, out: Value) -> Value:
     """List in `out` the 32-bit `values[i]` for which `lows[i] <= highs[i]`, and return how many there are.
 
     `count` is a multiple of LANES, and `out` has room for one vector more than is listed.
     """
-
-    def emit(*codegen: Any) -> Value:
-        e = Emitter(*codegen)
-        b = e.b
-        lows, highs, count, values, out = e.arguments
-        listed = e.variable(I64(0))
-        with e.loop(I64(0), b.udiv(count, I64(LANES))) as vector:
-            start = b.mul(vector, I64(LANES))
-            mask = b.fcmp_ordered("<=", e.load(lows, start), e.load(highs, start))
-            bits = b.zext(b.bitcast(mask, ir.IntType(LANES)), I64)
-            if e.has_avx512:
-                these = e.load(values, start)
-                e.store(
-                    e.call("llvm.x86.avx512.mask.compress.v16i32", these.type, these, these, mask), out, b.load(listed)
-                )
-                b.store(b.add(b.load(listed), b.ctpop(bits)), listed)
-            else:
-                with b.if_then(b.icmp_unsigned("!=", bits, I64(0))):
-                    for lane in range(LANES):
-                        b.store(e.scalar(values, b.add(start, I64(lane))), e.at(out, b.load(listed)))
-                        b.store(b.add(b.load(listed), b.and_(b.lshr(bits, I64(lane)), I64(1))), listed)
-        return b.load(listed)
-
-    return types.int64(lows, highs, types.int64, values, out), emit
+    b = e.b
+    listed = e.variable(I64(0))
+    with e.vectors(count) as start:
+        mask = b.fcmp_ordered("<=", e.load(lows, start), e.load(highs, start))
+        bits = b.zext(b.bitcast(mask, ir.IntType(LANES)), I64)
+        if e.has_avx512:
+            these = e.load(values, start)
+            e.store(e.call("llvm.x86.avx512.mask.compress.v16i32", these.type, these, these, mask), out, b.load(listed))
+            b.store(b.add(b.load(listed), b.ctpop(bits)), listed)
+        else:
+            with b.if_then(b.icmp_unsigned("!=", bits, I64(0))):
+                for lane in range(LANES):
+                    b.store(e.scalar(values, b.add(start, I64(lane))), e.at(out, b.load(listed)))
+                    b.store(b.add(b.load(listed), b.and_(b.lshr(bits, I64(lane)), I64(1))), listed)
+    return b.load(listed)
 
 
-@intrinsic
-def half_value(_: Any, bits: Any) -> Any:
+@intrinsic(types.float32)
+def half_value(e: Emitter, bits: Value) -> Value:
     """The float16 with these bits."""
-
-    def emit(*codegen: Any) -> Value:
-        e = Emitter(*codegen)
-        if e.has_halves:  # As a scalar, so that LLVM can vectorize the loop around it.
-            return e.b.fpext(e.b.bitcast(e.arguments[0], ir.HalfType()), F32)
-        return e.b.extract_element(e.as_floats(e.splat(e.arguments[0], 1)), I32(0))
-
-    return types.float32(types.uint16), emit
+    if e.has_halves:  # As a scalar, so that LLVM can vectorize the loop around it.
+        return e.b.fpext(e.b.bitcast(bits, ir.HalfType()), F32)
+    return e.b.extract_element(e.as_floats(e.splat(bits, 1)), I32(0))
 
 
 def _pointer_to(element: Any) -> Callable[..., Any]:
-    def pointer(_: Any, address: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
-            return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+    @intrinsic(types.CPointer(element))
+    def pointer(e: Emitter, address: Int) -> Value:
+        return e.b.inttoptr(address, e.context.get_value_type(element).as_pointer())
 
-        return types.CPointer(element)(types.int64), emit
-
-    return intrinsic(pointer)
+    return pointer
 
 
 floats_at = _pointer_to(types.float32)

@@ -9,11 +9,10 @@ squared norm and its squared distance to `centroid`. Their arrays are padded wit
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
 
-from gpuyard_kernels.cpu.simd import F32, F64, I32, I64, LANES, Emitter, Value, intrinsic, types
+from gpuyard_kernels.cpu.simd import F32, F64, I32, I64, LANES, Double, Emitter, Float, Int, Value, intrinsic, types
 
 TILE_ROWS = 8
 _FLOATS = ir.VectorType(F32, LANES)
@@ -38,7 +37,7 @@ def _tile(e: Emitter, rows: list[Value], panel: Value, columns: Value, subtract:
             for row, total in zip(rows[first : first + together], sums[first:], strict=False):
                 value = e.splat(e.scalar(row, column))
                 factors = [b.fsub(points, value)] * 2 if subtract else [points, value]
-                b.store(e.lanewise("fmuladd", *factors, b.load(total)), total)
+                e.add_product(total, *factors)
     return [b.load(total) for total in sums]
 
 
@@ -46,6 +45,12 @@ def _merge(e: Emitter, left: tuple[Value, Value], right: tuple[Value, Value]) ->
     """Lane by lane, the least and the next least of two such pairs."""
     loser = e.lanewise("smax", left[0], right[0])
     return e.lanewise("smin", left[0], right[0]), e.lanewise("smin", loser, e.lanewise("smin", left[1], right[1]))
+
+
+def _keep_least(e: Emitter, found: tuple[Value, Value], variables: tuple[Value, Value]) -> None:
+    least, runner_up = _merge(e, found, (e.b.load(variables[0]), e.b.load(variables[1])))
+    e.b.store(least, variables[0])
+    e.b.store(runner_up, variables[1])
 
 
 def _two_least(e: Emitter, pairs: list[tuple[Value, Value]]) -> tuple[Value, Value]:
@@ -61,114 +66,89 @@ def _two_least(e: Emitter, pairs: list[tuple[Value, Value]]) -> tuple[Value, Val
     return pairs[0]
 
 
-@intrinsic
+@intrinsic(types.void)
 def nearest_in_panels(
-    _: Any, rows: Any, pitch: Any, picked: Any, row_bias: Any, own_slot: Any,
-    panels: Any, bias: Any, columns: Any, first_panel: Any, end_panel: Any, found: Any, found_slot: Any,
-) -> Any:  # fmt: skip
+    e: Emitter, rows: Value, pitch: Int, picked: Value, row_bias: Value, own_slot: Value, panels: Value, bias: Value,
+    columns: Int, first: Int, end: Int, found: Value, found_slot: Value,
+) -> None:  # fmt: skip
     """For the 8 rows `picked`, the two nearest centroids in a run of panels, leaving out each row's own.
 
     Panels hold -2c, and the biases hold squared norms less the error bound, so every result is a lower bound.
     `found[:8]` and `found[8:]` get the two distances, and `found_slot` the nearer one's slot. A squared distance
     is compared as an integer whose last bits are replaced by its place, which carries the argmin for free.
     """
+    b = e.b
+    places = [b.zext(e.scalar(picked, row), I64) for row in range(TILE_ROWS)]
+    lanes, far = e.constant(I32, range(LANES)), e.constant(I32, [_INFINITY_BITS] * LANES)
+    least, runner_up = (e.variable(e.constant(I32, [_INFINITY_BITS] * TILE_ROWS)) for _ in range(2))
+    winner = e.variable(e.constant(I32, [0] * TILE_ROWS))
+    starts, never = [e.at(rows, b.mul(place, pitch)) for place in places], e.constant(I32, [2**31 - 1] * LANES)
 
-    def emit(*codegen: Any) -> None:
-        e = Emitter(*codegen)
-        b = e.b
-        rows, pitch, picked, row_bias, own_slot, panels, bias, columns, first, end, found, found_slot = e.arguments
-        places = [b.zext(e.scalar(picked, row), I64) for row in range(TILE_ROWS)]
-        lanes, far = e.constant(I32, range(LANES)), e.constant(I32, [_INFINITY_BITS] * LANES)
-        least, runner_up = (e.variable(e.constant(I32, [_INFINITY_BITS] * TILE_ROWS)) for _ in range(2))
-        winner = e.variable(e.constant(I32, [0] * TILE_ROWS))
-        starts, never = [e.at(rows, b.mul(place, pitch)) for place in places], e.constant(I32, [2**31 - 1] * LANES)
+    def keys_of(run: Value, panel: Value) -> list[tuple[Value, Value]]:
+        slot = b.mul(panel, I64(LANES))
+        products = _tile(e, starts, e.at(panels, b.mul(slot, columns)), columns, subtract=False)
+        slots = b.add(e.splat(b.trunc(slot, I32)), lanes)
+        in_run = b.add(e.splat(b.trunc(b.mul(b.sub(panel, run), I64(LANES)), I32)), lanes)
+        keys = []
+        for place, product in zip(places, products, strict=True):
+            square = b.fadd(product, b.fadd(e.load(bias, slot), e.splat(e.scalar(row_bias, place))))
+            bits = e.lanewise("smax", b.bitcast(square, lanes.type), e.constant(I32, [0] * LANES))
+            key = b.or_(b.and_(bits, e.splat(I32(-_RUN_SLOTS))), in_run)
+            is_own = b.icmp_signed("==", slots, e.splat(e.scalar(own_slot, place)))
+            keys.append((b.select(is_own, far, key), never))
+        return keys
 
-        def keys_of(run: Value, panel: Value) -> list[tuple[Value, Value]]:
-            slot = b.mul(panel, I64(LANES))
-            products = _tile(e, starts, e.at(panels, b.mul(slot, columns)), columns, subtract=False)
-            slots = b.add(e.splat(b.trunc(slot, I32)), lanes)
-            in_run = b.add(e.splat(b.trunc(b.mul(b.sub(panel, run), I64(LANES)), I32)), lanes)
-            keys = []
-            for place, product in zip(places, products, strict=True):
-                square = b.fadd(product, b.fadd(e.load(bias, slot), e.splat(e.scalar(row_bias, place))))
-                bits = e.lanewise("smax", b.bitcast(square, lanes.type), e.constant(I32, [0] * LANES))
-                key = b.or_(b.and_(bits, e.splat(I32(-_RUN_SLOTS))), in_run)
-                is_own = b.icmp_signed("==", slots, e.splat(e.scalar(own_slot, place)))
-                keys.append((b.select(is_own, far, key), never))
-            return keys
+    def finish(run: Value, pairs: list[tuple[Value, Value]]) -> None:
+        here = _two_least(e, pairs)
+        in_run = b.and_(here[0], e.splat(I32(_RUN_SLOTS - 1), TILE_ROWS))
+        slot_here = b.add(in_run, e.splat(b.trunc(b.mul(run, I64(LANES)), I32), TILE_ROWS))
+        b.store(b.select(b.icmp_signed("<", here[0], b.load(least)), slot_here, b.load(winner)), winner)
+        _keep_least(e, here, (least, runner_up))
 
-        def finish(run: Value, pairs: list[tuple[Value, Value]]) -> None:
-            here, before = _two_least(e, pairs), (b.load(least), b.load(runner_up))
-            in_run = b.and_(here[0], e.splat(I32(_RUN_SLOTS - 1), TILE_ROWS))
-            slot_here = b.add(in_run, e.splat(b.trunc(b.mul(run, I64(LANES)), I32), TILE_ROWS))
-            b.store(b.select(b.icmp_signed("<", here[0], before[0]), slot_here, b.load(winner)), winner)
-            for value, variable in zip(_merge(e, here, before), (least, runner_up), strict=True):
-                b.store(value, variable)
-
-        runs = b.udiv(b.add(b.sub(end, first), I64(_RUN_PANELS - 1)), I64(_RUN_PANELS))
-        with b.if_else(b.icmp_signed("==", b.sub(end, first), I64(1))) as (one_panel, several):
-            with one_panel:
-                finish(first, keys_of(first, first))
-            with several, e.loop(I64(0), runs) as number:
-                run = b.add(first, b.mul(number, I64(_RUN_PANELS)))
-                kept = [(e.variable(never), e.variable(never)) for _ in places]
-                with e.loop(run, e.lanewise("smin", end, b.add(run, I64(_RUN_PANELS)))) as panel:
-                    for pair, keys in zip(kept, keys_of(run, panel), strict=True):
-                        for value, variable in zip(
-                            _merge(e, keys, (b.load(pair[0]), b.load(pair[1]))), pair, strict=True
-                        ):
-                            b.store(value, variable)
-                finish(run, [(b.load(one), b.load(two)) for one, two in kept])
-        both = b.and_(e.shuffle(b.load(least), b.load(runner_up), range(LANES)), e.splat(I32(-_RUN_SLOTS)))
-        e.store(e.lanewise("sqrt", b.bitcast(both, _FLOATS)), found, 0)
-        e.store(b.load(winner), found_slot, 0)
-
-    whole = types.int64
-    kinds = (rows, whole, picked, row_bias, own_slot, panels, bias, whole, whole, whole, found, found_slot)
-    return types.void(*kinds), emit
+    runs = b.udiv(b.add(b.sub(end, first), I64(_RUN_PANELS - 1)), I64(_RUN_PANELS))
+    with b.if_else(b.icmp_signed("==", b.sub(end, first), I64(1))) as (one_panel, several):
+        with one_panel:
+            finish(first, keys_of(first, first))
+        with several, e.loop(I64(0), runs) as number:
+            run = b.add(first, b.mul(number, I64(_RUN_PANELS)))
+            kept = [(e.variable(never), e.variable(never)) for _ in places]
+            with e.loop(run, e.lanewise("smin", end, b.add(run, I64(_RUN_PANELS)))) as panel:
+                for pair, keys in zip(kept, keys_of(run, panel), strict=True):
+                    _keep_least(e, keys, pair)
+            finish(run, [(b.load(one), b.load(two)) for one, two in kept])
+    both = b.and_(e.shuffle(b.load(least), b.load(runner_up), range(LANES)), e.splat(I32(-_RUN_SLOTS)))
+    e.store(e.lanewise("sqrt", b.bitcast(both, _FLOATS)), found, 0)
+    e.store(b.load(winner), found_slot, 0)
 
 
-@intrinsic
-def squares_to_panel(_: Any, rows: Any, panel: Any, columns: Any, out: Any, start: Any, pitch: Any) -> Any:
+@intrinsic(types.void)
+def squares_to_panel(e: Emitter, rows: Value, panel: Value, columns: Int, out: Value, start: Int, pitch: Int) -> None:
     """Squared distances from 8 packed rows to a panel, 16 at `out.flat[start + row * pitch]` for each row.
 
     It subtracts before it squares, so it does not cancel far from the origin.
     """
-
-    def emit(*codegen: Any) -> None:
-        e = Emitter(*codegen)
-        rows, panel, columns, out, start, pitch = e.arguments
-        starts = [e.at(rows, e.b.mul(I64(row), columns)) for row in range(TILE_ROWS)]
-        for row, squares in enumerate(_tile(e, starts, panel, columns, subtract=True)):
-            e.store(squares, out, e.b.add(start, e.b.mul(I64(row), pitch)))
-
-    return types.void(rows, panel, types.int64, out, types.int64, types.int64), emit
+    starts = [e.at(rows, e.b.mul(I64(row), columns)) for row in range(TILE_ROWS)]
+    for row, squares in enumerate(_tile(e, starts, panel, columns, subtract=True)):
+        e.store(squares, out, e.b.add(start, e.b.mul(I64(row), pitch)))
 
 
-@intrinsic
-def products_with_panel(_: Any, row: Any, panel: Any, columns: Any, out: Any) -> Any:
+@intrinsic(types.void)
+def products_with_panel(e: Emitter, row: Value, panel: Value, columns: Int, out: Value) -> None:
     """One row's dot products with a panel's points. The row is padded with zeros to whole vectors."""
-
-    def emit(*codegen: Any) -> None:
-        e = Emitter(*codegen)
-        b = e.b
-        row, panel, columns, out = e.arguments
-        # Four sums, so that none waits for the one before. A column past the end multiplies the last one by zero.
-        sums = [e.variable(ir.Constant(_FLOATS, None)) for _ in range(4)]
-        with e.loop(I64(0), b.udiv(b.add(columns, I64(3)), I64(4))) as four:
-            for offset, total in enumerate(sums):
-                column = b.add(b.mul(four, I64(4)), I64(offset))
-                points = e.load(panel, b.mul(e.lanewise("smin", column, b.sub(columns, I64(1))), I64(LANES)))
-                b.store(e.lanewise("fmuladd", points, e.splat(e.scalar(row, column)), b.load(total)), total)
-        one, two, three, last = map(b.load, sums)
-        e.store(b.fadd(b.fadd(one, two), b.fadd(three, last)), out, 0)
-
-    return types.void(row, panel, types.int64, out), emit
-
-
-def _convert(e: Emitter, transform: Callable[[Value, Value], Value]) -> list[Value]:
     b = e.b
-    row, ahead, columns, centroid, out = e.arguments[:5]
+    # Four sums, so that none waits for the one before. A column past the end multiplies the last one by zero.
+    sums = [e.variable(ir.Constant(_FLOATS, None)) for _ in range(4)]
+    with e.loop(I64(0), b.udiv(b.add(columns, I64(3)), I64(4))) as four:
+        for offset, total in enumerate(sums):
+            column = b.add(b.mul(four, I64(4)), I64(offset))
+            points = e.load(panel, b.mul(e.lanewise("smin", column, b.sub(columns, I64(1))), I64(LANES)))
+            e.add_product(total, points, e.splat(e.scalar(row, column)))
+    one, two, three, last = map(b.load, sums)
+    e.store(b.fadd(b.fadd(one, two), b.fadd(three, last)), out, 0)
+
+
+def _convert(e: Emitter, transform: Callable[[Value, Value], Value], *arguments: Value) -> list[Value]:
+    b, (row, ahead, columns, centroid, out) = e.b, arguments
     norm, square = (e.variable(ir.Constant(_FLOATS, None)) for _ in range(2))
 
     def convert(start: Value, mask: Value) -> None:
@@ -178,8 +158,8 @@ def _convert(e: Emitter, transform: Callable[[Value, Value], Value]) -> list[Val
         value = transform(e.as_floats(raw), start)
         e.store(value, out, start)
         gap = b.fsub(value, e.load(centroid, start))
-        b.store(e.lanewise("fmuladd", value, value, b.load(norm)), norm)
-        b.store(e.lanewise("fmuladd", gap, gap, b.load(square)), square)
+        e.add_product(norm, value, value)
+        e.add_product(square, gap, gap)
 
     e.each_vector(columns, LANES, convert)
     # Both sums at once: each round halves the lanes of both.
@@ -194,62 +174,44 @@ def _filled(e: Emitter, value: Value, fill: Value, start: Value) -> Value:
     return e.b.select(e.b.fcmp_unordered("uno", value, value), e.load(fill, start), value)
 
 
-@intrinsic
+@intrinsic(_PAIR)
 def convert_in_float64(
-    _: Any, row: Any, ahead: Any, columns: Any, centroid: Any, out: Any, fill: Any, stretch: Any, origin: Any, gain: Any
-) -> Any:
+    e: Emitter, row: Value, ahead: Value, columns: Int, centroid: Value, out: Value, fill: Value, stretch: Double,
+    origin: Value, gain: Value,
+) -> list[Value]:  # fmt: skip
     """`(row * stretch - origin) * gain`."""
+    b = e.b
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
-        e = Emitter(context, builder, signature, arguments)
-        b = e.b
-        fill, stretch, origin, gain = e.arguments[5:]
+    def transform(raw: Value, start: Value) -> Value:
+        wide = _filled(e, raw if raw.type == _DOUBLES else b.fpext(raw, _DOUBLES), fill, start)
+        gap = b.fsub(b.fmul(wide, e.splat(stretch)), e.load(origin, start))
+        return b.fptrunc(b.fmul(gap, e.load(gain, start)), _FLOATS)
 
-        def transform(raw: Value, start: Value) -> Value:
-            wide = _filled(e, raw if raw.type == _DOUBLES else b.fpext(raw, _DOUBLES), fill, start)
-            gap = b.fsub(b.fmul(wide, e.splat(stretch)), e.load(origin, start))
-            return b.fptrunc(b.fmul(gap, e.load(gain, start)), _FLOATS)
-
-        return context.make_tuple(b, _PAIR, _convert(e, transform))
-
-    return _PAIR(row, ahead, types.int64, centroid, out, fill, types.float64, origin, gain), emit
+    return _convert(e, transform, row, ahead, columns, centroid, out)
 
 
-@intrinsic
+@intrinsic(_PAIR)
 def convert_in_float32(
-    _: Any, row: Any, ahead: Any, columns: Any, centroid: Any, out: Any, fill: Any, zoom: Any, shift: Any
-) -> Any:
+    e: Emitter, row: Value, ahead: Value, columns: Int, centroid: Value, out: Value, fill: Value, zoom: Float,
+    shift: Value,
+) -> list[Value]:  # fmt: skip
     """`row * zoom + shift`. With a power of two for `zoom` it rounds once, as the float64 form does."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
-        e = Emitter(context, builder, signature, arguments)
-        fill, zoom, shift = e.arguments[5:]
+    def transform(raw: Value, start: Value) -> Value:
+        return _filled(e, e.lanewise("fmuladd", raw, e.splat(zoom), e.load(shift, start)), fill, start)
 
-        def transform(raw: Value, start: Value) -> Value:
-            return _filled(e, e.lanewise("fmuladd", raw, e.splat(zoom), e.load(shift, start)), fill, start)
-
-        return context.make_tuple(e.b, _PAIR, _convert(e, transform))
-
-    return _PAIR(row, ahead, types.int64, centroid, out, fill, types.float32, shift), emit
+    return _convert(e, transform, row, ahead, columns, centroid, out)
 
 
-@intrinsic
-def round_to_halves(_: Any, row: Any, factor: Any, columns: Any, out: Any) -> Any:
+@intrinsic(types.void)
+def round_to_halves(e: Emitter, row: Value, factor: Float, columns: Int, out: Value) -> None:
     """The bits of `row * factor` in float16, which must not overflow. Subnormals become 0. `out` may overlay `row`."""
-
-    def emit(*codegen: Any) -> None:
-        e = Emitter(*codegen)
-        b = e.b
-        row, factor, columns, out = e.arguments
-        with e.loop(I64(0), b.udiv(b.add(columns, I64(LANES - 1)), I64(LANES))) as vector:
-            start = b.mul(vector, I64(LANES))
-            bits = b.bitcast(b.fmul(e.load(row, start), e.splat(factor)), ir.VectorType(I32, LANES))
-            # Rebase the exponent, and add half of the last bit that is kept.
-            size = b.add(b.and_(bits, e.splat(I32(0x7FFFFFFF))), e.splat(I32(0x1000 - (112 << 23))))
-            size = b.select(b.icmp_signed("<", size, e.splat(I32(1 << 23))), e.splat(I32(0)), size)
-            sign = b.and_(b.lshr(bits, e.splat(I32(16))), e.splat(I32(0x8000)))
-            e.store(
-                b.trunc(b.or_(sign, b.lshr(size, e.splat(I32(13)))), ir.VectorType(out.type.pointee, LANES)), out, start
-            )
-
-    return types.void(row, types.float32, types.int64, out), emit
+    b = e.b
+    with e.vectors(b.add(columns, I64(LANES - 1))) as start:
+        bits = b.bitcast(b.fmul(e.load(row, start), e.splat(factor)), ir.VectorType(I32, LANES))
+        # Rebase the exponent, and add half of the last bit that is kept.
+        size = b.add(b.and_(bits, e.splat(I32(0x7FFFFFFF))), e.splat(I32(0x1000 - (112 << 23))))
+        size = b.select(b.icmp_signed("<", size, e.splat(I32(1 << 23))), e.splat(I32(0)), size)
+        sign = b.and_(b.lshr(bits, e.splat(I32(16))), e.splat(I32(0x8000)))
+        halves = b.or_(sign, b.lshr(size, e.splat(I32(13))))
+        e.store(b.trunc(halves, ir.VectorType(out.type.pointee, LANES)), out, start)

@@ -11,7 +11,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from gpuyard_kernels.cpu.simd import F32, F64, I32, I64, LANES, Emitter, Value, intrinsic, types
+from gpuyard_kernels.cpu.simd import F32, F64, I32, I64, LANES, Double, Emitter, Int, Value, intrinsic, types
 
 SUMS = 8  # partial sums of a true distance
 _DOUBLES = ir.VectorType(F64, SUMS)
@@ -43,22 +43,18 @@ def _ordered_total(e: Emitter, sums: Value) -> Value:
 
 
 def _summing(term: Callable[[Emitter, Value, Value, Value], Value]) -> Callable[..., Any]:
-    def total(_: Any, left: Any, right: Any, columns: Any, scale: Any) -> Any:
-        def emit(*codegen: Any) -> Value:
-            e = Emitter(*codegen)
-            left, right, columns, scale = e.arguments
-            sums = e.variable(ir.Constant(_DOUBLES, None))
+    @intrinsic(types.float64)
+    def total(e: Emitter, left: Value, right: Value, columns: Int, scale: Double) -> Value:
+        sums = e.variable(ir.Constant(_DOUBLES, None))
 
-            def add(start: Value, mask: Value) -> None:
-                value = term(e, _doubles(e, left, start, mask), _doubles(e, right, start, mask), e.splat(scale, SUMS))
-                e.b.store(e.b.fadd(e.b.load(sums), value), sums)
+        def add(start: Value, mask: Value) -> None:
+            value = term(e, _doubles(e, left, start, mask), _doubles(e, right, start, mask), e.splat(scale, SUMS))
+            e.b.store(e.b.fadd(e.b.load(sums), value), sums)
 
-            e.each_vector(columns, SUMS, add)
-            return _ordered_total(e, e.b.load(sums))
+        e.each_vector(columns, SUMS, add)
+        return _ordered_total(e, e.b.load(sums))
 
-        return types.float64(left, right, types.int64, types.float64), emit
-
-    return intrinsic(total)
+    return total
 
 
 def _squared_gap(e: Emitter, left: Value, right: Value, scale: Value) -> Value:
@@ -71,63 +67,44 @@ sum_of_squared_gaps = _summing(_squared_gap)
 sum_of_products = _summing(lambda e, left, right, scale: e.b.fmul(e.b.fmul(left, right), scale))
 
 
-@intrinsic
-def widen(_: Any, row: Any, ahead: Any, columns: Any, out: Any) -> Any:
+@intrinsic(types.Tuple((types.float64, types.boolean)))
+def widen(e: Emitter, row: Value, ahead: Value, columns: Int, out: Value) -> list[Value]:
     """Write a float32 or float64 row to `out` in float64, and prefetch the row `ahead`.
 
     Returns the largest size of a value that is not NaN, and whether one is NaN.
     """
+    b = e.b
+    peak, total = (e.variable(ir.Constant(_DOUBLES, None)) for _ in range(2))
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
-        e = Emitter(context, builder, signature, arguments)
-        b = e.b
-        row, ahead, columns, out = e.arguments
-        peak, total = (e.variable(ir.Constant(_DOUBLES, None)) for _ in range(2))
+    def copy(start: Value, mask: Value) -> None:
+        e.prefetch(e.at(ahead, start))
+        values = _doubles(e, row, start, mask)
+        e.store(values, out, start)
+        sizes = e.lanewise("fabs", values)
+        b.store(b.select(b.fcmp_ordered(">", sizes, b.load(peak)), sizes, b.load(peak)), peak)
+        b.store(b.fadd(b.load(total), sizes), total)
 
-        def copy(start: Value, mask: Value) -> None:
-            e.prefetch(e.at(ahead, start))
-            values = _doubles(e, row, start, mask)
-            e.store(values, out, start)
-            sizes = e.lanewise("fabs", values)
-            b.store(b.select(b.fcmp_ordered(">", sizes, b.load(peak)), sizes, b.load(peak)), peak)
-            b.store(b.fadd(b.load(total), sizes), total)
-
-        e.each_vector(columns, SUMS, copy)
-        largest = e.call(f"llvm.vector.reduce.fmax.v{SUMS}f64", F64, b.load(peak), fastmath=("nnan",))
-        unordered = b.bitcast(b.fcmp_unordered("uno", b.load(total), b.load(total)), ir.IntType(SUMS))
-        missing = b.icmp_unsigned("!=", unordered, unordered.type(0))
-        return context.make_tuple(b, signature.return_type, [largest, missing])
-
-    return types.Tuple((types.float64, types.boolean))(row, ahead, types.int64, out), emit
+    e.each_vector(columns, SUMS, copy)
+    largest = e.call(f"llvm.vector.reduce.fmax.v{SUMS}f64", F64, b.load(peak), fastmath=("nnan",))
+    unordered = b.bitcast(b.fcmp_unordered("uno", b.load(total), b.load(total)), ir.IntType(SUMS))
+    missing = b.icmp_unsigned("!=", unordered, unordered.type(0))
+    return [largest, missing]
 
 
-@intrinsic
-def clamp_to_box(_: Any, row: Any, low: Any, high: Any, columns: Any, out: Any) -> Any:
+@intrinsic(types.void)
+def clamp_to_box(e: Emitter, row: Value, low: Value, high: Value, columns: Int, out: Value) -> None:
     """Write to `out` the point of a box that is nearest to a widened row."""
 
-    def emit(*codegen: Any) -> None:
-        e = Emitter(*codegen)
-        row, low, high, columns, out = e.arguments
+    def clamp(start: Value, mask: Value) -> None:
+        ends = (_doubles(e, end, start, mask) for end in (low, high))
+        e.store(clamped(e, e.load(row, start, SUMS), *ends), out, start)
 
-        def clamp(start: Value, mask: Value) -> None:
-            e.store(
-                clamped(e, e.load(row, start, SUMS), *(_doubles(e, end, start, mask) for end in (low, high))),
-                out,
-                start,
-            )
-
-        e.each_vector(columns, SUMS, clamp)
-
-    return types.void(row, low, high, types.int64, out), emit
+    e.each_vector(columns, SUMS, clamp)
 
 
-@intrinsic
-def lowest_bit(_: Any, bits: Any) -> Any:
-    def emit(*codegen: Any) -> Value:
-        e = Emitter(*codegen)
-        return e.b.cttz(e.arguments[0], ir.IntType(1)(1))
-
-    return types.int64(types.int64), emit
+@intrinsic(types.int64)
+def lowest_bit(e: Emitter, bits: Int) -> Value:
+    return e.b.cttz(bits, ir.IntType(1)(1))
 
 
 def rounding(columns: int) -> float:
@@ -135,32 +112,24 @@ def rounding(columns: int) -> float:
     return 1.1 * (math.sqrt(columns) / 2 / _LENGTH + 2.0**-21)
 
 
-@intrinsic
-def to_line(_: Any, row: Any, origin: Any, width: Any, gain: Any, spare: Any, line: Any) -> Any:
+@intrinsic(types.UniTuple(types.float32, 2))
+def to_line(e: Emitter, row: Value, origin: Value, width: Int, gain: Double, spare: Value, line: Value) -> list[Value]:
     """Write the line of a widened row. Returns its scale, and its squared length in the fast space."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
-        e = Emitter(context, builder, signature, arguments)
-        b = e.b
-        row, origin, width, gain, spare, line = e.arguments
-        rough, exact = e.variable(ir.Constant(_FLOATS, None)), e.variable(ir.Constant(_SUMS, None))
-        with e.loop(I64(0), b.udiv(width, I64(LANES))) as vector:
-            start = b.mul(vector, I64(LANES))
-            value = b.fptrunc(b.fmul(b.fsub(e.load(row, start), e.load(origin, start)), e.splat(gain)), _FLOATS)
-            value = clamped(e, value, e.splat(F32(-_LIMIT)), e.splat(F32(_LIMIT)))
-            e.store(value, spare, start)
-            b.store(e.lanewise("fmuladd", value, value, b.load(rough)), rough)
-        length = e.lanewise("sqrt", b.fadd(e.total(b.load(rough)), F32(SHORTEST**2)))
-        scale, inverse = b.fmul(length, F32(1 / _LENGTH)), e.splat(b.fdiv(F32(_LENGTH), length))
-        with e.loop(I64(0), b.udiv(width, I64(LANES))) as vector:
-            start = b.mul(vector, I64(LANES))
-            whole = b.fptosi(e.lanewise("rint", b.fmul(e.load(spare, start), inverse)), _SUMS)
-            e.store(b.trunc(whole, ir.VectorType(_SHORTS, LANES)), line, b.udiv(start, I64(2)))
-            b.store(b.add(b.load(exact), b.mul(whole, whole)), exact)
-        square = b.sitofp(e.call(f"llvm.vector.reduce.add.v{LANES}i32", I32, b.load(exact)), F32)
-        return context.make_tuple(b, signature.return_type, [scale, b.fmul(b.fmul(square, scale), scale)])
-
-    return types.UniTuple(types.float32, 2)(row, origin, types.int64, types.float64, spare, line), emit
+    b = e.b
+    rough, exact = e.variable(ir.Constant(_FLOATS, None)), e.variable(ir.Constant(_SUMS, None))
+    with e.vectors(width) as start:
+        value = b.fptrunc(b.fmul(b.fsub(e.load(row, start), e.load(origin, start)), e.splat(gain)), _FLOATS)
+        value = clamped(e, value, e.splat(F32(-_LIMIT)), e.splat(F32(_LIMIT)))
+        e.store(value, spare, start)
+        e.add_product(rough, value, value)
+    length = e.lanewise("sqrt", b.fadd(e.total(b.load(rough)), F32(SHORTEST**2)))
+    scale, inverse = b.fmul(length, F32(1 / _LENGTH)), e.splat(b.fdiv(F32(_LENGTH), length))
+    with e.vectors(width) as start:
+        whole = b.fptosi(e.lanewise("rint", b.fmul(e.load(spare, start), inverse)), _SUMS)
+        e.store(b.trunc(whole, ir.VectorType(_SHORTS, LANES)), line, b.udiv(start, I64(2)))
+        b.store(b.add(b.load(exact), b.mul(whole, whole)), exact)
+    square = b.sitofp(e.call(f"llvm.vector.reduce.add.v{LANES}i32", I32, b.load(exact)), F32)
+    return [scale, b.fmul(b.fmul(square, scale), scale)]
 
 
 def _pair_products(e: Emitter, left: Value, right: Value) -> Value:
@@ -172,42 +141,37 @@ def _pair_products(e: Emitter, left: Value, right: Value) -> Value:
     return e.b.add(*(e.shuffle(products, products, range(half, PANEL, 2)) for half in (0, 1)))
 
 
-@intrinsic
+@intrinsic(types.int64)
 def score_tile(
-    _: Any, strip: Any, pitch: Any, terms: Any, panel: Any, pairs: Any, scales: Any, cutoffs: Any, scores: Any
-) -> Any:
+    e: Emitter, strip: Value, pitch: Int, terms: Value, panel: Value, pairs: Int, scales: Value, cutoffs: Value,
+    scores: Value,
+) -> Value:  # fmt: skip
     """Fill `scores`, STRIP x PANEL, with each row's bias plus its product with each query, times both their scales.
 
     `terms` has a scale and a bias for each row. Returns a bit for each query that has a score at or under its cutoff.
     The 24 accumulators fill AVX-512's registers; with fewer or narrower ones the tile runs in six parts.
     """
-
-    def emit(*codegen: Any) -> Value:
-        e = Emitter(*codegen)
-        b = e.b
-        strip, pitch, terms, panel, pairs, scales, cutoffs, scores = e.arguments
-        halves = (0, LANES)
-        parts: list[tuple[range, tuple[int, ...]]] = [(range(STRIP), halves)]
-        if not e.has_avx512:
-            parts = [(range(first, first + 4), (half,)) for first in range(0, STRIP, 4) for half in halves]
-        least = {half: e.splat(F32(math.inf)) for half in halves}
-        for rows, these in parts:
-            sums = {(row, half): e.variable(ir.Constant(_SUMS, None)) for row in rows for half in these}
-            starts = {row: e.at(strip, b.mul(I64(row), pitch)) for row in rows}
-            with e.loop(I64(0), pairs) as pair:
-                queries = {half: e.load(panel, b.add(b.mul(pair, I64(PANEL)), I64(half))) for half in these}
-                for row in rows:
-                    value = e.splat(e.scalar(starts[row], pair))
-                    for half in these:
-                        total = sums[row, half]
-                        b.store(b.add(b.load(total), _pair_products(e, queries[half], value)), total)
-            for (row, half), total in sums.items():
-                scale, bias = (e.splat(e.scalar(terms, 2 * row + term)) for term in (0, 1))
-                product = b.fmul(b.sitofp(b.load(total), _FLOATS), scale)
-                score = e.lanewise("fmuladd", product, e.load(scales, half), bias)
-                e.store(score, scores, row * PANEL + half)
-                least[half] = b.select(b.fcmp_ordered("<", score, least[half]), score, least[half])
-        under = b.fcmp_ordered("<=", e.shuffle(least[0], least[LANES], range(PANEL)), e.load(cutoffs, 0, PANEL))
-        return b.zext(b.bitcast(under, I32), I64)
-
-    return types.int64(strip, types.int64, terms, panel, types.int64, scales, cutoffs, scores), emit
+    b = e.b
+    halves = (0, LANES)
+    parts: list[tuple[range, tuple[int, ...]]] = [(range(STRIP), halves)]
+    if not e.has_avx512:
+        parts = [(range(first, first + 4), (half,)) for first in range(0, STRIP, 4) for half in halves]
+    least = {half: e.splat(F32(math.inf)) for half in halves}
+    for rows, these in parts:
+        sums = {(row, half): e.variable(ir.Constant(_SUMS, None)) for row in rows for half in these}
+        starts = {row: e.at(strip, b.mul(I64(row), pitch)) for row in rows}
+        with e.loop(I64(0), pairs) as pair:
+            queries = {half: e.load(panel, b.add(b.mul(pair, I64(PANEL)), I64(half))) for half in these}
+            for row in rows:
+                value = e.splat(e.scalar(starts[row], pair))
+                for half in these:
+                    total = sums[row, half]
+                    b.store(b.add(b.load(total), _pair_products(e, queries[half], value)), total)
+        for (row, half), total in sums.items():
+            scale, bias = (e.splat(e.scalar(terms, 2 * row + term)) for term in (0, 1))
+            product = b.fmul(b.sitofp(b.load(total), _FLOATS), scale)
+            score = e.lanewise("fmuladd", product, e.load(scales, half), bias)
+            e.store(score, scores, row * PANEL + half)
+            least[half] = b.select(b.fcmp_ordered("<", score, least[half]), score, least[half])
+    under = b.fcmp_ordered("<=", e.shuffle(least[0], least[LANES], range(PANEL)), e.load(cutoffs, 0, PANEL))
+    return b.zext(b.bitcast(under, I32), I64)

@@ -29,7 +29,7 @@ class CpuEngine:
         self._spaces = [(aligned_zeros(at.size), np.empty(count, np.int32)) for _ in range(members)]
 
     def learn(self, block: Block) -> tuple[float, float]:
-        counters, losses = task_counters.new_counters(), np.empty((block.tiles, 2))
+        counters, losses = np.zeros(2 * task_counters.DONE, np.int64), np.empty((block.tiles, 2))
         shared = (self._at, block, self._step_tiles, self._noise, self._model, self._slots, self._firsts, self._owners)
         self._team.run(
             lambda member, _: steps.learn(*shared, counters, *self._spaces[member], losses),
