@@ -18,7 +18,8 @@ from benchmarks.targets import Targets
 from benchmarks.word_pairs import GCIDE, WORDSIM, agreement, purity, topical_text
 from gpuyard_kernels import word2vec
 from gpuyard_kernels.cpu.threads import granted_cores
-from gpuyard_kernels.word2vec.selftest import check_card
+from gpuyard_kernels.cuda.card import Card
+from gpuyard_kernels.word2vec import selftest
 
 ARCHITECTURES = ("skipgram", "cbow")
 EPOCHS, RATE, MOST_SHORTFALL = 5, 0.05, 0.02
@@ -56,7 +57,7 @@ def report(rehearsal: bool, architecture: str) -> Targets:
     devices = {"gpu": "cpu" if rehearsal else "gpu", "cpu": "cpu"}
     word2vec.warm()
     if not rehearsal:
-        check_card()  # It also loads the kernels, which is not to be timed.
+        selftest.check(Card(0))  # It also loads the kernels, which is not to be timed.
     print(f"\n{architecture} on {name}; {granted_cores()} cores")
     runs = {title: run_gpuyard(text, architecture, device) for title, device in devices.items()}
     scores = {title: score(found.words, found.vectors) for title, (*_, found) in runs.items()}

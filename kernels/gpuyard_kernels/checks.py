@@ -13,9 +13,11 @@ MAX_MAGNITUDE = 1e140
 MAX_COLUMNS = 2**22
 
 
-def check_whole(name: str, value: object, least: int) -> int:
+def check_whole(name: str, value: object, least: int, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise BadInputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    if most is not None and int(value) > most:
+        raise BadInputError(f"{name} must be at most {most:,}, not {int(value):,}")
     return int(value)
 
 
@@ -28,17 +30,6 @@ def check_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise BadInputError(f"{name} must be True or False, not {value!r}")
     return bool(value)
-
-
-def as_host_array(name: str, values: Any) -> Any:
-    try:
-        if np.ma.is_masked(values):
-            return values.astype(np.result_type(values.dtype, np.float32)).filled(np.nan)
-        if hasattr(values, "__dlpack__") and not hasattr(values, "__array__"):
-            return np.from_dlpack(values)
-        return np.asarray(values)
-    except (TypeError, ValueError, BufferError) as error:
-        raise BadInputError(f"{name} must be an array of numbers with rows of equal length") from error
 
 
 def check_real(name: str, values: Any) -> None:

@@ -1,9 +1,9 @@
 """What the kernels raise."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 
 
+@dataclass(eq=False)
 class BadInputError(ValueError):
     """The data or a parameter does not fit the computation.
 
@@ -11,12 +11,10 @@ class BadInputError(ValueError):
     of. `problem` is the cause without the place, for a caller that knows the place by a better name.
     """
 
-    def __init__(self, problem: str, row: int | None = None, column: int | None = None, array: str = "data") -> None:
-        super().__init__(problem, row, column, array)
-        self.problem = problem
-        self.row = row
-        self.column = column
-        self.array = array
+    problem: str
+    row: int | None = None
+    column: int | None = None
+    array: str = "data"
 
     def __str__(self) -> str:
         where = "" if self.array == "data" else f" of the {self.array}"
@@ -25,14 +23,6 @@ class BadInputError(ValueError):
         if self.column is not None:
             return f"column {self.column}{where} {self.problem}"
         return self.problem if self.row is None else f"row {self.row}{where} {self.problem}"
-
-
-@contextmanager
-def blaming(array: str) -> Iterator[None]:
-    try:
-        yield
-    except BadInputError as error:
-        raise BadInputError(error.problem, error.row, error.column, array) from None
 
 
 class CudaError(RuntimeError):

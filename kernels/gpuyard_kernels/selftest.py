@@ -19,7 +19,7 @@ def check_card() -> list[str]:
             for name in build.kernel_names(source):
                 card.load(source, name)
         kmeans_selftest.check(card)
-        word2vec_selftest.check_card()
+        word2vec_selftest.check(card)
         knn_selftest.check(card, tensor_cores=False)
         # Last, so that a crash from here on is a variant's.
         for variant in (TENSOR_CORES, knn_selftest.TENSOR_CORES):

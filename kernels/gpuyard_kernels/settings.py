@@ -1,7 +1,10 @@
 """Where a call runs and what it may use, checked once, and its arrays opened for that device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+import numpy as np
 
 from gpuyard_kernels import checks
 from gpuyard_kernels.cpu.threads import granted_cores
@@ -12,27 +15,31 @@ from gpuyard_kernels.memory import Budget
 Device = Literal["cpu", "gpu"]
 Metric = Literal["l2", "cosine"]
 Precision = Literal["fp32", "fp16"]
+OnNote = Callable[[str], object]
 
 
 @dataclass(frozen=True)
 class Settings:
     device: Device
-    precision: Precision
-    threads: int
-    cards: tuple[int, ...] | None  # None: the array's card, or the current one
-    card_memory: int | None  # None: what is free
-    budget: Budget
+    precision: Precision = "fp32"
+    threads: int = 1
+    cards: tuple[int, ...] | None = None  # None: the array's card, or the current one
+    card_memory: int | None = None  # None: what is free
+    budget: Budget = field(default_factory=Budget)
+    on_note: OnNote | None = None
     notes: list[str] = field(default_factory=list)
 
     def note(self, sentence: str) -> None:
         """Tell the user, once, of something that the call chose to do."""
         if sentence not in self.notes:
             self.notes.append(sentence)
+            if self.on_note:
+                self.on_note(sentence)
 
 
 def check_settings(
     points: Any, device: Device | None, precision: Precision, threads: int | None, cards: Any, memory: int | None,
-    card_memory: int | None,
+    card_memory: int | None, on_note: OnNote | None = None,
 ) -> Settings:  # fmt: skip
     """The device defaults to a card if `points` are on one or `cards` are named."""
     checks.check_choice("device", device, None, "cpu", "gpu")
@@ -52,6 +59,7 @@ def check_settings(
         cards,
         None if card_memory is None else checks.check_whole("card_memory", card_memory, 1),
         Budget(None if memory is None else checks.check_whole("memory", memory, 1)),
+        on_note,
     )
 
 
@@ -66,4 +74,12 @@ def open_points(name: str, points: Any, settings: Settings) -> Any:
 
 
 def to_host_array(name: str, values: Any) -> Any:
-    return checks.as_host_array(name, card.to_host(values))
+    values = card.to_host(values)
+    try:
+        if np.ma.is_masked(values):
+            return values.astype(np.result_type(values.dtype, np.float32)).filled(np.nan)
+        if hasattr(values, "__dlpack__") and not hasattr(values, "__array__"):
+            return np.from_dlpack(values)
+        return np.asarray(values)
+    except (TypeError, ValueError, BufferError) as error:
+        raise BadInputError(f"{name} must be an array of numbers with rows of equal length") from error

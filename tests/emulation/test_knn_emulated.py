@@ -60,13 +60,17 @@ def test_cards_of_every_generation_share_a_search_each_with_its_best_kernel(mach
 
 
 def test_the_self_test_launches_every_kernel(untested, launches):
-    selftest.check_card()
+    selftest.check(Card(0), tensor_cores=False)
+    assert selftest.TENSOR_CORES.usable(Card(0), pytest.fail)
     assert {name for name, _ in launches} == {name for each in FOLDER.glob("*.cu") for name in build.kernel_names(each)}
 
 
 def test_a_faulty_tensor_core_kernel_gives_way_and_says_so(device, untested, break_kernel):
     break_kernel("filter_tensor.cu", "__syncthreads();", "")
-    (sentence,), notes = selftest.check_card(), []
+    sentences, notes = [], []
+    selftest.check(Card(0), tensor_cores=False)
+    assert not selftest.TENSOR_CORES.usable(Card(0), sentences.append)
+    (sentence,) = sentences
     assert "kNN's tensor-core kernel failed its self-test" in sentence
     assert_search(blobs(300, 70), 3, blobs(9, 70), device=device, on_note=notes.append)
     assert notes == [sentence]
@@ -75,7 +79,7 @@ def test_a_faulty_tensor_core_kernel_gives_way_and_says_so(device, untested, bre
 def test_a_faulty_portable_kernel_fails_the_self_test(machine, break_kernel):
     break_kernel("filter_portable.cu", "__syncthreads();", "")
     with pytest.raises(CudaError, match="differs from float64's answer"):
-        selftest.check_card()
+        selftest.check(Card(0), tensor_cores=False)
 
 
 @pytest.mark.parametrize("columns", [2, 20])

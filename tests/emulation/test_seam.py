@@ -7,6 +7,7 @@ from gpuyard_kernels.cuda.card import Card, CardMemoryError, open_cards
 from gpuyard_kernels.cuda.double_buffer import DoubleBuffer
 from gpuyard_kernels.cuda.variants import Variant
 from gpuyard_kernels.errors import BadInputError, CudaError
+from gpuyard_kernels.memory import Budget
 from tests.emulation.machine import KernelFaultError
 from tests.kernels.kmeans_card_cases import SeamCases
 
@@ -22,9 +23,9 @@ def test_a_copy_that_does_not_wait_for_the_buffers_last_user_is_caught(machine, 
     card = Card(0)
     first = card.record_event()
     monkeypatch.setattr(card, "record_event", lambda: first)
-    double_buffer, out = DoubleBuffer(card, [((4,), np.int32)]), card.empty((4,), np.int32)
+    double_buffer, out = DoubleBuffer(card, Budget(), (4,), np.int32), card.empty((4,), np.int32)
     for _ in range(2):
-        card.copy(out, *double_buffer.send(np.arange(4, dtype=np.int32)))
+        card.copy(out, double_buffer.send(np.arange(4, dtype=np.int32)))
     with pytest.raises(KernelFaultError, match="in use"):
         double_buffer.send(np.arange(4, dtype=np.int32))
 

@@ -13,6 +13,7 @@ from gpuyard_kernels.kmeans.cuda.engine import CudaEngine
 from gpuyard_kernels.kmeans.cuda.table import open_table
 from gpuyard_kernels.kmeans.cuda.update import SCANNED
 from gpuyard_kernels.kmeans.preprocessing import frame_for_fit
+from gpuyard_kernels.memory import Budget
 from gpuyard_kernels.settings import check_settings
 from tests.kernels.reference import blobs, lloyd, squared_distances
 
@@ -46,10 +47,10 @@ class SeamCases:
 
     def test_chunks_arrive_whole_and_in_order(self, card):
         values = np.arange(700.0).reshape(100, 7)
-        out, double_buffer = card.empty(values.shape, np.float32), DoubleBuffer(card, [((16, 7), np.float32)])
+        out, double_buffer = card.empty(values.shape, np.float32), DoubleBuffer(card, Budget(), (16, 7), np.float32)
         for start in range(0, 100, 16):
-            card.copy(out[start : start + 16], *double_buffer.send(values[start : start + 16]))
-        double_buffer.close()
+            card.copy(out[start : start + 16], double_buffer.send(values[start : start + 16]))
+        card.finish()
         np.testing.assert_array_equal(card.download(out), values)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpuyard_kernels import knn
-from gpuyard_kernels.cuda.card import CardMemoryError
+from gpuyard_kernels.cuda.card import Card, CardMemoryError
 from gpuyard_kernels.errors import BadInputError
 from gpuyard_kernels.knn import selftest
 from tests.kernels.knn_cases import METRICS, WIDTHS, split
@@ -27,7 +27,8 @@ def fetched(found):
 
 class CardSearchCases:
     def test_the_self_test_passes_with_every_variant(self, cupy):
-        assert selftest.check_card() == []
+        selftest.check(card := Card(0), tensor_cores=False)
+        selftest.TENSOR_CORES.usable(card, pytest.fail)
 
     def test_inner_products_of_an_array_on_a_card_come_back_on_it(self, cupy):
         points, how = blobs(60, 5), {"metric": "inner_product", "standardize": True}

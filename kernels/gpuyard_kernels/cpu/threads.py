@@ -2,9 +2,12 @@
 
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
+Item = TypeVar("Item")
+Made = TypeVar("Made")
 # Waking a thread costs about as much as this many multiply-adds.
 _WORK_PER_THREAD = 4_000_000
 
@@ -15,17 +18,17 @@ def granted_cores() -> int:
     return os.cpu_count() or 1
 
 
-class ThreadTeam:
+class ThreadTeam(ThreadPoolExecutor):
     """Runs one task on several threads, the caller's among them. Threads start when first needed."""
 
     def __init__(self, threads: int) -> None:
+        super().__init__(max(threads - 1, 1), thread_name_prefix="gpuyard-kernel")
         self.threads = threads
-        self._pool = ThreadPoolExecutor(max(threads - 1, 1), thread_name_prefix="gpuyard-kernel")
 
     def run(self, task: Callable[[int, int], object], work: int, pieces: int | None = None) -> None:
         """Call `task(member, members)` on as many threads as `work` multiply-adds are worth, and `pieces` allow."""
         members = max(1, min(pieces or self.threads, self.threads, work // _WORK_PER_THREAD))
-        others = [self._pool.submit(task, member, members) for member in range(1, members)]
+        others = [self.submit(task, member, members) for member in range(1, members)]
         task(0, members)
         for other in others:
             other.result()
@@ -40,8 +43,15 @@ class ThreadTeam:
 
         self.run(serve, work)
 
-    def close(self) -> None:
-        self._pool.shutdown()
+
+def made_ahead(make: Callable[[Item], Made], items: Sequence[Item]) -> Iterator[Made]:
+    """As `map` over at least one item, but another thread makes each result while the caller uses the one before."""
+    with ThreadPoolExecutor(1, thread_name_prefix="gpuyard-ahead") as maker:
+        coming = maker.submit(make, items[0])
+        for item in items[1:]:
+            made, coming = coming.result(), maker.submit(make, item)
+            yield made
+        yield coming.result()
 
 
 def even_part(count: int, part: int, parts: int) -> slice:

@@ -154,14 +154,13 @@ class Card:
         with self._device:
             return self._stream.record(self._cupy.cuda.Event(disable_timing=True))
 
-    def upload_async(self, pairs: Sequence[tuple[CardArray, NDArray[Any]]], after: Event) -> Event:
-        """Fill card arrays from pinned ones on a second stream, beside any work since `after`. Later work waits."""
+    def upload_async(self, array: CardArray, pinned: NDArray[Any], after: Event) -> Event:
+        """Fill a card array from a pinned one on a second stream, beside any work since `after`. Later work waits."""
         with self._device:
             if self._side is None:
                 self._side = self._cupy.cuda.Stream(non_blocking=True)
             self._side.wait_event(after)
-            for array, pinned in pairs:
-                array.data.copy_from_host_async(pinned.ctypes.data, pinned.nbytes, self._side)
+            array.data.copy_from_host_async(pinned.ctypes.data, pinned.nbytes, self._side)
             arrived = self._side.record(self._cupy.cuda.Event(disable_timing=True))
             self._stream.wait_event(arrived)
             return arrived

@@ -1,17 +1,20 @@
-"""Launching the .cu files of one folder."""
+"""Launching the .cu files of one folder, and giving them arrays as strided.cuh takes them."""
 
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gpuyard_kernels.arrays import ceil_div
 from gpuyard_kernels.cuda import build
-from gpuyard_kernels.cuda.card import Card
+from gpuyard_kernels.cuda.card import Card, CardArray
 from gpuyard_kernels.cuda.watchdog import Watchdog
 
 WARP = 32
 BLOCK = 256
+_TYPES = ["f4", "f8", "f2", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]
 _kernel_names, _least_capability = cache(build.kernel_names), cache(build.least_capability)
 
 
@@ -35,3 +38,15 @@ class Launcher:
             self.card.load(source, name)  # Compiling is not to be timed.
         with watchdog.timing(self.card) if watchdog else nullcontext():
             self.card.launch(source, name, ceil_div(int(threads), block), block, arguments)
+
+
+def card_type_for(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type in which a host array goes to a card: its own, so that bytes stay bytes."""
+    name = dtype.str[1:].replace("b", "u")
+    return np.dtype(name if name in _TYPES else "f8")
+
+
+def describe(array: CardArray) -> tuple[Any, ...]:
+    """TABLE_PARAMETERS for a 2-D array. A kernel gets only an array's address, so the rest goes with it."""
+    kind = _TYPES.index(card_type_for(array.dtype).str[1:])
+    return (array, *map(np.int64, array.strides), np.int32(kind), np.int32(array.shape[1]))

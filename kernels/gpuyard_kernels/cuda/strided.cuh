@@ -1,4 +1,4 @@
-// An array of any real type as it lies in memory, with strides in bytes. strided.py gives the arguments.
+// An array of any real type as it lies in memory, with strides in bytes. launcher.py gives the arguments.
 #pragma once
 #include "basics.cuh"
 #include "ptx.cuh"

@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,14 +12,24 @@ from gpuyard_core.kernel_sizes import centroid_bytes
 from gpuyard_kernels.arrays import Doubles
 from gpuyard_kernels.checks import check_choice, check_flag, check_whole
 from gpuyard_kernels.cpu.jit import single_threaded_blas
-from gpuyard_kernels.errors import BadInputError, blaming
+from gpuyard_kernels.errors import BadInputError
 from gpuyard_kernels.gang import Gang
 from gpuyard_kernels.kmeans import checkpoint, checks, preprocessing
 from gpuyard_kernels.kmeans.backends import open_table
 from gpuyard_kernels.kmeans.interface import Algorithm, Frame
 from gpuyard_kernels.kmeans.lloyd import Init, OnCheckpoint, OnIteration, Run
 from gpuyard_kernels.kmeans.multi_node import MultiNodeTable
-from gpuyard_kernels.settings import Device, Metric, Precision, check_settings, open_points, to_host_array
+from gpuyard_kernels.memory import STREAMED
+from gpuyard_kernels.settings import (
+    Device,
+    Metric,
+    OnNote,
+    Precision,
+    Settings,
+    check_settings,
+    open_points,
+    to_host_array,
+)
 from gpuyard_kernels.standardizing import OneHot, check_one_hot
 
 
@@ -97,13 +107,15 @@ def fit(
     settings = check_settings(points, device, precision, threads, cards, memory, card_memory)
     points, budget = open_points("the data", points, settings), settings.budget
     rows, columns = points.shape
+    shape = (clusters, columns)
     check_one_hot(one_hot, columns)
     if clusters > rows:
         raise BadInputError(f"{clusters:,} clusters is more than the {rows:,} rows of the data")
-    with blaming("centroids"):
-        start = (
-            None if centroids is None else checks.check_finite("the starting centroids", centroids, (clusters, columns))
-        )
+    try:
+        start = None if centroids is None else checks.check_finite("the starting centroids", centroids, shape)
+    except BadInputError as error:
+        error.array = "centroids"
+        raise
     progress = checkpoint.Progress(seed)
     if resume is not None:
         progress = checkpoint.load(resume, (rows, columns), clusters, restarts)
@@ -122,9 +134,9 @@ def fit(
         if metric == "cosine":
             frame = preprocessing.frame_for_cosine(table, frame, missing, budget)
             start = None if start is None else checks.check_directions(start, frame.scale)
-        frame, mass = (
-            (frame, frame.usable_rows) if weights is None else preprocessing.with_weights(frame, weights, budget)
-        )
+        mass: float = frame.usable_rows
+        if weights is not None:
+            frame, mass = preprocessing.with_weights(frame, weights, budget)
         _check_enough_rows(frame, rows, clusters)
         checkpoint.check_reach(progress, frame)
         run = Run(
@@ -136,8 +148,8 @@ def fit(
     if not math.isfinite(inertia):
         raise BadInputError("the inertia overflows, so the weights should all be scaled down", array="weights")
     summary = (inertia, totals.distance / mass / frame.zoom, best.iterations, best.converged)
-    notes = [*settings.notes, *preprocessing.notes_on(frame, budget)]
-    return Fit(found, labels, *summary, frame.center, frame.scale, notes, metric, missing)
+    _note_reading(frame, settings)
+    return Fit(found, labels, *summary, frame.center, frame.scale, settings.notes, metric, missing)
 
 
 def warm() -> None:
@@ -170,7 +182,7 @@ def predict(
     cards: Sequence[int] | None = None,
     memory: int | None = None,
     card_memory: int | None = None,
-    on_note: Callable[[str], object] = lambda _: None,
+    on_note: OnNote | None = None,
 ) -> Any:
     """Each row's nearest centroid as int32, or -1 for a skipped row. On the rows of the fit, these are its labels.
 
@@ -179,7 +191,7 @@ def predict(
     """
     check_choice("metric", metric, "l2", "cosine")
     check_choice("missing", missing, "skip", "mean", "fail")
-    settings = check_settings(points, device, precision, threads, cards, memory, card_memory)
+    settings = check_settings(points, device, precision, threads, cards, memory, card_memory, on_note)
     points, centroids = open_points("the data", points, settings), to_host_array("the centroids", centroids)
     columns, budget = points.shape[1], settings.budget
     check_one_hot(one_hot, columns)
@@ -203,9 +215,16 @@ def predict(
         engine.start(centroids)
         engine.assign()
         labels = engine.results()[1]
-    for note in (*settings.notes, *preprocessing.notes_on(frame, budget)):
-        on_note(note)
+    _note_reading(frame, settings)
     return labels
+
+
+def _note_reading(frame: Frame, settings: Settings) -> None:
+    if frame.filled:
+        values = f"{frame.filled:,} missing values" if frame.filled > 1 else "1 missing value"
+        settings.note(f"{values} filled in with the column's mean.")
+    if settings.budget.streamed:
+        settings.note(STREAMED)
 
 
 def _check_enough_rows(frame: Frame, rows: int, clusters: int) -> None:

@@ -62,6 +62,9 @@ class Frame:
     filled: int = 0  # how many values are NaN in rows that are not skipped
     spherical: bool = False  # whether each mean is stretched likewise; one of length 0 leaves its centroid in place
 
+    def to_fast_space(self, points: Doubles) -> Doubles:
+        return (points - self.origin) * self.gain
+
 
 def weighted_chunks(frame: Frame, rows: int, budget: Budget, *others: Any) -> Iterator[tuple[slice, Doubles]]:
     """Each chunk with its rows' weights, 0 for a skipped one. It is released from `others` too."""
@@ -169,4 +172,11 @@ class Table(Protocol):
     def engine(self, frame: Frame, clusters: int) -> Engine:
         """There may be more clusters than rows. A table can have several engines, one after another."""
 
-    def close(self) -> None: ...
+
+def take_filled(table: Table, frame: Frame, rows: Longs, budget: Budget) -> Doubles:
+    """The rows as an engine reads them."""
+    values = table.take(rows)
+    np.copyto(values, frame.center, where=np.isnan(values))
+    if frame.stretch is not None:
+        values *= budget.take(frame.stretch, rows)[:, None]
+    return values

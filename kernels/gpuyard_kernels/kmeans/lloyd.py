@@ -11,9 +11,17 @@ from gpuyard_core.kernel_sizes import REFINING_ROWS_PER_CLUSTER, SEEDING_ROWS_PE
 from gpuyard_kernels.arrays import Doubles, largest
 from gpuyard_kernels.kmeans import checkpoint, refinement, seeding
 from gpuyard_kernels.kmeans.checkpoint import Checkpoint, FinishedRestart, LloydState, Progress
-from gpuyard_kernels.kmeans.interface import CHUNK_ROWS, Engine, Frame, Step, Table, Totals, weighted_chunks
+from gpuyard_kernels.kmeans.interface import (
+    CHUNK_ROWS,
+    Engine,
+    Frame,
+    Step,
+    Table,
+    Totals,
+    take_filled,
+    weighted_chunks,
+)
 from gpuyard_kernels.kmeans.multi_node import MultiNodeTable
-from gpuyard_kernels.kmeans.preprocessing import take_filled
 from gpuyard_kernels.kmeans.sampling import Sampler
 from gpuyard_kernels.memory import Budget
 from gpuyard_kernels.settings import Settings
@@ -93,7 +101,7 @@ class Run:
                 seeds = choose(sample, self.clusters, rng)
             del sample
         else:
-            seeds = sampler.to_fast_space(start)
+            seeds = self.frame.to_fast_space(start)
         if self.refine:
             with sampler.draw(REFINING_ROWS_PER_CLUSTER) as sample:
                 seeds = refinement.refine(sample, seeds, rng)

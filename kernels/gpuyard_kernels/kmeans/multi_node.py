@@ -38,9 +38,6 @@ class MultiNodeTable:
         parts = {name: self._part(getattr(frame, name)) for name in ("skipped", "weights", "stretch")}
         return MultiNodeEngine(self._own.engine(replace(frame, **parts), clusters), frame, self._gang, self.rows)
 
-    def close(self) -> None:
-        self._own.close()
-
     def _part(self, array: Any) -> Any:
         return None if array is None else array[self._share]
 
@@ -49,6 +46,8 @@ class MultiNodeEngine:
     def __init__(self, own: Engine, frame: Frame, gang: Gang, rows: int) -> None:
         self._own, self._frame, self._gang, self._rows = own, frame, gang, rows
         self._empty = np.empty(0, np.int64)
+        # These need nothing from the other members.
+        self.assign, self.centroids, self.relocate = own.assign, own.centroids, own.relocate
 
     def choose_seeds(self, rows: Longs, weights: Floats, draws: Doubles) -> Seeds:
         raise TypeError("seeds are chosen from a sample, which is a table of its own")
@@ -56,9 +55,6 @@ class MultiNodeEngine:
     def start(self, centroids: Doubles) -> None:
         # Unlike hardware may have seeded otherwise.
         self._own.start(self._gang.leaders(centroids))
-
-    def assign(self) -> None:
-        self._own.assign()
 
     def means(self) -> Means:
         (moved, means, masses), origin = self._own.means(), self._frame.origin
@@ -85,17 +81,11 @@ class MultiNodeEngine:
     def distances(self) -> Floats:
         return self._gang.joined(self._own.distances(), self._rows)
 
-    def centroids(self) -> Doubles:
-        return self._own.centroids()
-
     def labels(self) -> Ints:
         return self._gang.joined(self._own.labels(), self._rows)
 
     def empty_clusters(self) -> Longs:
         return self._empty
-
-    def relocate(self, clusters: Longs, places: Doubles) -> None:
-        self._own.relocate(clusters, places)
 
     def results(self) -> tuple[Doubles, Ints]:
         return self.centroids(), self.labels()

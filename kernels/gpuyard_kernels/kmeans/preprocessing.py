@@ -19,9 +19,10 @@ from gpuyard_kernels.kmeans.interface import (
     Frame,
     Moments,
     Table,
+    take_filled,
     weighted_chunks,
 )
-from gpuyard_kernels.memory import STREAMED, Budget
+from gpuyard_kernels.memory import Budget
 from gpuyard_kernels.standardizing import OneHot, standard_scale
 
 Missing = Literal["skip", "mean", "fail"]
@@ -121,25 +122,6 @@ def with_weights(frame: Frame, weights: Doubles, budget: Budget) -> tuple[Frame,
     for _, chunk in weighted_chunks(frame, len(weights), budget):
         rows, total = rows + int(np.count_nonzero(chunk)), total + float(chunk.sum())
     return replace(frame, usable_rows=rows), total
-
-
-def take_filled(table: Table, frame: Frame, rows: Longs, budget: Budget) -> Doubles:
-    """The rows as an engine reads them."""
-    values = table.take(rows)
-    np.copyto(values, frame.center, where=np.isnan(values))
-    if frame.stretch is not None:
-        values *= budget.take(frame.stretch, rows)[:, None]
-    return values
-
-
-def notes_on(frame: Frame, budget: Budget) -> list[str]:
-    notes = []
-    if frame.filled:
-        values = f"{frame.filled:,} missing values" if frame.filled > 1 else "1 missing value"
-        notes.append(f"{values} filled in with the column's mean.")
-    if budget.streamed:
-        notes.append(STREAMED)
-    return notes
 
 
 def _filled(moments: Moments, rows: int, one_hot: OneHot) -> int:

@@ -11,13 +11,20 @@ from gpuyard_core.kernel_sizes import sample_size
 from gpuyard_kernels.arrays import Doubles, Floats, Ints, Longs, ceil_div
 from gpuyard_kernels.kmeans.backends import open_table
 from gpuyard_kernels.kmeans.cpu.seeding import Shares, add_masses, pick_stratified
-from gpuyard_kernels.kmeans.interface import LEAST_WEIGHT, Frame, Table, onto_sphere, weighted_chunks
-from gpuyard_kernels.kmeans.preprocessing import take_filled
+from gpuyard_kernels.kmeans.interface import (
+    LEAST_WEIGHT,
+    Engine,
+    Frame,
+    Table,
+    onto_sphere,
+    take_filled,
+    weighted_chunks,
+)
 from gpuyard_kernels.memory import Budget
 from gpuyard_kernels.settings import Settings
 
 # Candidates that greedy k-means++ tries for each seed; both paths compute them eight at a time.
-TRIALS = 8
+_TRIALS = 8
 _ROUGH_SEEDS, _ROUGH_ROWS = 64, 2048
 _PIECE_VALUES = 2**16
 _LEAST_BYTES = 2**22
@@ -31,9 +38,10 @@ class Sample(NamedTuple):
     table: Table
     frame: Frame
 
-    def choose_seeds(self, count: int, rng: np.random.Generator) -> Longs:
-        rows, weights = np.arange(len(self.points)), self.weights.astype(np.float32)
-        return self.table.engine(self.frame, 1).choose_seeds(rows, weights, rng.random((count, TRIALS))).positions
+    def choose_seeds(self, engine: Engine, rows: Longs, count: int, rng: np.random.Generator) -> tuple[Longs, Ints]:
+        """The seeds among `rows`, and each row's nearest one. `engine` is one of this sample's."""
+        seeds = engine.choose_seeds(rows, self.weights[rows].astype(np.float32), rng.random((count, _TRIALS)))
+        return rows[seeds.positions], seeds.owners
 
 
 class _Rough(NamedTuple):
@@ -59,9 +67,6 @@ class Sampler:
         with self._open(rows, weights) as sample:
             yield sample
 
-    def to_fast_space(self, points: Doubles) -> Doubles:
-        return (points - self._frame.origin) * self._frame.gain
-
     def from_fast_space(self, points: Doubles) -> Doubles:
         points = self._frame.origin + points / self._frame.gain
         if self._frame.spherical:
@@ -82,9 +87,8 @@ class Sampler:
         points = np.empty((len(rows), columns), np.float32)
         step = ceil_div(_PIECE_VALUES if self._settings.device == "cpu" else 8 * _PIECE_VALUES, columns)
         for piece in (slice(start, start + step) for start in range(0, len(rows), step)):
-            points[piece] = self.to_fast_space(
-                take_filled(self._table, self._frame, rows[piece], self._settings.budget)
-            )
+            taken = take_filled(self._table, self._frame, rows[piece], self._settings.budget)
+            points[piece] = self._frame.to_fast_space(taken)
         weights = np.maximum(weights / weights.max(), LEAST_WEIGHT)
         zeros, ones, top = np.zeros(columns), np.ones(columns), np.full(columns, 2.0**49)
         frame = Frame(zeros, ones, 1.0, zeros, ones, top, self._frame.variance, None, len(rows), weights)
@@ -101,7 +105,8 @@ class Sampler:
         total = sum(float(weights.sum()) for _, weights in self._chunks())
         by_weight = _Rough(Shares(0.0, np.array([1 / total]), 0.0), None, None)
         with self._open(*self._stratified(by_weight, min(_ROUGH_ROWS, self._size(0)))) as few:
-            seeds = few.points[few.choose_seeds(min(self._clusters, _ROUGH_SEEDS), self._rng)]
+            rows, count = np.arange(len(few.points)), min(self._clusters, _ROUGH_SEEDS)
+            seeds = few.points[few.choose_seeds(few.table.engine(few.frame, 1), rows, count, self._rng)[0]]
         engine = self._table.engine(self._frame, len(seeds))
         engine.start(self.from_fast_space(seeds.astype(np.float64)))
         engine.assign()

@@ -7,9 +7,8 @@ import numpy as np
 from gpuyard_kernels.arrays import Doubles, Ints, Longs, ceil_div, largest
 from gpuyard_kernels.kmeans.cpu.seeding import run_chains
 from gpuyard_kernels.kmeans.cpu.ward import Clusters, join_cheapest, summarize
-from gpuyard_kernels.kmeans.interface import Engine, Frame, Table, weighted_chunks
-from gpuyard_kernels.kmeans.preprocessing import take_filled
-from gpuyard_kernels.kmeans.sampling import TRIALS, Sample
+from gpuyard_kernels.kmeans.interface import Engine, Frame, Table, take_filled, weighted_chunks
+from gpuyard_kernels.kmeans.sampling import Sample
 from gpuyard_kernels.memory import Budget
 
 # Past this many rows * seeds * columns, k-means++ cuts the sample into cells and seeds each on its own.
@@ -34,7 +33,7 @@ def kmeans_plus_plus(sample: Sample, clusters: int, rng: np.random.Generator) ->
     work = size * count * (columns + 8)
     cells = min(ceil_div(4 * work, _WHOLE_SAMPLE_WORK), count // _LEAST_SEEDS_PER_CELL, math.isqrt(count))
     if work <= _WHOLE_SAMPLE_WORK or cells < 2 or count > size:
-        seeds, owners = _choose(sample, engine, np.arange(size), count, rng)
+        seeds, owners = sample.choose_seeds(engine, np.arange(size), count, rng)
     else:
         seeds, owners = _choose_by_cell(sample, engine, cells, count, rng)
     means, masses, _ = summarize(sample.points, sample.weights, owners, count)
@@ -42,21 +41,16 @@ def kmeans_plus_plus(sample: Sample, clusters: int, rng: np.random.Generator) ->
     return join_cheapest(means, masses, clusters)
 
 
-def _choose(sample: Sample, engine: Engine, rows: Longs, count: int, rng: np.random.Generator) -> tuple[Longs, Ints]:
-    seeds = engine.choose_seeds(rows, sample.weights[rows].astype(np.float32), rng.random((count, TRIALS)))
-    return rows[seeds.positions], seeds.owners
-
-
 def _choose_by_cell(
     sample: Sample, engine: Engine, cells: int, count: int, rng: np.random.Generator
 ) -> tuple[Longs, Ints]:
-    _, cell_of = _choose(sample, engine, np.arange(len(sample.points)), cells, rng)
+    _, cell_of = sample.choose_seeds(engine, np.arange(len(sample.points)), cells, rng)
     sizes = np.bincount(cell_of, minlength=cells)
     shares = _share_out(summarize(sample.points, sample.weights, cell_of, cells), sizes, count)
     seeds, owners, done = np.empty(count, np.int64), np.empty(len(cell_of), np.int32), 0
     for rows, share in zip(np.split(np.argsort(cell_of, kind="stable"), np.cumsum(sizes)[:-1]), shares, strict=True):
         if share:
-            seeds[done : done + share], nearest = _choose(sample, engine, rows, share, rng)
+            seeds[done : done + share], nearest = sample.choose_seeds(engine, rows, share, rng)
             owners[rows] = done + nearest
             done += share
     return seeds, owners

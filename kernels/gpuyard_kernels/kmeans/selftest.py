@@ -11,7 +11,7 @@ from gpuyard_kernels.kmeans import api
 from gpuyard_kernels.kmeans.cuda.shards import ShardedInput
 from gpuyard_kernels.kmeans.cuda.table import CudaTable
 from gpuyard_kernels.kmeans.preprocessing import frame_for_fit
-from gpuyard_kernels.settings import check_settings
+from gpuyard_kernels.settings import Settings
 
 # Shapes that fit no tile, and too narrow for tensor cores: one for each width of the portable kernel.
 _FITS: tuple[tuple[int, int, int, dict[str, Any]], ...] = (
@@ -46,7 +46,7 @@ def _check_fit(points: Floats, clusters: int, options: dict[str, Any]) -> None:
 
 def _check_sharing(card: Card, points: Floats, clusters: int) -> None:
     """An array on the card, shared as if by two cards."""
-    settings, wide = check_settings(points, "gpu", "fp32", 1, None, None, None), points.astype(np.float64)
+    settings, wide = Settings("gpu"), points.astype(np.float64)
     table = CudaTable(ShardedInput([card, card], card.upload(points), settings, None), "lloyd")
     engine = table.engine(frame_for_fit(table, None, "fail", False, settings.budget), clusters)
     engine.start(table.take(np.arange(clusters)))

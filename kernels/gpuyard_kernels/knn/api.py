@@ -18,7 +18,7 @@ from gpuyard_kernels.knn.rescaling import standardized
 from gpuyard_kernels.knn.selftest import TENSOR_CORES
 from gpuyard_kernels.knn.task import Task
 from gpuyard_kernels.memory import STREAMED
-from gpuyard_kernels.settings import Device, Metric, Precision, check_settings, open_points
+from gpuyard_kernels.settings import Device, Metric, OnNote, Precision, check_settings, open_points
 from gpuyard_kernels.standardizing import OneHot, check_one_hot
 
 
@@ -37,7 +37,7 @@ def search(
     memory: int | None = None,
     card_memory: int | None = None,
     on_progress: Callable[[int, int], object] | None = None,
-    on_note: Callable[[str], object] | None = None,
+    on_note: OnNote | None = None,
 ) -> tuple[Any, Any]:
     """For each query, the int64 indices and float64 distances of its nearest rows of `points`, nearest first.
 
@@ -52,14 +52,11 @@ def search(
     Raises BadInputError for data or parameters that cannot be used, and CudaError if a card was asked for and
     cannot be had.
     """
-    neighbors = checks.check_whole("neighbors", neighbors, 1)
-    if neighbors > MAX_NEIGHBORS:
-        raise BadInputError(f"neighbors must be at most {MAX_NEIGHBORS:,}, not {neighbors:,}")
+    neighbors = checks.check_whole("neighbors", neighbors, 1, MAX_NEIGHBORS)
     checks.check_choice("metric", metric, "l2", "cosine", "inner_product")
     standardize = checks.check_flag("standardize", standardize)
-    settings = check_settings(
-        queries if is_on_card(queries) else points, device, precision, threads, cards, memory, card_memory
-    )
+    home = queries if is_on_card(queries) else points
+    settings = check_settings(home, device, precision, threads, cards, memory, card_memory, on_note)
     points, same = open_points("the data", points, settings), queries is None
     queries = points if same else open_points("the array of queries", queries, settings)
     if queries.shape[1] != points.shape[1]:
@@ -69,11 +66,11 @@ def search(
         rows = f"{len(points) - same:,} {'other rows' if same else 'rows'}"
         raise BadInputError(f"{neighbors:,} neighbors is more than the {rows} of the data")
 
-    task = Task(points, queries, same, neighbors, metric == "cosine", settings, on_progress, on_note)
+    task = Task(points, queries, same, neighbors, metric == "cosine", settings, on_progress)
     by_product = metric == "inner_product"
     results = _search_copies(task, standardize, one_hot, by_product) if standardize or by_product else _search(task)
     if settings.budget.streamed:
-        task.note(STREAMED)
+        settings.note(STREAMED)
     return results
 
 
@@ -99,7 +96,7 @@ def _search(task: Task) -> tuple[Any, Any]:
         return search_on_cpu(task)
     home = task.points if is_on_card(task.points) else task.queries
     with open_cards(home, task.settings.cards, task.settings.card_memory) as cards:
-        tensor_cores = [task.columns > NARROW and TENSOR_CORES.usable(card, task.note) for card in cards]
+        tensor_cores = [task.columns > NARROW and TENSOR_CORES.usable(card, task.settings.note) for card in cards]
         return CardSearch(task, cards, tensor_cores).run()
 
 

@@ -6,8 +6,8 @@ the original values, and a query for which another row could still beat them is 
 """
 
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -34,10 +34,10 @@ def search_by_product(task: Task, search: Callable[[Task], tuple[Longs, Doubles]
     found, budget = Neighbors(*task.host_results()), task.settings.budget
     # At least what lifting, the distance and the product lose to rounding, as a share of the largest possible product.
     rounding = (task.columns + 16) * 2.0**-50
-    with closing(ThreadTeam(task.settings.threads)) as team:
+    with ThreadTeam(task.settings.threads) as team:
         for lines, queries in blocks(task, task.queries, candidates, distances, *found):
             own = np.arange(lines.start, lines.stop) if task.same else np.full(len(queries), -1)
-            best = Neighbors(found.indices[lines], found.distances[lines])
+            best = found.cut(lines)
             _measure_candidates(task, queries, own, candidates[lines], best)
             others = longest * _lengths(queries) * (1 - np.square(distances[lines, -1]) / 2 + rounding) + _UNDERFLOW
             if count < usable and (unsure := np.flatnonzero(others >= -best.distances[:, -1])).size:
@@ -64,7 +64,7 @@ def _lifted(task: Task, longest: float, count: int) -> Task:
         return np.column_stack([rows / np.where(lengths > 0, lengths, 1), np.zeros(len(rows))])
 
     if task.settings.precision == "fp16":
-        task.note("precision fp16 changes nothing under inner_product, which needs the rows as they are.")
+        task.settings.note("precision fp16 changes nothing under inner_product, which needs the rows as they are.")
     return replace(
         task,
         points=converted(task, task.points, task.columns + 1, lift),
@@ -84,9 +84,7 @@ def _measure_candidates(task: Task, queries: Doubles, own: Longs, candidates: Lo
         run = slice(start, start + step)
         indices = candidates[run].ravel().clip(min=0)
         rows = np.ascontiguousarray(task.settings.budget.take(task.points, indices), np.float64)
-        offer_by_product(
-            queries[run], own[run], rows, indices, share, Neighbors(best.indices[run], best.distances[run])
-        )
+        offer_by_product(queries[run], own[run], rows, indices, share, best.cut(run))
     sort_heaps(best)
 
 
@@ -94,16 +92,11 @@ def _measure_all(task: Task, team: ThreadTeam, queries: Doubles, own: Longs) -> 
     shape = (len(queries), task.neighbors)
     best = Neighbors(np.full(shape, -1), np.full(shape, np.inf))
 
-    def compare(indices: Longs, rows: Doubles) -> None:
-        def offer(member: int, members: int) -> None:
-            run = even_part(len(queries), member, members)
-            offer_by_product(
-                queries[run], own[run], rows, indices, 0, Neighbors(best.indices[run], best.distances[run])
-            )
-
-        team.run(offer, len(queries) * rows.size, len(queries))
+    def offer(indices: Longs, rows: Doubles, member: int, members: int) -> None:
+        run = even_part(len(queries), member, members)
+        offer_by_product(queries[run], own[run], rows, indices, 0, best.cut(run))
 
     for run, rows in blocks(task, task.points):
-        compare(np.arange(run.start, run.stop), rows)
+        team.run(partial(offer, np.arange(run.start, run.stop), rows), len(queries) * rows.size, len(queries))
     sort_heaps(best)
     return best

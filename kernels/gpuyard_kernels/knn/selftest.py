@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from gpuyard_kernels.cuda.card import Card, open_cards
+from gpuyard_kernels.cuda.card import Card
 from gpuyard_kernels.cuda.variants import Variant
 from gpuyard_kernels.errors import CudaError
 from gpuyard_kernels.knn.cuda.device_search import fetch
 from gpuyard_kernels.knn.cuda.engine import CardSearch
 from gpuyard_kernels.knn.task import Task
-from gpuyard_kernels.memory import Budget
 from gpuyard_kernels.settings import Settings
 
 _ROWS, _COLUMNS, _QUERIES, _NEIGHBORS = 601, 75, 131, 5
@@ -22,8 +21,8 @@ def check(card: Card, tensor_cores: bool) -> None:
     table = np.stack([np.sqrt(np.square(wide - query).sum(axis=1)) for query in wide[:_QUERIES]])
     nearest = np.argsort(table, axis=1, kind="stable")[:, :_NEIGHBORS]
 
-    points, settings = card.upload(values)[:, :-1], Settings("gpu", "fp32", 1, None, None, Budget())
-    task = Task(points, points[:_QUERIES], False, _NEIGHBORS, False, settings, None, None)
+    points, settings = card.upload(values)[:, :-1], Settings("gpu")
+    task = Task(points, points[:_QUERIES], False, _NEIGHBORS, False, settings, None)
     indices, distances = map(fetch, CardSearch(task, [card] * 2, [tensor_cores] * 2).run())
     expected = np.take_along_axis(table, nearest, axis=1)
     if not (np.array_equal(indices, nearest) and np.allclose(distances, expected, rtol=1e-12, atol=0)):
@@ -31,12 +30,3 @@ def check(card: Card, tensor_cores: bool) -> None:
 
 
 TENSOR_CORES = Variant("kNN's tensor-core kernel", (7, 0), lambda card: check(card, tensor_cores=True))
-
-
-def check_card() -> list[str]:
-    """Raises if the current card cannot be trusted with a search. Returns a sentence if a variant gave way."""
-    notes: list[str] = []
-    with open_cards(None) as (card,):
-        check(card, tensor_cores=False)
-        TENSOR_CORES.usable(card, notes.append)
-    return notes

@@ -5,6 +5,7 @@ distance, so a space chosen from a few rows is right for all rows, and the data 
 """
 
 import math
+from statistics import median_high
 from typing import NamedTuple
 
 import numpy as np
@@ -37,15 +38,11 @@ def choose_space(sample: Doubles, cosine: bool) -> Space:
     origin, spread = np.zeros(round_up(columns, LANES)), 0.0
     if len(sample):
         origin[:columns] = np.sort(sample, axis=0)[len(sample) // 2]
-        spread = _median_above_zero(np.abs(sample - origin[:columns]).max(axis=1))
+        reaches = np.abs(sample - origin[:columns]).max(axis=1)
+        spread = median_high(reaches[reaches > 0].tolist() or [0.0])
     # With a larger gain, what a true distance loses to underflow would matter in the fast space.
     gain = math.ldexp(1.0, min(-math.frexp(spread)[1], 200 if cosine else 900))
     return Space(origin, gain)
-
-
-def _median_above_zero(values: Doubles) -> float:
-    positive = np.sort(values[values > 0])
-    return float(positive[len(positive) // 2]) if len(positive) else 0.0
 
 
 def spreading_step(count: int) -> int:

@@ -21,7 +21,6 @@ class Task:
     cosine: bool
     settings: Settings
     on_progress: Callable[[int, int], object] | None
-    on_note: Callable[[str], object] | None
     _reported: int = 0
 
     @property
@@ -31,11 +30,6 @@ class Task:
     @property
     def columns(self) -> int:
         return int(self.points.shape[1])
-
-    def note(self, sentence: str) -> None:
-        if self.on_note and sentence not in self.settings.notes:
-            self.on_note(sentence)
-        self.settings.note(sentence)
 
     def report(self, pairs: int) -> None:
         """Progress is in queries, also when each goes through the rows a chunk at a time."""

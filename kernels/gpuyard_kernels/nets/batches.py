@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gpuyard_kernels.cpu.threads import made_ahead
 from gpuyard_kernels.nets.hardware import Hardware
 from gpuyard_kernels.nets.splitting import Rows
 
@@ -48,16 +48,11 @@ class BatchLoader:
         return [tensor.index_select(0, places) for tensor in self._tensors]
 
     def _fetched_ahead(self, chunks: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        with ThreadPoolExecutor(1) as thread:
-            coming = thread.submit(self._fetch, chunks[0])
-            for following in (*chunks[1:], None):
-                chunk = coming.result()
-                if following is not None:
-                    coming = thread.submit(self._fetch, following)
-                for tensor in chunk if self._copying else ():
-                    # Else its memory could be given to the next copy while steps that read it are still queued.
-                    tensor.record_stream(torch.cuda.current_stream())
-                yield chunk
+        for chunk in made_ahead(self._fetch, chunks):
+            for tensor in chunk if self._copying else ():
+                # Else its memory could be given to the next copy while steps that read it are still queued.
+                tensor.record_stream(torch.cuda.current_stream())
+            yield chunk
 
     def _fetch(self, places: Tensor) -> list[Tensor]:
         chunk = self._gather(places)

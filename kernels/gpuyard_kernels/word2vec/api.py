@@ -5,31 +5,31 @@ import math
 import secrets
 import tempfile
 from collections.abc import Callable, Generator, MutableMapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpuyard_core.kernel_sizes import STEP_WORDS, word_bytes
 from gpuyard_kernels import checks
-from gpuyard_kernels.arrays import Floats, Longs, ceil_div
+from gpuyard_kernels.arrays import Floats, Longs, Offsets, ceil_div
 from gpuyard_kernels.cpu.jit import single_threaded_blas
-from gpuyard_kernels.cpu.threads import ThreadTeam
+from gpuyard_kernels.cpu.threads import ThreadTeam, made_ahead
 from gpuyard_kernels.cuda.card import open_cards
 from gpuyard_kernels.errors import BadInputError, DivergedError
-from gpuyard_kernels.settings import Device, Settings, check_settings
-from gpuyard_kernels.word2vec import checkpoint
-from gpuyard_kernels.word2vec.checkpoint import Checkpoint, Losses
+from gpuyard_kernels.settings import Device, OnNote, Settings, check_settings
 from gpuyard_kernels.word2vec.cpu.engine import CpuEngine
 from gpuyard_kernels.word2vec.cuda.engine import CardEngine
 from gpuyard_kernels.word2vec.method import Block, Engine, Shape, StepSizes, noise_table
 from gpuyard_kernels.word2vec.schedule import Schedule
 from gpuyard_kernels.word2vec.vocabulary import Text, Tokens, encode
 
-_MOST = {"dimensions": 2048, "window": 100, "negative": 50, "max_vocabulary": 2**27}
+# How far a training has come, as plain arrays that any device can carry on from.
+Checkpoint = dict[str, NDArray[Any]]
+Losses = list[tuple[float, float]]
 _FEWEST_EPOCHS, _MOST_EPOCHS, _ENOUGH_WORDS = 5, 50, 5_000_000
 # Times the loss of a model that knows nothing.
 _DIVERGED = 100
@@ -65,7 +65,7 @@ def train(
     memory: int | None = None,
     card_memory: int | None = None,
     on_progress: Callable[[int, int, float], object] | None = None,
-    on_note: Callable[[str], object] | None = None,
+    on_note: OnNote | None = None,
     on_checkpoint: Callable[[Callable[[], Checkpoint]], object] | None = None,
     resume: MutableMapping[str, Any] | None = None,
 ) -> Embedding:
@@ -82,14 +82,16 @@ def train(
         raise BadInputError(f"text must be a string, or a function that gives strings, not {type(text).__name__}")
     checks.check_choice("architecture", architecture, "skipgram", "cbow")
     checks.check_choice("tokens", tokens, "words", "whitespace")
-    sizes = [_check_size(*each) for each in zip(_MOST, (dimensions, window, negative, max_vocabulary), strict=True)]
-    (dimensions, window, negative, max_vocabulary), min_count = sizes, checks.check_whole("min_count", min_count, 1)
+    dimensions = checks.check_whole("dimensions", dimensions, 1, 2048)
+    window, negative = checks.check_whole("window", window, 1, 100), checks.check_whole("negative", negative, 1, 50)
+    max_vocabulary = checks.check_whole("max_vocabulary", max_vocabulary, 2, 2**27)
+    min_count = checks.check_whole("min_count", min_count, 1)
     epochs = None if epochs is None else checks.check_whole("epochs", epochs, 1)
     seed = secrets.randbits(63) if seed is None else checks.check_whole("seed", seed, 0)
     rate = _check_number("learning_rate", learning_rate, False)
     sample = _check_number("sample", sample, True)
-    settings = check_settings(None, device, "fp32", threads, cards, memory, card_memory)
-    note, progress = on_note or (lambda _: None), on_progress or (lambda *_: None)
+    settings = check_settings(None, device, "fp32", threads, cards, memory, card_memory, on_note)
+    note, progress = settings.note, on_progress or (lambda *_: None)
 
     with ExitStack() as held:
         pieces = (lambda: [text]) if isinstance(text, str) else text
@@ -99,10 +101,8 @@ def train(
         epochs = epochs or min(max(ceil_div(_ENOUGH_WORDS, corpus.length), _FEWEST_EPOCHS), _MOST_EPOCHS)
         schedule = Schedule(corpus, shape, sample, epochs, rate, seed, STEP_WORDS[settings.device])
         training = hashlib.sha256(corpus.digest() + repr((shape, sample, epochs, rate, seed)).encode()).digest()
-        model, losses = (
-            checkpoint.load(resume, training, (2 * shape.words, dimensions)) if resume else _start(shape, seed)
-        )
-        engine = _open_engine(held, settings, shape, model, corpus.counts, schedule.step_sizes, note)
+        model, losses = _load(resume, training, shape) if resume else _start(shape, seed)
+        engine = _open_engine(held, settings, shape, model, noise_table(corpus.counts), schedule.step_sizes)
         del model
         total = corpus.length * epochs
         progress(total * len(losses) // schedule.blocks, total, math.nan)
@@ -113,7 +113,7 @@ def train(
             losses.append((loss, predictions))
             progress(total * len(losses) // schedule.blocks, total, loss / predictions if predictions else math.nan)
             if on_checkpoint and len(losses) < schedule.blocks:
-                on_checkpoint(lambda: checkpoint.save(training, engine.model(), losses))
+                on_checkpoint(lambda: _save(training, engine.model(), losses))
         vectors = engine.model()[: shape.words].copy()
     if not np.isfinite(vectors).all():
         raise _diverged("a vector went to NaN or infinity", rate)
@@ -121,13 +121,6 @@ def train(
     if not curve:
         raise BadInputError("no line has two words that min_count and sample keep; lower min_count, or set sample to 0")
     return Embedding(corpus.words, corpus.counts, vectors, corpus.length, epochs, curve)
-
-
-def _check_size(name: str, value: object) -> int:
-    size = checks.check_whole(name, value, 2 if name == "max_vocabulary" else 1)
-    if size > _MOST[name]:
-        raise BadInputError(f"{name} must be at most {_MOST[name]:,}, not {size:,}")
-    return size
 
 
 def _check_number(name: str, value: object, or_zero: bool) -> float:
@@ -157,31 +150,36 @@ def _start(shape: Shape, seed: int) -> tuple[Floats, Losses]:
     return model, []
 
 
+def _save(training: bytes, model: Floats, losses: Losses) -> Checkpoint:
+    """`training` is a digest of the vocabulary and the parameters. `losses` has an entry for each finished block."""
+    return {"training": np.frombuffer(training, np.uint8), "model": model, "losses": np.array(losses, np.float64)}
+
+
+def _load(saved: MutableMapping[str, Any], training: bytes, shape: Shape) -> tuple[Floats, Losses]:
+    """Takes the model out of `saved`, so that its memory is free once an engine has a copy."""
+    if saved.keys() != {"training", "model", "losses"}:
+        raise BadInputError("resume must be a checkpoint of word2vec, and this one is not")
+    fits = np.shape(saved["model"]) == (2 * shape.words, shape.dimensions)
+    if np.asarray(saved["training"]).tobytes() != training or not fits:
+        raise BadInputError("the checkpoint is of another text, seed or set of parameters")
+    return np.asarray(saved.pop("model"), np.float32), [(loss, count) for loss, count in saved["losses"].tolist()]
+
+
 def _open_engine(
-    held: ExitStack, settings: Settings, shape: Shape, model: Floats, counts: Longs, step_sizes: StepSizes,
-    note: Callable[[str], object],
-) -> Engine:  # fmt: skip
+    held: ExitStack, settings: Settings, shape: Shape, model: Floats, noise: Offsets, step_sizes: StepSizes
+) -> Engine:
     if settings.device == "cpu":
-        return CpuEngine(
-            held.enter_context(closing(ThreadTeam(settings.threads))), shape, model, noise_table(counts), step_sizes
-        )
+        return CpuEngine(held.enter_context(ThreadTeam(settings.threads)), shape, model, noise, step_sizes)
     if settings.cards and len(settings.cards) > 1:
-        note(f"word2vec trains on one card, so only the first of the {len(settings.cards)} was used.")
+        settings.note(f"word2vec trains on one card, so only the first of the {len(settings.cards)} was used.")
     (card,) = held.enter_context(open_cards(None, settings.cards and settings.cards[:1], settings.card_memory))
-    return CardEngine(card, shape, model, noise_table(counts), step_sizes, note)
+    return CardEngine(card, shape, model, noise, step_sizes, settings.note)
 
 
 def _blocks(schedule: Schedule, first: int, settings: Settings) -> Generator[Block, None, None]:
     """Each is made while the one before is learnt, unless the CPU is to train on one thread."""
-    if settings.device == "cpu" and settings.threads == 1:
-        yield from map(schedule.block, range(first, schedule.blocks))
-        return
-    with ThreadPoolExecutor(1, thread_name_prefix="gpuyard-blocks") as maker:
-        coming = maker.submit(schedule.block, first)
-        for number in range(first + 1, schedule.blocks):
-            block, coming = coming.result(), maker.submit(schedule.block, number)
-            yield block
-        yield coming.result()
+    numbers, alone = range(first, schedule.blocks), settings.device == "cpu" and settings.threads == 1
+    yield from map(schedule.block, numbers) if alone else made_ahead(schedule.block, numbers)
 
 
 def warm() -> None:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from gpuyard_kernels.arrays import Floats, Offsets, ceil_div
-from gpuyard_kernels.cuda.card import open_cards
+from gpuyard_kernels.cuda.card import Card
 from gpuyard_kernels.errors import CudaError
 from gpuyard_kernels.word2vec import reference
 from gpuyard_kernels.word2vec.cuda.engine import CardEngine
@@ -29,9 +29,8 @@ def agrees_with_float64(make: Callable[[Shape, Floats, Offsets, StepSizes], Engi
     return np.allclose(*losses, rtol=1e-4) and np.allclose(engine.model(), expected, rtol=0, atol=1e-4)
 
 
-def check_card() -> None:
-    """Raises if the current card cannot be trusted with a training."""
-    with open_cards(None) as (card,):
-        for name, shape in (("skip-gram", Shape(37, 133, 5, 3, False)), ("CBOW", Shape(37, 133, 3, 5, True))):
-            if not agrees_with_float64(partial(CardEngine, card, note=lambda _: None), shape):
-                raise CudaError(f"word2vec's {name} differs from float64's answer")
+def check(card: Card) -> None:
+    """Raises if the card cannot be trusted with a training."""
+    for name, shape in (("skip-gram", Shape(37, 133, 5, 3, False)), ("CBOW", Shape(37, 133, 3, 5, True))):
+        if not agrees_with_float64(partial(CardEngine, card, note=lambda _: None), shape):
+            raise CudaError(f"word2vec's {name} differs from float64's answer")

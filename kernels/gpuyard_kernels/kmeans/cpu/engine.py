@@ -17,17 +17,7 @@ from gpuyard_kernels.arrays import Doubles, Flags, Floats, Ints, Longs, ceil_div
 from gpuyard_kernels.checks import float_type_for
 from gpuyard_kernels.cpu.simd import LANES, aligned_zeros, private_doubles
 from gpuyard_kernels.cpu.threads import ThreadTeam
-from gpuyard_kernels.kmeans.cpu import seeding, update
-from gpuyard_kernels.kmeans.cpu.assign import (
-    Bounds,
-    Moves,
-    Scratch,
-    arrange,
-    assign_blocks,
-    measure_blocks,
-    new_scratch,
-    place,
-)
+from gpuyard_kernels.kmeans.cpu import assign, seeding, update
 from gpuyard_kernels.kmeans.cpu.rows import (
     KINDS,
     ROUNDED,
@@ -85,20 +75,20 @@ class CpuEngine:
         groups = cpu_groups(rows, columns, clusters, algorithm)
         self._keeps_bounds, self._group_panels = groups > 0, ceil_div(panel_count, max(groups, 1))
         groups, zeros = ceil_div(panel_count, self._group_panels), self._budget.zeros
-        self._bounds = Bounds(
+        self._bounds = assign.Bounds(
             zeros(shape, np.int32), zeros(shape, np.float32), zeros((shape[0], groups, shape[1]), np.float32)
         )
         wave_rows = min(self._budget.window_rows(row_bytes(points) + 4 * groups + 32), _WAVE_ROWS)
         wave_rows = _WAVE_ROWS if self._budget.limit is None else wave_rows
         wave = (min(shape[0], ceil_div(wave_rows, self._block_rows)), self._block_rows)
-        self._moves = Moves(np.zeros(wave[0], np.int64), np.empty(wave, np.uint32), np.empty(wave, np.int32))
-        self._scratch: dict[int, Scratch] = {}
+        self._moves = assign.Moves(np.zeros(wave[0], np.int64), np.empty(wave, np.uint32), np.empty(wave, np.int32))
+        self._scratch: dict[int, assign.Scratch] = {}
 
     def choose_seeds(self, rows: Longs, weights: Floats, draws: Doubles) -> Seeds:
         return seeding.choose_seeds(self._exact[0], self._space, self._team, rows, weights, draws)
 
     def start(self, centroids: Doubles) -> None:
-        self._centroids = arrange(centroids, self._space, self._group_panels)
+        self._centroids = assign.arrange(centroids, self._space, self._group_panels)
         self._sums = update.new_sums(*centroids.shape)
         self._changed, self._means = np.empty(self._clusters, np.int64), np.empty(centroids.shape)
         self._stale, skipped = True, self._frame.skipped
@@ -133,7 +123,7 @@ class CpuEngine:
         if self._frame.spherical:
             has_direction = onto_sphere(means, self._frame.scale)
             changed, means = changed[has_direction], means[has_direction]
-        return Step(moved, place(self._centroids, self._space, changed, means), len(self.empty_clusters()))
+        return Step(moved, assign.place(self._centroids, self._space, changed, means), len(self.empty_clusters()))
 
     def measure(self) -> Totals:
         self._read_from(*self._exact)
@@ -156,7 +146,7 @@ class CpuEngine:
         return np.flatnonzero(self._sums.stats[:, update.COUNT] == 0)
 
     def relocate(self, clusters: Longs, places: Doubles) -> None:
-        place(self._centroids, self._space, clusters, places)
+        assign.place(self._centroids, self._space, clusters, places)
 
     def results(self) -> tuple[Doubles, Ints]:
         return self._centroids.true, self.labels()
@@ -206,9 +196,9 @@ class CpuEngine:
 
     def _assign_blocks(self, blocks: slice, claimed: Longs, member: int, _members: int) -> None:
         if member not in self._scratch:
-            self._scratch[member] = new_scratch(self._block_rows, self._columns)
+            self._scratch[member] = assign.new_scratch(self._block_rows, self._columns)
         state = (self._source, self._space, self._centroids, self._bounds, self._moves)
-        assign_blocks(*state, blocks.start, blocks.stop, claimed, self._scratch[member])
+        assign.assign_blocks(*state, blocks.start, blocks.stop, claimed, self._scratch[member])
 
     def _apply_moves(self, blocks: slice, member: int, members: int) -> None:
         owned = (member * self._clusters // members, (member + 1) * self._clusters // members)
@@ -217,7 +207,7 @@ class CpuEngine:
 
     def _measure_blocks(self, first: int, claimed: Longs, totals: Doubles, *_: int) -> None:
         state = (self._source, self._space, self._centroids, self._bounds)
-        measure_blocks(*state, first, claimed, private_doubles(self._columns), totals)
+        assign.measure_blocks(*state, first, claimed, private_doubles(self._columns), totals)
 
     def _round_rows(self, source: Source, halves: Any, factors: Doubles, member: int, members: int) -> None:
         spare = (private_doubles(self._columns), aligned_zeros(round_up(self._columns, LANES) + LANES))
@@ -269,7 +259,7 @@ class CpuTable:
         return CpuEngine(self._points, frame, clusters, self._team, self._settings, self._algorithm)
 
     def close(self) -> None:
-        self._team.close()
+        self._team.shutdown()
 
 
 def _moments(source: Source, space: Space, skipped: Flags, claimed: Longs, parts: Doubles, *_: int) -> None:

@@ -112,7 +112,7 @@ class CudaEngine:
         for layout in self._ready():
             width = layout.assigner.shape.group_width
             if layout.plan.groups and width not in self._orders:
-                self._orders[width] = group_nearby((self._ungrouped - self._frame.origin) * self._frame.gain, width)
+                self._orders[width] = group_nearby(self._frame.to_fast_space(self._ungrouped), width)
             layout.use_bounds(self._orders.get(width))
         self._ungrouped = None
 

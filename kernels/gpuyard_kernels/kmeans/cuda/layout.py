@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from gpuyard_core.kernel_sizes import STRIP
 from gpuyard_kernels.arrays import Ints, ceil_div
 from gpuyard_kernels.cuda.card import CardArray
-from gpuyard_kernels.cuda.launcher import BLOCK
-from gpuyard_kernels.cuda.strided import describe
+from gpuyard_kernels.cuda.launcher import BLOCK, describe
 from gpuyard_kernels.kmeans.cuda.assign import ROW_LANES, Assigner, Chunk, ScanShape, Scratch
 from gpuyard_kernels.kmeans.cuda.plan import Plan
 from gpuyard_kernels.kmeans.cuda.shards import Shard, ShardedInput, StreamedArray, chunks_of

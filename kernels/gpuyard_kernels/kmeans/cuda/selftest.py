@@ -9,7 +9,7 @@ from gpuyard_kernels.kmeans.cuda.assign import tensor_shape
 from gpuyard_kernels.kmeans.cuda.engine import CudaEngine
 from gpuyard_kernels.kmeans.cuda.shards import ShardedInput
 from gpuyard_kernels.kmeans.interface import Frame
-from gpuyard_kernels.settings import check_settings
+from gpuyard_kernels.settings import Settings
 
 # Rows, columns and clusters: a width for each kernel, with more than a tile of rows and a group of centroids.
 _CASES = ((290, 40, 150), (70, 100, 130), (40, 250, 130), (40, 300, 130))
@@ -30,8 +30,7 @@ def _check(card: Card, points: Doubles, centroids: Doubles) -> None:
     (rows, columns), zeros, ones = points.shape, np.zeros(points.shape[1]), np.ones(points.shape[1])
     frame = Frame(zeros, ones, 1.0, zeros, ones, 2048 * ones, 1.0, None, rows)
     shape = tensor_shape(columns, len(centroids), card.capability, 1.0)
-    settings = check_settings(points, "gpu", "fp32", 1, None, None, None)
-    data = ShardedInput([card], points.astype(np.float16), settings, None)
+    data = ShardedInput([card], points.astype(np.float16), Settings("gpu"), None)
     engine = CudaEngine(data, frame, len(centroids), [shape], "yinyang", compact=False)
     # The centroids are whole numbers, so float64 gets these exactly.
     squares = np.square(points).sum(axis=1)[:, None] + np.square(centroids).sum(axis=1) - 2 * points @ centroids.T

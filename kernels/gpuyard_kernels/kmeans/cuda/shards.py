@@ -14,8 +14,7 @@ from gpuyard_core.kernel_sizes import STRIP
 from gpuyard_kernels.arrays import ceil_div, round_up
 from gpuyard_kernels.cuda.card import Card, CardArray, CardMemoryError, Event, card_of, to_host
 from gpuyard_kernels.cuda.double_buffer import DoubleBuffer
-from gpuyard_kernels.cuda.launcher import Launcher
-from gpuyard_kernels.cuda.strided import card_type_for, describe
+from gpuyard_kernels.cuda.launcher import Launcher, card_type_for, describe
 from gpuyard_kernels.kmeans.cuda.plan import whole_strips
 from gpuyard_kernels.memory import Budget
 from gpuyard_kernels.settings import Settings
@@ -37,7 +36,7 @@ class StreamedArray:
         self._returning: tuple[NDArray[Any], Event] | None = None
         if self.rest is not None:
             buffer = ((min(chunk, len(self.rest)), *resident.shape[1:]), resident.dtype)
-            self._double_buffer = DoubleBuffer(card, [buffer])
+            self._double_buffer = DoubleBuffer(card, budget, *buffer)
             if written:
                 self._returned = card.pinned(*buffer)
 
@@ -59,9 +58,7 @@ class StreamedArray:
         """For the work that is launched before the next `read`."""
         if self.rest is None or rows.stop <= self.kept:
             return self.resident[rows]
-        return self._double_buffer.send(
-            self.rest[rows.start - self.kept : rows.stop - self.kept], fill=self._budget.copy
-        )[0]
+        return self._double_buffer.send(self.rest[rows.start - self.kept : rows.stop - self.kept])
 
     def write_back(self, rows: slice, array: CardArray) -> None:
         """`array` is what `read` gave, changed by the work since. It reaches the host by the next `flush`."""

@@ -1,7 +1,7 @@
 """The input of a fit on cards."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from gpuyard_core.kernel_sizes import STRIP
 from gpuyard_kernels.arrays import Doubles, Flags, Longs, ceil_div
 from gpuyard_kernels.cuda.card import Card, CardArray, card_of, open_cards
-from gpuyard_kernels.cuda.strided import describe
+from gpuyard_kernels.cuda.launcher import describe
 from gpuyard_kernels.cuda.variants import Variant
 from gpuyard_kernels.kmeans.cuda import selftest
 from gpuyard_kernels.kmeans.cuda.assign import (
@@ -26,7 +26,7 @@ from gpuyard_kernels.kmeans.cuda.assign import (
 from gpuyard_kernels.kmeans.cuda.engine import CudaEngine
 from gpuyard_kernels.kmeans.cuda.shards import Shard, ShardedInput, StreamedArray, chunks_of, launcher_at, round_robin
 from gpuyard_kernels.kmeans.cuda.update import WIDE_LIMBS, wide_value
-from gpuyard_kernels.kmeans.interface import Algorithm, Frame, Moments
+from gpuyard_kernels.kmeans.interface import Algorithm, Frame, Moments, take_filled
 from gpuyard_kernels.settings import Settings
 
 TENSOR_CORES = Variant("k-means' tensor-core kernel", (7, 0), selftest.check_tensor_cores)
@@ -46,10 +46,12 @@ def open_table(points: Any, settings: Settings, algorithm: Algorithm) -> Iterato
         data = ShardedInput([known.get((card.number, card.limit), card) for card in cards], points, settings, outer)
         token = _outer.set(outer or data)
         try:
-            with closing(CudaTable(data, algorithm)) as table:
-                yield table
+            yield CudaTable(data, algorithm)
         finally:
             _outer.reset(token)
+            # The cards' memory goes with the last reference to it.
+            for shard in data.shards:
+                shard.raw = None
 
 
 class CudaTable:
@@ -119,22 +121,13 @@ class CudaTable:
         shapes = [shape_for(shard.card) for shard in self._data.shards]
         return CudaEngine(self._data, frame, clusters, shapes, self._algorithm, compact)
 
-    def close(self) -> None:
-        """The cards' memory goes with the last reference to it."""
-        for shard in self._data.shards:
-            shard.raw = None
-
     def _typical_rows(self, frame: Frame) -> Doubles:
         """In the fast space."""
         count = min(self.rows, _TYPICAL_ROWS)
         rows = np.arange(count) * self.rows // count
         if frame.skipped is not None:
             rows = rows[self._budget.take(frame.skipped, rows) == 0]
-        values = self.take(rows)
-        values = np.where(np.isnan(values), frame.center, values)
-        if frame.stretch is not None:
-            values *= self._budget.take(frame.stretch, rows)[:, None]
-        return (values - frame.origin) * frame.gain
+        return frame.to_fast_space(take_filled(self, frame, rows, self._budget))
 
     def _for_each_row(self, kernel: str, lanes: int, dtype: DTypeLike, *vectors: Doubles) -> NDArray[Any]:
         out = self._budget.zeros((self.rows,), dtype)

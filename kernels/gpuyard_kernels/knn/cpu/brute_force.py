@@ -195,7 +195,7 @@ class BruteForce:
         def job(member: int, item: int) -> None:
             number, part = divmod(item, parts)
             lines = slice(number * block, (number + 1) * block)
-            rows, mine = chunk.cut(even_part(chunk.size, part, parts)), Neighbors(found[0][lines], found[1][lines])
+            rows, mine = chunk.cut(even_part(chunk.size, part, parts)), found.cut(lines)
             workspace = self._workspaces.get(member) or self._workspaces.setdefault(member, self._new_workspace())
             with locks[number]:
                 start_heaps(workspace.heaps, mine)

@@ -1,7 +1,6 @@
 """A search on the CPU: the data goes by once, a chunk at a time, and batches of queries search each chunk."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -22,11 +21,11 @@ from gpuyard_kernels.memory import Budget
 def search_on_cpu(task: Task) -> tuple[Longs, Doubles]:
     budget, refused = task.settings.budget, np.zeros(1, np.uint8)
     if task.settings.precision == "fp16":
-        task.note("precision fp16 changes nothing on the CPU, which keeps no copy of the data to halve.")
+        task.settings.note("precision fp16 changes nothing on the CPU, which keeps no copy of the data to halve.")
     found, pairs = Neighbors(*task.host_results()), 0
     for lines in budget.windows(*found):
         found.indices[lines], found.distances[lines] = -1, np.inf
-    with closing(ThreadTeam(task.settings.threads)) as team:
+    with ThreadTeam(task.settings.threads) as team:
         method = KdTreeSearch(task, team) if KdTreeSearch.suits(task) else BruteForce(task, team)
         # Both generators have names, so that after Ctrl-C their buffers outlive the threads that read them.
         chunks = _pieces(task, team, task.points, method.chunk_rows, refused)
@@ -34,8 +33,7 @@ def search_on_cpu(task: Task) -> tuple[Longs, Doubles]:
             method.load(chunk)
             batches = _pieces(task, team, task.queries, method.batch_rows, refused, *found)
             for batch in batches:
-                lines = slice(batch.first, batch.first + batch.size)
-                method.compare(batch, Neighbors(found.indices[lines], found.distances[lines]))
+                method.compare(batch, found.cut(slice(batch.first, batch.first + batch.size)))
                 if refused[0]:
                     task.refuse_value()
                 pairs += chunk.size * batch.size

@@ -17,6 +17,9 @@ class Neighbors(NamedTuple):
     indices: Longs
     distances: Doubles
 
+    def cut(self, lines: slice) -> "Neighbors":
+        return Neighbors(self.indices[lines], self.distances[lines])
+
 
 @inlined
 def is_nearer(distance: float, index: int, other_distance: float, other_index: int) -> bool:

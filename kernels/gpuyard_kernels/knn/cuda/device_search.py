@@ -10,8 +10,7 @@ from gpuyard_core.kernel_sizes import KNN_TILE
 from gpuyard_kernels.arrays import ceil_div, round_up
 from gpuyard_kernels.cuda.card import Card, CardArray, card_of
 from gpuyard_kernels.cuda.double_buffer import DoubleBuffer
-from gpuyard_kernels.cuda.launcher import WARP, Launcher
-from gpuyard_kernels.cuda.strided import card_type_for, describe
+from gpuyard_kernels.cuda.launcher import WARP, Launcher, card_type_for, describe
 from gpuyard_kernels.knn.cuda.plan import Plan
 from gpuyard_kernels.knn.space import Space, spreading_step
 from gpuyard_kernels.knn.task import Task
@@ -47,11 +46,11 @@ class RowUploader:
     """Brings runs of rows to a card, from wherever the array lies."""
 
     def __init__(self, card: Card, array: Any, most: int, budget: Budget) -> None:
-        self._card, self._array, self._budget = card, array, budget
+        self._card, self._array = card, array
         shape, home = (most, array.shape[1]), card_of(array)
         self.in_place = home == card.number
         self.dtype = card_type_for(array.dtype) if home is None else array.dtype
-        self._double_buffer = DoubleBuffer(card, [(shape, self.dtype)]) if home is None else None
+        self._double_buffer = DoubleBuffer(card, budget, shape, self.dtype) if home is None else None
         self._home = None if home is None or self.in_place else Card(home, card.limit)
         self._landing = card.empty(shape, self.dtype) if self._home else None
 
@@ -59,7 +58,7 @@ class RowUploader:
         """The rows on the card, for the work that is launched before the next call."""
         values = self._array[rows]
         if self._double_buffer:
-            return self._double_buffer.send(values, fill=self._budget.copy)[0]
+            return self._double_buffer.send(values)
         if self._home is None or self._landing is None:
             return values
         landed, packed = self._landing[: len(values)], without_gaps(self._home, values)

@@ -32,10 +32,10 @@ class CardSearch:
             except CardMemoryError as error:
                 if plan == make_plan(task, numbers, 0):
                     raise CardMemoryError(f"{error}, and this search needs {plan.size:,} at the least") from None
-            task.note("A card ran out of memory, so the search went on in smaller chunks.")
+            task.settings.note("A card ran out of memory, so the search went on in smaller chunks.")
             room = min(room, plan.size) // 2
         if plan.streams:
-            task.note("The data did not fit on the card, so it streamed through for each batch of queries.")
+            task.settings.note("The data did not fit on the card, so it streamed through for each batch of queries.")
         return self._results[0], self._results[1]
 
     def _follow(self, plan: Plan) -> None:

@@ -7,7 +7,7 @@ from gpuyard_core import kernel_sizes
 from gpuyard_core.kernel_sizes import KNN_TILE
 from gpuyard_kernels.arrays import ceil_div, round_up
 from gpuyard_kernels.cuda.card import card_of
-from gpuyard_kernels.cuda.strided import card_type_for
+from gpuyard_kernels.cuda.launcher import card_type_for
 from gpuyard_kernels.knn.task import Task
 
 _LEAST_QUERIES = 16
