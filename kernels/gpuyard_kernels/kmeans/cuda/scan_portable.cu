@@ -12,18 +12,6 @@ __device__ __forceinline__ int spread(int thread, int item) {
     return (item / RUN * SIDE + thread) * RUN + item % RUN;
 }
 
-template <int COUNT>
-__device__ __forceinline__ void read_runs(const float4* line, int thread, float (&values)[COUNT]) {
-#pragma unroll
-    for (int run = 0; run < COUNT / RUN; ++run) {
-        const float4 four = line[run * SIDE + thread];
-        values[run * RUN] = four.x;
-        values[run * RUN + 1] = four.y;
-        values[run * RUN + 2] = four.z;
-        values[run * RUN + 3] = four.w;
-    }
-}
-
 // Four values of a packed row. Those in fp16 stay as bits in x and y, since converting would wait for the load.
 __device__ __forceinline__ uint4 load_four(const char* row, int column, int half_rows) {
     if (!half_rows) return *reinterpret_cast<const uint4*>(row + column * 4);
@@ -66,7 +54,7 @@ struct Portable {
 
         for (int first = tile.from; first < tile.to; first += WIDTH) {
             float scores[HELD][SLOTS];
-            read_runs(reinterpret_cast<const float4*>(in.bias + first), across, scores[0]);
+            read_fours<SIDE>(in.bias + first, across, scores[0]);
 #pragma unroll
             for (int i = 1; i < HELD; ++i)
 #pragma unroll
@@ -90,8 +78,8 @@ struct Portable {
 #pragma unroll
                 for (int step = 0; step < SLAB; ++step) {
                     float y[HELD], c[SLOTS];
-                    read_runs(shared.rows[buffer] + step * ROW_LINE, down, y);
-                    read_runs(shared.slots[buffer] + step * LINE, across, c);
+                    read_fours<SIDE>(shared.rows[buffer] + step * ROW_LINE, down, y);
+                    read_fours<SIDE>(shared.slots[buffer] + step * LINE, across, c);
 #pragma unroll
                     for (int i = 0; i < HELD; ++i)
 #pragma unroll

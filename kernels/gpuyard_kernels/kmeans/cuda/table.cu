@@ -66,8 +66,7 @@ extern "C" __global__ void row_lengths(TABLE_PARAMETERS, i64 rows, const double*
     };
     double largest = 0, sum = 0;
     for (int column = lane; column < end; column += ROW_LANES) largest = fmax(largest, fabs(value(column)));
-    for (int step = ROW_LANES / 2; step > 0; step /= 2)
-        largest = fmax(largest, __shfl_xor_sync(ALL_LANES, largest, step));
+    largest = lane_max(largest, ROW_LANES);
     const double unit = largest > 1e100 ? ldexp(1.0, -600) : largest < 1e-100 ? ldexp(1.0, 600) : 1.0;
     for (int column = lane; column < end; column += ROW_LANES) {
         const double scaled = value(column) * unit;

@@ -7,15 +7,6 @@
 
 constexpr int THREADS = 256, SIDE = 16, OWN = 8;
 
-__device__ __forceinline__ void read_own(const float* column, int thread, float (&values)[OWN]) {
-#pragma unroll
-    for (int run = 0; run < 2; ++run) {
-        const float4 four = reinterpret_cast<const float4*>(column)[run * SIDE + thread];
-        values[4 * run] = four.x, values[4 * run + 1] = four.y, values[4 * run + 2] = four.z;
-        values[4 * run + 3] = four.w;
-    }
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, 2) mark_portably(FILTER_PARAMETERS) {
     __shared__ float4 storage[2 * 2 * PIECE * TILE / 4];
     float(*slabs)[2][PIECE][TILE] = reinterpret_cast<float(*)[2][PIECE][TILE]>(storage);  // [buffer][side]
@@ -42,8 +33,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) mark_portably(FILTER_PA
 #pragma unroll
         for (int column = 0; column < PIECE; ++column) {
             float q[OWN], y[OWN];
-            read_own(slabs[slab % 2][0][column], down, q);
-            read_own(slabs[slab % 2][1][column], across, y);
+            read_fours<SIDE>(slabs[slab % 2][0][column], down, q);
+            read_fours<SIDE>(slabs[slab % 2][1][column], across, y);
 #pragma unroll
             for (int i = 0; i < OWN; ++i)
 #pragma unroll

@@ -4,11 +4,6 @@
 
 constexpr double MAX_MAGNITUDE = 1e140, RADIUS = 1LL << 48;
 
-__device__ inline double lane_max(double value) {
-    for (int step = ROW_LANES / 2; step > 0; step /= 2) value = fmax(value, __shfl_xor_sync(ALL_LANES, value, step));
-    return value;
-}
-
 __device__ inline double power_of_two(int exponent) { return __longlong_as_double((exponent + 1023LL) << 52); }
 
 // A thread for each value. Copies rows of any strides into rows without gaps.
@@ -37,9 +32,9 @@ extern "C" __global__ void pack(TABLE_PARAMETERS, i64 rows, i64 step, const doub
         reach = fmax(reach, fabs(value - origin[column]));
         if (value != value) missing = 1;
     }
-    peak = lane_max(peak);
+    peak = lane_max(peak, ROW_LANES);
     if (peak > MAX_MAGNITUDE) status[0] = 1;
-    if (lane_max(missing) > 0 || peak > MAX_MAGNITUDE || (cosine && peak == 0)) end = 0;
+    if (lane_max(missing, ROW_LANES) > 0 || peak > MAX_MAGNITUDE || (cosine && peak == 0)) end = 0;
 
     Reading reading{peak, 1};
     if (cosine) {
@@ -55,7 +50,8 @@ extern "C" __global__ void pack(TABLE_PARAMETERS, i64 rows, i64 step, const doub
     }
 
     // The largest gap becomes 128 to 256, which leaves fp16's full precision to values 2^21 times smaller.
-    const int exponent = min(max(static_cast<int>(__double_as_longlong(lane_max(reach)) >> 52) - 1030, -1000), 1000);
+    reach = lane_max(reach, ROW_LANES);
+    const int exponent = min(max(static_cast<int>(__double_as_longlong(reach) >> 52) - 1030, -1000), 1000);
     const double unit = power_of_two(exponent), inverse = power_of_two(-exponent);
     double norm = 0;
     for (int column = lane; column < depth; column += ROW_LANES) {

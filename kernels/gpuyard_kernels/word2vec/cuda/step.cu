@@ -119,14 +119,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) score(
     if (thread < 2) losses[2 * tile + thread] = thread ? predictions : loss;
 }
 
-__device__ inline void read_run(const float* notes, float (&run)[TILE]) {
-#pragma unroll
-    for (int each = 0; each < TILE; each += 4) {
-        const float4 four = *reinterpret_cast<const float4*>(notes + each);
-        run[each] = four.x, run[each + 1] = four.y, run[each + 2] = four.z, run[each + 3] = four.w;
-    }
-}
-
 // A thread has one column at a time, of the tile's inputs and of their gradients, in registers.
 extern "C" __global__ void __launch_bounds__(THREADS) spread(
     const float* __restrict__ model, int width, int span, int drawn, int cbow, const int* __restrict__ tile_rows,
@@ -148,11 +140,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) spread(
         if (cbow) {
             for (int slot = 0; slot < span; ++slot) {
                 const float value = rows[slot] >= 0 ? value_of(slot) : 0;
-                read_run(notes + at.near + slot * TILE, run);
+                read_fours<1>(notes + at.near + slot * TILE, 0, run);
 #pragma unroll
                 for (int word = 0; word < TILE; ++word) hidden[word] += run[word] * value;
             }
-            read_run(notes + at.shares, run);
+            read_fours<1>(notes + at.shares, 0, run);
 #pragma unroll
             for (int word = 0; word < TILE; ++word) hidden[word] *= run[word];
         }
@@ -160,7 +152,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) spread(
             if (rows[slot] < 0) continue;
             const float value = value_of(slot);
             float gradient = 0;
-            read_run(notes + at.slopes + (slot - at.inputs) * TILE, run);
+            read_fours<1>(notes + at.slopes + (slot - at.inputs) * TILE, 0, run);
 #pragma unroll
             for (int word = 0; word < TILE; ++word) {
                 gradient += run[word] * hidden[word];
@@ -170,7 +162,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) spread(
         }
         for (int slot = 0; cbow && slot < span; ++slot) {
             float gradient = 0;
-            read_run(notes + at.near + slot * TILE, run);
+            read_fours<1>(notes + at.near + slot * TILE, 0, run);
 #pragma unroll
             for (int word = 0; word < TILE; ++word) gradient += run[word] * errors[word];
             if (rows[slot] >= 0) add_to(slot, gradient);
