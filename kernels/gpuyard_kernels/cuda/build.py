@@ -68,7 +68,12 @@ def cubin_for(source: Path, capability: Capability, driver: int | None = None) -
     """
     if prebuilt := _prebuilt(source, capability, driver):
         return prebuilt
-    targets = _targets(capability, driver)
+    targets = [
+        (compiler, architecture)
+        for architecture in _architectures(capability)
+        for compiler in nvrtc.installed()
+        if architecture in compiler.architectures and _loads(compiler.version[0], driver)
+    ]
     if not targets:
         under = "" if driver is None else f" under a driver for CUDA {driver // 1000}"
         raise CudaError(
@@ -89,15 +94,6 @@ def _architectures(capability: Capability) -> list[int]:
 
 def _loads(cuda: int, driver: int | None) -> bool:
     return driver is None or cuda <= driver // 1000
-
-
-def _targets(capability: Capability, driver: int | None) -> list[tuple[nvrtc.Nvrtc, int]]:
-    return [
-        (compiler, architecture)
-        for architecture in _architectures(capability)
-        for compiler in nvrtc.installed()
-        if architecture in compiler.architectures and _loads(compiler.version[0], driver)
-    ]
 
 
 def _prebuilt(source: Path, capability: Capability, driver: int | None) -> Path | None:

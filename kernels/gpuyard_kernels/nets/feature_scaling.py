@@ -69,7 +69,8 @@ def to_unit_range(sample: NDArray[Any]) -> Scaling:
     if _are_pixels(known):
         apart = (high < _DIM * high.max()) & ((known > 0).mean(axis=0) > _OFTEN)
         low, high = np.where(apart, low, 0), np.where(apart, high, high.max())
-    spread, (zeros, ones) = np.where(high > low, high - low, 1), _constants(len(low))
+    spread = np.where(high > low, high - low, 1)
+    zeros, ones = np.zeros(len(low), np.float32), np.ones(len(low), np.float32)
     fill = np.nanmean((known - low) / spread, axis=0).astype(np.float32)
     return Scaling(low, spread, zeros > 0, zeros, ones, fill, zeros, ones, zeros > 0)
 
@@ -114,7 +115,3 @@ def _are_pixels(known: NDArray[np.float64]) -> bool:
         return False
     tops = known.max(axis=0)
     return bool(np.median(tops) >= 0.8 * tops.max() > 0 and np.median(known.min(axis=0)) <= 0.1 * tops.max())
-
-
-def _constants(count: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    return np.zeros(count, np.float32), np.ones(count, np.float32)

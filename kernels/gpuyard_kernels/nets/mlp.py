@@ -19,9 +19,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
 }
-_DEFAULTS = TrainingDefaults(
-    {"adam": 3e-3, "rmsprop": 1e-3, "adagrad": 2e-2, "sgd": 2e-2}, 3000, (10, 100), stops_early=True
-)
 # This share of the rows is trained without the hats, so that the network also learns what holds for later dates.
 _WITHOUT_HATS = 0.5
 
@@ -29,7 +26,10 @@ _WITHOUT_HATS = 0.5
 class Mlp(Supervised):
     """A row is its scaled numbers, then each category's number, or -1 for one that is not known."""
 
-    defaults = _DEFAULTS
+    defaults = TrainingDefaults(
+        {"adam": 3e-3, "rmsprop": 1e-3, "adagrad": 2e-2, "sgd": 2e-2}, 3000, (10, 100), stops_early=True
+    )
+    _dense: type[nn.Linear] = nn.Linear
     starts: Tensor
 
     def __init__(
@@ -54,9 +54,6 @@ class Mlp(Supervised):
         self.register_buffer("starts", starts, persistent=False)
         start_as_xavier(self, seed, gain=0.5 if ramps or hats else 1)
 
-    def _dense(self, before: int, after: int) -> nn.Linear:
-        return nn.Linear(before, after)
-
     def features(self, inputs: Tensor, *noise: Tensor) -> Tensor:
         values = inputs[:, : self.numbers]
         if len(self.starts):
@@ -78,10 +75,8 @@ class FoldLinear(nn.Linear):
 
     def __init__(self, before: int, after: int) -> None:
         super().__init__(before, after)
-        self.weight, self.bias = (
-            nn.Parameter(torch.empty(FOLDS, after, before)),
-            nn.Parameter(torch.empty(FOLDS, after)),
-        )
+        self.weight = nn.Parameter(torch.empty(FOLDS, after, before))
+        self.bias = nn.Parameter(torch.empty(FOLDS, after))
 
     def forward(self, input: Tensor) -> Tensor:
         return torch.baddbmm(self.bias[:, None], input.expand(FOLDS, -1, -1), self.weight.mT)
@@ -93,8 +88,7 @@ class CrossValidatedMlp(Mlp):
     A row of the training table is answered by the one that never saw it. A new row, of fold -1, gets the mean of all.
     """
 
-    def _dense(self, before: int, after: int) -> nn.Linear:
-        return FoldLinear(before, after)
+    _dense = FoldLinear
 
     def forward(self, inputs: Tensor, *noise: Tensor) -> Tensor:
         shares = torch.where(inputs[:, -1] < 0, 1 / FOLDS, self._is_held_out(inputs).float())

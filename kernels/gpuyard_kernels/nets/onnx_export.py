@@ -30,23 +30,23 @@ Operand: TypeAlias = str | NDArray[Any] | Tensor
 
 class Graph:
     def __init__(self) -> None:
-        self._nodes: list[onnx.NodeProto] = []
-        self._constants: list[onnx.TensorProto] = []
-        self._inputs: list[onnx.ValueInfoProto] = []
-        self._outputs: list[onnx.ValueInfoProto] = []
+        self._graph = onnx.GraphProto(name="gpuyard")
 
     def input(self, name: str, kind: int, shape: Sequence[int], words: str) -> str:
-        self._inputs.append(helper.make_tensor_value_info(name, kind, ["rows", *shape], words))
+        self._graph.input.append(helper.make_tensor_value_info(name, kind, ["rows", *shape], words))
         return name
 
     def output(self, value: str, name: str, kind: int, shape: Sequence[int], words: str) -> None:
-        self._nodes.append(helper.make_node("Identity", [value], [name]))
-        self._outputs.append(helper.make_tensor_value_info(name, kind, ["rows", *shape], words))
+        self._graph.node.append(helper.make_node("Identity", [value], [name]))
+        self._graph.output.append(helper.make_tensor_value_info(name, kind, ["rows", *shape], words))
 
     def add(self, operator: str, *operands: Operand, **attributes: Any) -> str:
-        result = f"{operator}_{len(self._nodes)}"
-        self._nodes.append(helper.make_node(operator, list(map(self._named, operands)), [result], **attributes))
+        result = f"{operator}_{len(self._graph.node)}"
+        self._graph.node.append(helper.make_node(operator, list(map(self._named, operands)), [result], **attributes))
         return result
+
+    def column(self, values: str, at: int) -> str:
+        return self.add("Gather", values, np.array([at]), axis=1)
 
     def dense(self, values: str, layer: nn.Module) -> str:
         weight, bias = layer.parameters()
@@ -63,12 +63,11 @@ class Graph:
         self.output(self.add("Softmax", logits, axis=1), "probabilities", TensorProto.FLOAT, [len(classes)], words)
 
     def serialized(self, metadata: Mapping[str, str]) -> bytes:
-        graph = helper.make_graph(self._nodes, "gpuyard", self._inputs, self._outputs, self._constants)
         opsets = [helper.make_opsetid(*each) for each in _OPSETS.items()]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="gpuyard")
+        model = helper.make_model(self._graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="gpuyard")
         described = {
             f"{side}.{value.name}": value.doc_string
-            for side, values in (("input", self._inputs), ("output", self._outputs))
+            for side, values in (("input", self._graph.input), ("output", self._graph.output))
             for value in values
         }
         helper.set_model_props(model, {**described, **metadata})
@@ -78,8 +77,9 @@ class Graph:
         if isinstance(operand, str):
             return operand
         array = operand.detach().cpu().numpy() if isinstance(operand, Tensor) else operand
-        self._constants.append(numpy_helper.from_array(array, f"constant_{len(self._constants)}"))
-        return self._constants[-1].name
+        name = f"constant_{len(self._graph.initializer)}"
+        self._graph.initializer.append(numpy_helper.from_array(array, name))
+        return name
 
 
 def of_mlp(
@@ -98,10 +98,7 @@ def of_mlp(
             "The columns in the metadata's `dates`, as seconds since 1970 on the local clock. NaN is a missing cell."
         )
         raw.append(seconds := graph.input("dates", TensorProto.DOUBLE, [len(dates)], words))
-        columns = [
-            (graph.add("Gather", seconds, np.array([at]), axis=1), each) for at, each in enumerate(dates) if each
-        ]
-        waves = [_cycles(graph, *column) for column in columns]
+        waves = [_cycles(graph, graph.column(seconds, at), each) for at, each in enumerate(dates) if each]
     parts = [*_scaled(graph, graph.add("Concat", *raw, axis=1), scaling), *waves] if raw else []
     if categories:
         words = (
@@ -111,9 +108,7 @@ def of_mlp(
         cells = graph.input("categories", TensorProto.STRING, [len(categories)], words)
         for at, codes in enumerate(categories):
             table = {"keys_strings": list(codes), "values_int64s": list(codes.values()), "default_int64": -1}
-            code = graph.add(
-                "LabelEncoder", graph.add("Gather", cells, np.array([at]), axis=1), domain="ai.onnx.ml", **table
-            )
+            code = graph.add("LabelEncoder", graph.column(cells, at), domain="ai.onnx.ml", **table)
             one_hot = graph.add("Equal", code, np.arange(max(codes.values()) + 1))
             parts.append(graph.add("Cast", one_hot, to=TensorProto.FLOAT))
     if ramps := network.ramps:
@@ -127,9 +122,9 @@ def of_mlp(
         operator, attributes = _ACTIVATIONS[activation]
         values = graph.add(operator, graph.dense(values, layer), **attributes)
     head = graph.dense(values, network.head)
-    return graph, graph.add("ReduceMean", head, axes=[0], keepdims=0) if isinstance(
-        network, CrossValidatedMlp
-    ) else head
+    if isinstance(network, CrossValidatedMlp):
+        head = graph.add("ReduceMean", head, axes=[0], keepdims=0)
+    return graph, head
 
 
 def regress(graph: Graph, head: str, mean: float, deviation: float, logarithm: Logarithm | None) -> None:
@@ -159,9 +154,8 @@ def of_lenet(network: LeNet, brightest: float) -> tuple[Graph, str]:
 
 
 def _placed(graph: Graph, scaled: str, basis: Basis) -> str:
-    return graph.add(
-        "Mul", graph.add("Sub", graph.add("Gather", scaled, basis.columns, axis=1), basis.origin), basis.slope
-    )
+    values = graph.add("Gather", scaled, basis.columns, axis=1)
+    return graph.add("Mul", graph.add("Sub", values, basis.origin), basis.slope)
 
 
 def _cycles(graph: Graph, seconds: str, names: Sequence[str]) -> str:
@@ -173,9 +167,8 @@ def _cycles(graph: Graph, seconds: str, names: Sequence[str]) -> str:
 
 
 def _scaled(graph: Graph, raw: str, scaling: Scaling) -> list[str]:
-    values = graph.add(
-        "Cast", graph.add("Div", graph.add("Sub", raw, scaling.center), scaling.spread), to=TensorProto.FLOAT
-    )
+    values = graph.add("Div", graph.add("Sub", raw, scaling.center), scaling.spread)
+    values = graph.add("Cast", values, to=TensorProto.FLOAT)
     missing = graph.add("IsNaN", values)
     values = graph.add("Where", scaling.squash, graph.add("Asinh", values), values)
     values = graph.add("Min", graph.add("Max", values, scaling.low), scaling.high)

@@ -104,18 +104,19 @@ class _Run:
         self._training, self._batch_size = training, min(training.batch_size, len(split.training))
         self._averages = bool(hardware.gang) and training.sync_every > 1
         self._stepper = Stepper(network, training.optimizer, self._batch_size, hardware, self._averages)
+        self._weights = self._stepper.optimizer.weights
         if hardware.gang:
             # Unlike processors may have rounded the start otherwise.
-            hardware.added_up(self._stepper.optimizer.weights.mul_(not hardware.gang.rank))
+            hardware.added_up(self._weights.mul_(not hardware.gang.rank))
         self._history = History(steps_in_epoch=math.ceil(len(split.training) / self._batch_size))
-        self._best_weights = self._stepper.optimizer.weights.to("cpu", copy=True)
+        self._best_weights = self._weights.to("cpu", copy=True)
         self._total = self._length()
         self._rate = training.learning_rate or network.defaults.rates[training.optimizer]
         self._probed = split.training[:: math.ceil(len(split.training) / min(self._batch_size, _MOST_PROBED))]
         self._first_loss = self._probe()
         self._margin = margin_for(len(split.held_out) * loader.targets_in_row, split.is_cross_validated)
         has_mean = network.defaults.stops_early and len(split.held_out)
-        self._mean_weights = self._stepper.optimizer.weights.clone() if has_mean else None
+        self._mean_weights = self._weights.clone() if has_mean else None
         decays = network.decays and training.optimizer in ("adam", "rmsprop")
         self._decaying = [each.data for name, each in network.named_parameters() if decays and _decays(name)]
         usual_decay = min(_DECAY / self._history.steps_in_epoch, _MOST_DECAY)
@@ -151,9 +152,7 @@ class _Run:
                     self._stepper.average()
                 if alike and self._mean_weights is not None:
                     steps = self._training.sync_every if self._averages else 1
-                    self._mean_weights.lerp_(
-                        self._stepper.optimizer.weights, min(1, steps / _MEAN_REACH / history.step)
-                    )
+                    self._mean_weights.lerp_(self._weights, min(1, steps / _MEAN_REACH / history.step))
                 if history.step % reported == 0 or history.step == total:
                     self._report_loss()
                     history.samples_per_second = trained / (time.perf_counter() - started)
@@ -163,7 +162,7 @@ class _Run:
                     started += time.perf_counter()
                 if alike:
                     self._hooks.on_checkpoint(self._state)
-        self._stepper.optimizer.weights.copy_(self._best_weights)
+        self._weights.copy_(self._best_weights)
         self._network.eval()
         return history
 
@@ -212,7 +211,7 @@ class _Run:
         return loss
 
     def _evaluate(self) -> None:
-        history, weights, found = self._history, self._stepper.optimizer.weights, {}
+        history, weights, found = self._history, self._weights, {}
         evaluated = weights if self._mean_weights is None else self._mean_weights
         if len(self._split.held_out):
             own = weights.to("cpu", copy=True)
