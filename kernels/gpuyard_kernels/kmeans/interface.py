@@ -91,7 +91,7 @@ class Seeds(NamedTuple):
 class Step(NamedTuple):
     moved_rows: int
     shift: float  # the sum of the centroids' squared moves
-    empty_clusters: int  # those with no row that has weight
+    empty_clusters: Longs  # those with no row that has weight
 
 
 class Means(NamedTuple):
@@ -144,8 +144,6 @@ class Engine(Protocol):
         """A copy, on the host."""
 
     def labels(self) -> Ints: ...
-
-    def empty_clusters(self) -> Longs: ...
 
     def relocate(self, clusters: Longs, places: Doubles) -> None: ...
 

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from gpuyard_core.kernel_sizes import REFINING_ROWS_PER_CLUSTER, SEEDING_ROWS_PER_CLUSTER
-from gpuyard_kernels.arrays import Doubles, largest
+from gpuyard_kernels.arrays import Doubles, Longs, largest
 from gpuyard_kernels.kmeans import checkpoint, refinement, seeding
 from gpuyard_kernels.kmeans.checkpoint import Checkpoint, FinishedRestart, LloydState, Progress
 from gpuyard_kernels.kmeans.interface import (
@@ -121,11 +121,11 @@ def iterate(
         if state.labels_digest >= 0 and not state.reseeded and state.labels_digest == digest_labels(engine, budget):
             step = step._replace(shift=0.0)
         state.labels_digest, state.reseeded = -1, False
-        if step.empty_clusters:
+        if len(step.empty_clusters):
             # With fewer distinct rows than clusters some must stay empty, so reseed only while that helps.
             error = engine.measure().squared_distance
             if 0 < error < state.error_at_reseeding:
-                _reseed(table, frame, engine, budget)
+                _reseed(table, frame, engine, step.empty_clusters, budget)
                 state.error_at_reseeding, state.reseeded = error, True
         state.converged = not state.reseeded and step.shift <= enough
         yield step
@@ -138,9 +138,9 @@ def digest_labels(engine: Engine, budget: Budget) -> int:
     return digest
 
 
-def _reseed(table: Table, frame: Frame, engine: Engine, budget: Budget) -> None:
+def _reseed(table: Table, frame: Frame, engine: Engine, empty: Longs, budget: Budget) -> None:
     """Put the empty clusters on the rows that are farthest from their centroids, no two on equal rows."""
-    empty, distances = engine.empty_clusters(), engine.distances()
+    distances = engine.distances()
     chunks = weighted_chunks(frame, table.rows, budget, distances)
     rows = largest(((chunk, np.where(weights, distances[chunk], 0)) for chunk, weights in chunks), 4 * len(empty))
     places: dict[bytes, None] = {}

@@ -45,7 +45,6 @@ class MultiNodeTable:
 class MultiNodeEngine:
     def __init__(self, own: Engine, frame: Frame, gang: Gang, rows: int) -> None:
         self._own, self._frame, self._gang, self._rows = own, frame, gang, rows
-        self._empty = np.empty(0, np.int64)
         # These need nothing from the other members.
         self.assign, self.centroids, self.relocate = own.assign, own.centroids, own.relocate
 
@@ -67,13 +66,12 @@ class MultiNodeEngine:
 
     def advance(self) -> Step:
         (moved, means, masses), before = self.means(), self._own.centroids()
-        placed = masses > 0
-        self._empty = np.flatnonzero(~placed)
+        placed, empty = masses > 0, np.flatnonzero(masses <= 0)
         if self._frame.spherical:
             placed &= onto_sphere(means, self._frame.scale)
         changed = np.flatnonzero(placed & (means != before).any(axis=1))
         self._own.relocate(changed, means[changed])
-        return Step(moved, float(np.square((means - before)[changed] * self._frame.gain).sum()), len(self._empty))
+        return Step(moved, float(np.square((means - before)[changed] * self._frame.gain).sum()), empty)
 
     def measure(self) -> Totals:
         return Totals(*map(float, self._gang.each(self._own.measure()).sum(axis=0)))
@@ -83,9 +81,6 @@ class MultiNodeEngine:
 
     def labels(self) -> Ints:
         return self._gang.joined(self._own.labels(), self._rows)
-
-    def empty_clusters(self) -> Longs:
-        return self._empty
 
     def results(self) -> tuple[Doubles, Ints]:
         return self.centroids(), self.labels()

@@ -123,7 +123,8 @@ class CpuEngine:
         if self._frame.spherical:
             has_direction = onto_sphere(means, self._frame.scale)
             changed, means = changed[has_direction], means[has_direction]
-        return Step(moved, assign.place(self._centroids, self._space, changed, means), len(self.empty_clusters()))
+        empty = np.flatnonzero(self._sums.stats[:, update.COUNT] == 0)
+        return Step(moved, assign.place(self._centroids, self._space, changed, means), empty)
 
     def measure(self) -> Totals:
         self._read_from(*self._exact)
@@ -141,9 +142,6 @@ class CpuEngine:
 
     def centroids(self) -> Doubles:
         return self._centroids.true.copy()
-
-    def empty_clusters(self) -> Longs:
-        return np.flatnonzero(self._sums.stats[:, update.COUNT] == 0)
 
     def relocate(self, clusters: Longs, places: Doubles) -> None:
         assign.place(self._centroids, self._space, clusters, places)

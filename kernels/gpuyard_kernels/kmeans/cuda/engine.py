@@ -73,11 +73,11 @@ class CudaEngine:
         round_robin([layout.assign(None, compact=False) for layout in self._ready()])
 
     def advance(self) -> Step:
-        self._shifts = self._pass(self._centroids[0], _ONTO_SPHERE if self._frame.spherical else _AS_THEY_ARE)
+        shifts = self._pass(self._centroids[0], _ONTO_SPHERE if self._frame.spherical else _AS_THEY_ARE)
         for shard, centroids in zip(self._shards[1:], self._centroids[1:], strict=True):
             shard.card.copy(centroids, self._centroids[0])
         self._fall_back_if_crowded()
-        return Step(int(self.counters[MOVED]), float(self._shifts[self._shifts > 0].sum()), len(self.empty_clusters()))
+        return Step(int(self.counters[MOVED]), float(shifts[shifts > 0].sum()), np.flatnonzero(shifts < 0))
 
     def means(self) -> Means:
         card = self._shards[0].card
@@ -129,9 +129,6 @@ class CudaEngine:
 
     def labels(self) -> Ints:
         return self._gather("labels")
-
-    def empty_clusters(self) -> Longs:
-        return np.flatnonzero(self._shifts < 0)
 
     def relocate(self, clusters: Longs, places: Doubles) -> None:
         centroids = self.centroids()
