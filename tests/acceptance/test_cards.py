@@ -70,7 +70,7 @@ def test_kmeans_runs_on_a_card_that_has_passed_its_self_test(yard, host):
 
 def test_kernel_missing_from_a_build_is_found_by_the_self_test_before_any_job(yard, host):
     host.add_card()
-    (cubin,) = host.install_cupy().glob("*assign*")
+    (cubin,) = host.install_cupy().glob("*scan_portable*")
     cubin.write_bytes(cubin.read_bytes().replace(b"nearest_128", b"nearest_xxx"))
     yard.add_worker("w", **host.variables)
     assert yard.cards("w")[0]["kinds"] == ["script"]

@@ -40,7 +40,8 @@ class Heartbeat:
 
     def note_redis_is_away(self) -> None:
         """Its Redis user may be gone. Joining again brings that back, or shows that its token has been revoked."""
-        self._record_health(self._ask_server(self._join_again) or "cannot reach Redis")
+        also = self._ask_server(self._join_again)
+        self._record_health("cannot reach Redis" + (f", and {also}" if also else ""))
 
     def leave(self) -> None:
         with self._sending, suppress(gpuyard.GpuyardError):
