@@ -11,7 +11,7 @@ from flask import Response
 from gevent.monkey import get_original
 
 from gpuyard_api.storage.interface import Expect, Storage, gone, inside, on_disk
-from gpuyard_api.storage.responses import respond_with
+from gpuyard_api.storage.reading import respond_with
 from gpuyard_api.thread_pool import in_thread
 from gpuyard_core.data.source import Source
 from gpuyard_core.job import Stored, new_id

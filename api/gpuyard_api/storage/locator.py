@@ -1,5 +1,6 @@
 """Where each file of a job lies: in this server's storage, or at the s3:// URL that it was given by."""
 
+import io
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,8 +9,7 @@ from flask import Response
 
 from gpuyard_api.storage.folder import Folder
 from gpuyard_api.storage.interface import Storage
-from gpuyard_api.storage.packed_files import PackedSource
-from gpuyard_api.storage.responses import respond_with
+from gpuyard_api.storage.reading import StreamedSource, respond_with
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError, GpuyardError, NotFoundError
 from gpuyard_core.job import Stored
@@ -43,18 +43,22 @@ class FileLocator:
         return self._bucket if size >= self._direct_from else None
 
     def source(self, file: Stored) -> Source:
-        if file.offset is not None:
-            return PackedSource.read(self.storage, file)
-        return self.s3_inputs.content(file).source() if file.etag else self.storage.source(file)
+        if file.offset is None:
+            return self.s3_inputs.content(file).source() if file.etag else self.storage.source(file)
+        # A small file, which shares its stored content with others.
+        with self.storage.source(file.model_copy(update={"size": file.offset + file.size})).raw() as part:
+            part.seek(file.offset)
+            data = part.read(file.size)
+        return StreamedSource(file.name, Path(), len(data), lambda: io.BufferedReader(io.BytesIO(data)))
 
     def send(self, file: Stored, may_redirect: bool) -> Response:
         may_redirect = may_redirect and file.size >= self._direct_from
         try:
             if file.offset is not None:
                 return respond_with(self.source(file).raw(), file)
-            return (
-                self.s3_inputs.content(file).send(may_redirect) if file.etag else self.storage.send(file, may_redirect)
-            )
+            if file.etag:
+                return self.s3_inputs.content(file).send(may_redirect)
+            return self.storage.send(file, may_redirect)
         except BadInputError as error:
             raise NotFoundError(f"{error}.", "gone") from None
 

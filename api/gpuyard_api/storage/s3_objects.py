@@ -2,10 +2,6 @@
 
 import errno
 import io
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -13,9 +9,9 @@ from urllib.parse import quote
 from flask import Response, request
 
 from gpuyard_api.storage.interface import gone
-from gpuyard_api.storage.responses import respond_with, shown_name
+from gpuyard_api.storage.reading import StreamedSource, respond_with, shown_name
 from gpuyard_api.storage.s3_client import Client, RefusedByS3Error, locate
-from gpuyard_core.data.source import PREVIEW_BYTES, Source
+from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.job import Stored
 from gpuyard_core.units import KIB, MIB
@@ -31,7 +27,10 @@ class Object:
         self._pinned = {"IfMatch": f'"{file.etag}"'} if file.etag else {}
 
     def source(self) -> Source:
-        return _RemoteSource(self.file.name, Path(), self)
+        return StreamedSource(self.file.name, Path(), self.file.size, lambda: self._open(256 * KIB))
+
+    def _open(self, buffer_size: int) -> io.BufferedReader:
+        return io.BufferedReader(_Ranges(self), buffer_size)
 
     def read(self, start: int, end: int) -> bytes:
         async def fetch() -> bytes:
@@ -39,15 +38,22 @@ class Object:
             async with (await self._client.files._call_s3("get_object", **wanted))["Body"] as body:
                 return bytes(await body.read())
 
-        with self._there():
+        try:
             return self._client.run(fetch)
+        except RefusedByS3Error as error:
+            if not error.denied:
+                raise gone(self.file) from None
+            if self.file.etag:
+                message = f"the server may not read {self.file.path}; it may be archived or encrypted"
+                raise BadInputError(message) from None
+            raise
 
     def send(self, may_redirect: bool) -> Response:
         # Once the response has begun, a refusal could not be told. An archived object answers HEAD, and not GET.
         if self.file.size:
             self.read(0, 1)
         if not (may_redirect and request.method == "GET"):
-            return respond_with(io.BufferedReader(_Ranges(self), 4 * MIB), self.file)
+            return respond_with(self._open(4 * MIB), self.file)
         # The bucket would send no content security policy, so a browser must only save what it gets.
         saved = {
             "ResponseContentType": "application/octet-stream",
@@ -55,19 +61,6 @@ class Object:
         }
         (url,) = self._client.signed("get_object", [self._place | saved], _DOWNLOAD_SECONDS)
         return Response(status=307, headers={"Location": url, "Cache-Control": "no-store"})
-
-    @contextmanager
-    def _there(self) -> Iterator[None]:
-        try:
-            yield
-        except RefusedByS3Error as error:
-            if not error.denied:
-                raise gone(self.file) from None
-            if self.file.etag:
-                raise BadInputError(
-                    f"the server may not read {self.file.path}; it may be archived or encrypted"
-                ) from None
-            raise
 
 
 class _Ranges(io.RawIOBase):
@@ -92,25 +85,3 @@ class _Ranges(io.RawIOBase):
         data = self._content.read(self._at, end) if end > self._at else b""
         buffer[: len(data)], self._at = data, self._at + len(data)
         return len(data)
-
-
-@dataclass(frozen=True)
-class _RemoteSource(Source):
-    """Fetches only what a preview of it reads."""
-
-    content: Object
-
-    @property
-    def size(self) -> int:
-        return self.content.file.size
-
-    def raw(self) -> io.BufferedReader:
-        return io.BufferedReader(_Ranges(self.content), 256 * KIB)
-
-    @contextmanager
-    def on_disk(self) -> Iterator[Path]:
-        with tempfile.NamedTemporaryFile() as sparse, self.raw() as file:
-            sparse.write(file.read(PREVIEW_BYTES + MIB))
-            sparse.flush()
-            sparse.truncate(self.size)
-            yield Path(sparse.name)

@@ -1,13 +1,42 @@
-"""A stored file as a response."""
+"""A stored file as a source for the checks at submit, and as a response."""
 
+import io
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 from flask import Response, request, send_file
 from werkzeug.wsgi import FileWrapper
 
+from gpuyard_core.data.source import PREVIEW_BYTES, Source
 from gpuyard_core.job import Stored
 from gpuyard_core.units import MIB
+
+
+@dataclass(frozen=True)
+class StreamedSource(Source):
+    """Has no file of its own on this host. Only what a preview of it reads is fetched."""
+
+    length: int
+    stream: Callable[[], io.BufferedReader]
+
+    @property
+    def size(self) -> int:
+        return self.length
+
+    def raw(self) -> io.BufferedReader:
+        return self.stream()
+
+    @contextmanager
+    def on_disk(self) -> Iterator[Path]:
+        with tempfile.NamedTemporaryFile() as sparse, self.raw() as file:
+            sparse.write(file.read(PREVIEW_BYTES + MIB))
+            sparse.flush()
+            sparse.truncate(self.size)
+            yield Path(sparse.name)
 
 
 def shown_name(file: Stored) -> str:
