@@ -1,6 +1,5 @@
-"""`gpuyard server`: checks the store, then becomes gunicorn."""
+"""`gpuyard server`: checks the store, then becomes gunicorn. Its argument is a listening socket's descriptor."""
 
-import argparse
 import logging
 import os
 import socket
@@ -22,9 +21,7 @@ _REDIS_PATIENCE = 60
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--socket", type=int, required=True, help="the file descriptor of a listening socket")
-    listener = socket.socket(fileno=parser.parse_args().socket)
+    listener = socket.socket(fileno=int(sys.argv[1]))
     settings = ServerSettings.load()
     try:
         tls = _tls_arguments(settings)

@@ -32,12 +32,9 @@ def record_heartbeat(folder: Path, problem: str | None) -> None:
 
 def worker_problem(only_alive: bool = False) -> str | None:
     """A worker that waits for the server, for Redis or for a card is alive, and restarting it would cure nothing."""
-    beats = [path for path in home().glob(f"workers/*/{_HEARTBEAT_FILE}") if _is_recent(path)]
-    if not beats:
+    since = time.time() - _SILENT_SECONDS
+    recent = [path for path in home().glob(f"workers/*/{_HEARTBEAT_FILE}") if path.stat().st_mtime > since]
+    if not recent:
         return f"No worker here has had a heartbeat within {_SILENT_SECONDS} s. Its log says whether it is starting."
-    problems = [path.read_text() for path in beats]
+    problems = [path.read_text() for path in recent]
     return problems[0] if all(problems) and not only_alive else None
-
-
-def _is_recent(path: Path) -> bool:
-    return time.time() - path.stat().st_mtime < _SILENT_SECONDS

@@ -27,9 +27,8 @@ def init(redis: str, server: str, remote: RemoteAccess | None, port: int, redis_
         variables["GPUYARD_WORKER_REDIS_URL"] = f"rediss://{host_port(remote.address, redis_port)}/0"
     write_private(home / "server.env", "".join(f"{name}='{value}'\n" for name, value in variables.items()))
     scheme, pin = ("https", remote.certificate.fingerprint) if remote else ("http", None)
-    Login(f"{scheme}://127.0.0.1:{own_port}", read_or_create_secret(home / "admin-token"), pin).save(
-        home / "client.json"
-    )
+    admin_token = read_or_create_secret(home / "admin-token")
+    Login(f"{scheme}://127.0.0.1:{own_port}", admin_token, pin).save(home / "client.json")
     Login(f"{scheme}://{server}", variables["GPUYARD_WORKER_TOKEN"], pin).save(home / "join" / "client.json")
 
 

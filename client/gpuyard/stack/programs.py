@@ -31,4 +31,4 @@ def worker(options: Mapping[str, object], program: str = "gpuyard_worker") -> li
 
 
 def server(listener: socket.socket) -> list[str]:
-    return module("gpuyard_api", "--socket", str(listener.fileno()))
+    return module("gpuyard_api", str(listener.fileno()))

@@ -83,10 +83,8 @@ class LocalRedis:
         write_private(saved, str(port))
         self._reached = (remote.address if remote else host, port)
         self._password = configure(folder, host, 0 if remote else port, (remote.certificate, port) if remote else None)
-        self.port, self.url = (
-            port,
-            f"{'rediss' if remote else 'redis'}://:{self._password}@{host_port(*self._reached)}/0",
-        )
+        self.port = port
+        self.url = f"{'rediss' if remote else 'redis'}://:{self._password}@{host_port(*self._reached)}/0"
         self.command = [find_redis(), str(folder / "redis.conf"), "--logfile", self.log.name]
 
     def answers(self) -> bool:

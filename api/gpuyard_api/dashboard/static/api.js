@@ -1,13 +1,6 @@
 // Calls to the server, as the signed-in user.
 export const csrf = () => ({"X-CSRF-Token": document.querySelector("meta[name=csrf]").content});
 
-export class Refusal extends Error {
-  constructor(problem) {
-    super(problem.detail);
-    this.fields = problem.fields ?? {};
-  }
-}
-
 // XMLHttpRequest, since fetch tells of no upload's progress and parses no HTML.
 export function call(method, url, {body, headers = {}, onProgress, html = false} = {}) {
   return new Promise((resolve, reject) => {
@@ -22,7 +15,7 @@ export function call(method, url, {body, headers = {}, onProgress, html = false}
       const type = request.getResponseHeader("Content-Type") ?? "";
       const reply = !html && type.includes("json") ? JSON.parse(request.responseText) : request.response;
       if (request.status < 300) resolve(reply);
-      else if (!html && type.includes("problem")) reject(new Refusal(reply));
+      else if (!html && type.includes("problem")) reject(Object.assign(new Error(reply.detail), {fields: reply.fields}));
       else reject(Object.assign(new Error(`The server answers ${request.status}.`), {status: request.status}));
     };
     request.send(body);

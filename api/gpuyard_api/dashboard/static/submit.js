@@ -1,5 +1,5 @@
 // The form: files are uploaded as they are dropped, and the server says what it makes of each change.
-import {Refusal, busy, call, complain, csrf} from "./api.js";
+import {busy, call, complain, csrf} from "./api.js";
 import {morph} from "./morph.js";
 
 const form = document.getElementById("job");
@@ -146,7 +146,7 @@ form.addEventListener("submit", event => {
       uploaded.clear();
       location.assign(made.location);
     } catch (error) {
-      if (!Object.keys(error instanceof Refusal && error.fields).length) throw error;
+      if (!Object.keys(error.fields ?? {}).length) throw error;
       for (const [place, files] of before) uploaded.set(place, files);
       showFaults(error.fields);
       const first = form.querySelector("[aria-invalid]");
