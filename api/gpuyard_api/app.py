@@ -49,7 +49,7 @@ def create_app(server: Server, authenticator: Authenticator) -> Flask:
     app.request_class = UploadingRequest
     app.config["MAX_CONTENT_LENGTH"] = server.settings.max_upload
     app.extensions.update(gpuyard=server, authenticator=authenticator)
-    problems.register(app)
+    app.register_error_handler(Exception, problems.respond)
     for group in _GROUPS:
         app.register_blueprint(group.blueprint)
     pages.register(app, document := openapi.document(_GROUPS))

@@ -28,7 +28,7 @@ class Disk:
         """A file that no record names."""
         with closing(self.storage.receive()) as incoming:
             incoming.write(os.urandom(16))
-            return self.storage.keep(incoming, path or f"content/{new_id()}", "name")
+            return self.storage.keep(incoming, path or f"content/{new_id()}")
 
     def content(self):
         return self.store.contents.add("a", self.keep())

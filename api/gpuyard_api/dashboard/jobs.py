@@ -6,17 +6,17 @@ from typing import Any
 from flask import Response, redirect, request
 
 from gpuyard_api.auth.caller import caller
-from gpuyard_api.dashboard import downloads
 from gpuyard_api.dashboard.rendering import page, signed_in_pages
 from gpuyard_api.http.routing import read_query
 from gpuyard_api.routes import jobs as api
 from gpuyard_api.routes.sweeps import SweepQuery, get_sweep
 from gpuyard_api.server import current
 from gpuyard_api.services import charts, why
+from gpuyard_api.services.job_files import Item, JobFiles, Place
 from gpuyard_api.services.jobs import find_job, in_full, series_of, without_others_secrets
-from gpuyard_core.errors import InvalidError
+from gpuyard_core.errors import BadInputError, InvalidError, StorageUnavailableError
 from gpuyard_core.formatting import assignments, command_line, format_bytes, format_seconds, listed
-from gpuyard_core.job import Job
+from gpuyard_core.job import LISTED_OUTPUTS, Job
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.line_chart import Points
 from gpuyard_core.store.jobs import JobRecord
@@ -40,12 +40,16 @@ def job_page(job_id: str) -> Any:
         found = api.list_job_ids(api.PrefixQuery(prefix=job_id)).items
         return redirect(f"/jobs/{found[0].id}" if len(found) == 1 else f"/?search={job_id}")
     job = in_full(record := find_job(job_id))
+    # Its outputs are those that it has saved, if it still runs or has ended with no chance to hand them in.
+    saved = None if record.outputs or job.state == "succeeded" else record.trees.get("saved")
+    saved_count = saved.files - saved.checkpoints if saved else 0
     return page(
         "job",
         job=job,
-        outputs=downloads.outputs(job),
-        saved_outputs=downloads.saved_outputs(record),
-        checkpoint=downloads.checkpoint(record),
+        outputs=[Item(**dict(output)) for output in job.outputs[:LISTED_OUTPUTS]],
+        saved_count=saved_count,
+        saved_outputs=_first_files(record, "outputs") if saved_count else [],
+        checkpoint=_first_files(record, "checkpoints") if job.checkpoint_count else [],
         settings=_settings(record),
         why=why.of_job(current(), record, caller()) if job.state == "queued" else None,
         timeline=charts.timeline(job),
@@ -82,6 +86,14 @@ def compare() -> Response:
 def sweep_page(sweep_id: str) -> Response:
     sweep = get_sweep(sweep_id, read_query(SweepQuery))
     return page("sweep", sweep=sweep, elbow=sweep.elbow and charts.of_elbow(sweep))
+
+
+def _first_files(record: JobRecord, place: Place) -> list[Item]:
+    try:
+        return JobFiles(current(), record, place).page(0, LISTED_OUTPUTS)
+    except (StorageUnavailableError, BadInputError, OSError):
+        # Storage is away, or the job has just replaced what it had saved. The rest of the page needs neither.
+        return []
 
 
 def _settings(record: JobRecord) -> dict[str, object]:

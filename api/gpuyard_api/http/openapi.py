@@ -1,7 +1,7 @@
 """The OpenAPI document, made from the models that check requests and shape replies."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from http import HTTPStatus
 from importlib.metadata import version
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from gpuyard_api.http.problems import Problem
-from gpuyard_api.http.routing import Operation, Routes
+from gpuyard_api.http.routing import Bodies, Operation, Routes
 
 _PATH_PARAMETER = re.compile(r"<(?:\w+:)?(\w+)>")
 
@@ -39,13 +39,10 @@ def _describe(operation: Operation) -> dict[str, Any]:
     ]
     for place, model in (("query", operation.query), ("header", operation.headers)):
         whole = model.model_json_schema() if model else {}
+        required = whole.get("required", ())
         for name, schema in whole.get("properties", {}).items():
-            parameters.append(
-                {"name": name, "in": place, "required": name in whole.get("required", ()), "schema": schema}
-            )
-    contents: list[Mapping[str, Any]] = [{"application/json": model} for model in operation.replies] or [
-        operation.gives
-    ]
+            parameters.append({"name": name, "in": place, "required": name in required, "schema": schema})
+    contents: list[Bodies] = [{"application/json": model} for model in operation.replies] or [operation.gives]
     responses = {
         str(status): {"description": HTTPStatus(status).phrase, "content": _content(content)}
         for status, content in zip((operation.status, 200), contents, strict=False)
@@ -56,7 +53,7 @@ def _describe(operation: Operation) -> dict[str, Any]:
     return {**named, "parameters": parameters, **body, "responses": responses}
 
 
-def _content(by_type: Mapping[str, Any]) -> dict[str, Any]:
+def _content(by_type: Bodies) -> dict[str, Any]:
     return {media_type: {"schema": schema} for media_type, schema in by_type.items()}
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
-from flask import Flask, Response, jsonify, request
+from flask import Response, jsonify, request
 from pydantic import BaseModel, ConfigDict
 from redis import RedisError
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
@@ -66,10 +66,6 @@ class Problem(BaseModel):
     code: str
     remedy: str
     fields: dict[str, str] | None = None
-
-
-def register(app: Flask) -> None:
-    app.register_error_handler(Exception, respond)
 
 
 def respond(error: Exception) -> Response:

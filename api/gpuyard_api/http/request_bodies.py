@@ -88,11 +88,9 @@ def parse_json(data: bytes, field: str = "body") -> Any:
 
 
 def receive_spec() -> tuple[Any, dict[str, list[tuple[str, Incoming]]]]:
-    return _receive_form() if request.mimetype == "multipart/form-data" else (parse_json(read_body()), {})
-
-
-def _receive_form() -> tuple[Any, dict[str, list[tuple[str, Incoming]]]]:
-    """A multipart body's `spec`, and for each other field its files with their names."""
+    """A JSON body, or a multipart body's `spec`, and for each other field its files with their names."""
+    if request.mimetype != "multipart/form-data":
+        return parse_json(read_body()), {}
     try:
         fields, files = request.form, request.files
     except ValueError as error:

@@ -1,7 +1,6 @@
-"""Routes whose signatures are their specification: `query` is checked by its model, and the reply is a model."""
+"""Routes whose signatures are their specification: `query`, `headers` and the reply are models."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar, get_args, get_type_hints
 
 from flask import Blueprint, Response, request
@@ -12,6 +11,8 @@ from gpuyard_core.store.tokens import Role
 from gpuyard_core.validation import M, validate
 
 View = TypeVar("View", bound=Callable[..., Any])
+# For bodies that a view reads or streams itself: each media type, with its model or JSON Schema.
+Bodies = Mapping[str, Any]
 BYTES = {"application/octet-stream": {"type": "string", "format": "binary"}}
 LINES = {"application/x-ndjson": {"type": "string"}}
 
@@ -21,27 +22,19 @@ def read_query(model: type[M], **defaults: object) -> M:
     return validate(model, defaults | {name: value for name, value in request.args.items() if value})
 
 
-@dataclass(frozen=True)
 class Operation:
-    method: str
-    rule: str
-    view: Callable[..., Any]
-    status: int
-    query: type[BaseModel] | None
-    headers: type[BaseModel] | None
-    replies: list[type[BaseModel]]
-    # For bodies that the view streams itself: each media type, with its model or JSON Schema.
-    takes: Mapping[str, Any]
-    gives: Mapping[str, Any]
+    def __init__(self, call: str, view: Callable[..., Any], status: int, takes: Bodies, gives: Bodies) -> None:
+        self.method, self.rule = call.split()
+        self.view, self.status, self.takes, self.gives = view, status, takes, gives
+        hints = get_type_hints(view)
+        self.query, self.headers = hints.get("query"), hints.get("headers")
+        self.replies = [kind for kind in get_args(hints["return"]) or [hints["return"]] if issubclass(kind, BaseModel)]
 
     def __call__(self, **arguments: Any) -> Response:
         if self.query:
             arguments["query"] = read_query(self.query)
         if self.headers:
-            names = [field.alias or name for name, field in self.headers.model_fields.items()]
-            arguments["headers"] = validate(
-                self.headers, {n: request.headers[n] for n in names if n in request.headers}
-            )
+            arguments["headers"] = validate(self.headers, dict(request.headers))
         reply = self.view(**arguments)
         if isinstance(reply, BaseModel):
             status = self.status if isinstance(reply, self.replies[0]) else 200
@@ -62,21 +55,13 @@ class Routes:
             self.blueprint.before_request(lambda: authenticate(roles, metered, for_browsers))
 
     def add(
-        self,
-        call: str,
-        status: int = 200,
-        takes: Mapping[str, Any] | None = None,
-        gives: Mapping[str, Any] | None = None,
+        self, call: str, status: int = 200, takes: Bodies | None = None, gives: Bodies | None = None
     ) -> Callable[[View], View]:
         """`status` is that of the first model in the view's return type. Any other is sent with 200."""
-        method, rule = call.split()
 
         def register(view: View) -> View:
-            hints = get_type_hints(view)
-            replies = [kind for kind in get_args(hints["return"]) or [hints["return"]] if issubclass(kind, BaseModel)]
-            models = (hints.get("query"), hints.get("headers"), replies)
-            self.operations.append(Operation(method, rule, view, status, *models, takes or {}, gives or {}))
-            self.blueprint.add_url_rule(rule, view.__name__, self.operations[-1], methods=[method])
+            self.operations.append(operation := Operation(call, view, status, takes or {}, gives or {}))
+            self.blueprint.add_url_rule(operation.rule, view.__name__, operation, methods=[operation.method])
             return view
 
         return register

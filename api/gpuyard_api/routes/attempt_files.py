@@ -12,7 +12,6 @@ from gpuyard_api.http.request_bodies import read_body
 from gpuyard_api.http.routing import BYTES, LINES, Routes
 from gpuyard_api.server import current
 from gpuyard_api.services import contents, logs, trees
-from gpuyard_api.services.transfers import BeginQuery, DownloadQuery, UploadPlan, begin, send
 from gpuyard_core.errors import NotFoundError
 from gpuyard_core.job import LeaseId, Stored
 from gpuyard_core.store.leases import StaleLeaseError
@@ -29,7 +28,7 @@ class _JobFiles(NamedTuple):
     manifests: list[Stored]
 
 
-class PartQuery(DownloadQuery):
+class PartQuery(contents.DownloadQuery):
     scope: str = Field(max_length=200)
 
 
@@ -44,11 +43,11 @@ class AppendQuery(Query):
 
 
 @routes.add("GET /v1/leases/<lease>/inputs/<sha256>", gives=BYTES)
-def fetch_input(lease: str, sha256: str, query: DownloadQuery) -> Response:
+def fetch_input(lease: str, sha256: str, query: contents.DownloadQuery) -> Response:
     """One of the running attempt's inputs"""
     if not (file := _files_of(_held(lease)).inputs.get(sha256)):
         raise NotFoundError("The job has no such input.")
-    return send(file, query)
+    return contents.send(file, query)
 
 
 @routes.add("GET /v1/leases/<lease>/content/<sha256>", gives=BYTES)
@@ -61,9 +60,9 @@ def fetch_content(lease: str, sha256: str, query: PartQuery) -> Response:
 
 
 @routes.add("POST /v1/leases/<lease>/uploads")
-def begin_lease_upload(lease: str, query: BeginQuery) -> UploadPlan:
+def begin_lease_upload(lease: str, query: contents.BeginQuery) -> contents.UploadPlan:
     """Where to put a large output or checkpoint, if it should go straight to the bucket"""
-    return begin(f"lease {_held(lease)}", contents.new_path(), query)
+    return contents.begin(f"lease {_held(lease)}", contents.new_path(), query)
 
 
 @routes.add("POST /v1/leases/<lease>/content/missing", takes={"application/json": contents.Checksums})

@@ -13,15 +13,7 @@ from gpuyard_api.http.request_bodies import parse_json, read_body, receive_body
 from gpuyard_api.http.routing import BYTES, LINES, Routes
 from gpuyard_api.migrations import upgrade_jobs
 from gpuyard_api.server import Server, current
-from gpuyard_api.services.transfers import (
-    ArrivalQuery,
-    BeginQuery,
-    DownloadQuery,
-    UploadPlan,
-    begin,
-    finish_upload,
-    send,
-)
+from gpuyard_api.services import contents
 from gpuyard_core.errors import GpuyardError, InvalidError, NotFoundError, StorageUnavailableError
 from gpuyard_core.job import Stored, new_id
 from gpuyard_core.store.backup_keys import Unit
@@ -32,6 +24,7 @@ from gpuyard_core.validation import Request, validate
 
 log = logging.getLogger("gpuyard.server")
 routes = Routes("backups", ("admin",), metered=False)
+_CLOSED_DURING_RESTORE = ("jobs", "sweeps", "files", "contents", "submitting")
 _Path = Annotated[str, Field(pattern=r"^(files|content|jobs/[0-9a-z]{1,40})/[0-9a-z-]{1,100}$")]
 _Size = Annotated[int, Field(ge=0, lt=2**53)]
 
@@ -45,7 +38,7 @@ class Backup(BaseModel):
     )
 
 
-class HeldQuery(DownloadQuery):
+class HeldQuery(contents.DownloadQuery):
     path: _Path
     size: _Size
 
@@ -67,23 +60,17 @@ class Missing(BaseModel):
     paths: list[str]
 
 
-class PlaceQuery(BeginQuery):
+class PlaceQuery(contents.BeginQuery):
     path: _Path
 
 
-class RestoredQuery(ArrivalQuery):
+class RestoredQuery(contents.ArrivalQuery):
     path: _Path
 
 
 @routes.blueprint.before_app_request
 def _wait_for_restore() -> None:
-    changes = request.method != "GET" and request.blueprint in (
-        "jobs",
-        "sweeps",
-        "files",
-        "contents",
-        "submitting",
-    )
+    changes = request.method != "GET" and request.blueprint in _CLOSED_DURING_RESTORE
     if changes and current().store.restores.is_under_way():
         message = "The server is being restored. If that was interrupted, its operator runs `gpuyard restore`."
         raise StorageUnavailableError(message, "restoring")
@@ -115,7 +102,7 @@ def get_held_file(backup_id: str, query: HeldQuery) -> Response:
     """A file that the records name"""
     if current().storage.size_of(query.path) != query.size:
         raise NotFoundError(f"{query.path} is no longer in storage, or has another size.", "gone")
-    return send(Stored(name="file", size=query.size, sha256=query.path, path=query.path), query)
+    return contents.send(Stored(name="file", size=query.size, sha256=query.path, path=query.path), query)
 
 
 @routes.add("DELETE /v1/backups/<backup_id>", 204)
@@ -146,10 +133,10 @@ def find_missing(backup_id: str) -> Missing:
 
 
 @routes.add("POST /v1/restores/<backup_id>/uploads")
-def begin_restored_upload(backup_id: str, query: PlaceQuery) -> UploadPlan:
+def begin_restored_upload(backup_id: str, query: PlaceQuery) -> contents.UploadPlan:
     """Where to put a large file of a backup, if it should go straight to the bucket"""
     current().store.restores.check_loading(backup_id)
-    return begin(f"restore {backup_id}", query.path, query)
+    return contents.begin(f"restore {backup_id}", query.path, query)
 
 
 @routes.add("POST /v1/restores/<backup_id>/files", 204, takes=BYTES)
@@ -157,9 +144,9 @@ def restore_file(backup_id: str, query: RestoredQuery) -> None:
     """Store a file of a backup where it was"""
     current().store.restores.check_loading(backup_id)
     if query.upload:
-        stored = finish_upload(f"restore {backup_id}", "file", query)
+        stored = contents.finish_upload(f"restore {backup_id}", query)
     else:
-        stored = current().storage.keep(receive_body(), query.path, "file")
+        stored = current().storage.keep(receive_body(), query.path)
     if query.sha256 not in (None, stored.sha256):
         # A restore holds the trash, and would take a file that is there for a whole one.
         current().storage.remove(stored.path)

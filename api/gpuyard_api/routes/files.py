@@ -4,11 +4,11 @@ from flask import Response, request
 from pydantic import BaseModel, Field
 
 from gpuyard_api.auth.caller import PEOPLE, caller
+from gpuyard_api.http.request_bodies import receive_body
 from gpuyard_api.http.routing import BYTES, Routes
 from gpuyard_api.server import current
 from gpuyard_api.services import contents
 from gpuyard_api.services.admission import file_record
-from gpuyard_api.services.transfers import ArrivalQuery, BeginQuery, DownloadQuery, UploadPlan, begin, send
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.job import Content
 from gpuyard_core.store.contents import MissingContentError
@@ -36,7 +36,7 @@ class PageQuery(Query):
     cursor: int = Field(0, ge=0, lt=2**64, description="The previous page's `next_cursor`.")
 
 
-class FileQuery(ArrivalQuery):
+class FileQuery(contents.ArrivalQuery):
     name: Text = "file"
     content: Sha256 | None = None
     """In place of a body, the checksum of content that the caller has sent."""
@@ -49,9 +49,9 @@ class FileHeaders(BaseModel):
 
 
 @routes.add("POST /v1/uploads")
-def begin_upload(query: BeginQuery) -> UploadPlan:
+def begin_upload(query: contents.BeginQuery) -> contents.UploadPlan:
     """Where to put a large file, if it should go straight to the bucket"""
-    return begin(f"owner {caller().owner}", contents.new_path(), query)
+    return contents.begin(f"owner {caller().owner}", contents.new_path(), query)
 
 
 @routes.add("POST /v1/files", 201, takes=BYTES)
@@ -60,12 +60,13 @@ def upload_file(query: FileQuery, headers: FileHeaders) -> File:
     if request.mimetype == "multipart/form-data":
         raise InvalidError({"body": "should be the file's bytes, not a form; with curl, write --data-binary @path"})
     owner = caller().owner
-    if not query.content:
-        stored = contents.arrive(f"owner {owner}", owner, query)
-    elif found := current().store.contents.find(owner, query.content):
-        stored = found
+    if query.content:
+        if not (stored := current().store.contents.find(owner, query.content)):
+            raise MissingContentError(query.content)
+    elif query.upload:
+        stored = contents.keep_upload(f"owner {owner}", owner, query)
     else:
-        raise MissingContentError(query.content)
+        stored = contents.keep(current(), owner, receive_body())
     try:
         stands = current().store.files.add(file_record(stored, query.name, owner), query.attached, headers.key)
     finally:
@@ -88,9 +89,9 @@ def get_file(file_id: str) -> File:
 
 
 @routes.add("GET /v1/files/<file_id>/content", gives=BYTES)
-def download_file(file_id: str, query: DownloadQuery) -> Response:
+def download_file(file_id: str, query: contents.DownloadQuery) -> Response:
     """A file's bytes"""
-    return send(_find(file_id), query)
+    return contents.send(_find(file_id), query)
 
 
 @routes.add("DELETE /v1/files/<file_id>", 204)

@@ -11,26 +11,20 @@ from werkzeug.wsgi import FileWrapper
 from gpuyard_api.auth.caller import PEOPLE, caller
 from gpuyard_api.http.routing import BYTES, LINES, Routes
 from gpuyard_api.server import current
-from gpuyard_api.services.contents import send_content
-from gpuyard_api.services.job_files import JobFiles, Place, once_stopped
+from gpuyard_api.services.contents import DownloadQuery, send, send_content
+from gpuyard_api.services.job_files import Item, JobFiles, Place, once_stopped
 from gpuyard_api.services.jobs import find_job
-from gpuyard_api.services.transfers import DownloadQuery, send
 from gpuyard_api.thread_pool import in_thread
 from gpuyard_core.errors import BadInputError, NotFoundError
 from gpuyard_core.formatting import suggest
-from gpuyard_core.job import Content
 from gpuyard_core.store.jobs import JobRecord
-from gpuyard_core.trees import as_text, write_manifest
+from gpuyard_core.trees import write_manifest
 from gpuyard_core.units import MIB
 from gpuyard_core.validation import Query
 
 routes = Routes("job files", PEOPLE, for_browsers=True)
 T = TypeVar("T")
 _HELD_SECONDS = 3600
-
-
-class Item(Content):
-    link: str | None = Field(None, description="For a link, its target. It then has no size or checksum.")
 
 
 class ItemPage(BaseModel):
@@ -96,8 +90,7 @@ def get_part(job_id: str, sha256: str, query: DownloadQuery) -> Response:
 
 
 def _page(job_id: str, place: Place, query: PageQuery) -> ItemPage:
-    found = _reading(job_id, place, lambda _, files: files.page(query.cursor, query.limit + 1))
-    items = [Item(name=e.shown, size=e.size, sha256=e.sha256, link=as_text(e.target) or None) for e in found]
+    items = _reading(job_id, place, lambda _, files: files.page(query.cursor, query.limit + 1))
     following = str(query.cursor + query.limit) if len(items) > query.limit else None
     return ItemPage(items=items[: query.limit], next_cursor=following)
 
@@ -106,7 +99,7 @@ def _send(job_id: str, place: Place, name: str, query: DownloadQuery) -> Respons
     def respond(record: JobRecord, files: JobFiles) -> Response:
         if (found := files.find(name)) and found[1].kind == "file":
             return send(found[0].stored(found[1]._replace(path=name)), query)
-        names = [entry.shown for entry in files.page(0, 1000)]
+        names = [item.name for item in files.page(0, 1000)]
         hint = suggest(name, names) if names else f"its state is {record.job.state}."
         raise NotFoundError(f"Job {job_id} has no {place.removesuffix('s')} {name}; {hint}")
 

@@ -58,7 +58,7 @@ class Submission:
     def __init__(self, server: Server, caller: Token, body: object, parts: Parts, model: type[Spec] = Spec) -> None:
         self._server, self._caller, self._body, self._parts = server, caller, body, parts
         self._spec = validate(model, body)
-        self._attached: dict[str, tuple[FileRecord, Incoming]] = {}
+        self._attached: list[tuple[FileRecord, Incoming]] = []
 
     def submit(self, key: str | None) -> str:
         """Returns the first job's id once the jobs and their files are on disk."""
@@ -71,11 +71,11 @@ class Submission:
             if not job.spec.wait_for_hardware and (why := refusal(job.needs, self._workers)):
                 summary = f"With {assignments(job.sweep.values)}: {why.summary}" if job.sweep else why.summary
                 raise NoWorkerError(summary, fields={"resources": summary}, workers=why.model_dump()["workers"])
-        for file, incoming in self._attached.values():
+        for file, incoming in self._attached:
             kept = contents.keep(self._server, owner, incoming)
             # The jobs' inputs are these same records.
             file.path, file.content = kept.path, kept.content
-        attached = [file for file, _ in self._attached.values()]
+        attached = [file for file, _ in self._attached]
         try:
             stored = jobs.submit(self._caller, new, attached, idempotency, self._server.settings.max_queued)
         except GpuyardError:
@@ -110,9 +110,8 @@ class Submission:
             with _naming(values):
                 own = kind.complete(plain.model_copy(update={"params": kind.vary(plain.params, values)}))
                 shown = values if kind.is_command else {name: own.params[name] for name in values}
-                checked.append(
-                    self._resolve(own, SweepPoint(id=sweep_id, values=shown, rank_by=spec.rank_by), plain.params)
-                )
+                point = SweepPoint(id=sweep_id, values=shown, rank_by=spec.rank_by)
+                checked.append(self._resolve(own, point, plain.params))
             # Its jobs differ in nothing else, so they share the seed that is drawn for the first.
             if "seed" in own.params:
                 plain.params = {**plain.params, "seed": own.params["seed"]}
@@ -130,7 +129,7 @@ class Submission:
 
     @cached_property
     def _found(self) -> Found:
-        arriving = {file.id: (file, incoming.path) for file, incoming in self._attached.values()}
+        arriving = {file.id: (file, incoming.path) for file, incoming in self._attached}
         return find_inputs(self._server, self._spec, self._caller.owner, self._caller.sees, arriving)
 
     def _attach(self, spec: Spec) -> None:
@@ -139,13 +138,12 @@ class Submission:
                 raise InvalidError({f"inputs.{name}": "is given both in the spec and as a file"})
             if not re.fullmatch(NAME_PATTERN, name) or len(name) > 100:
                 raise InvalidError({"inputs": f"{name[:100]!r} cannot be an input's name"})
-            attached = [
-                (file_record(incoming.as_stored("", ""), filename, self._caller.owner), incoming)
-                for filename, incoming in uploads
-            ]
-            self._attached |= {file.id: (file, incoming) for file, incoming in attached}
+            ids = []
+            for filename, incoming in uploads:
+                file = file_record(incoming.as_stored(""), filename, self._caller.owner)
+                self._attached.append((file, incoming))
+                ids.append(file.id)
             # An empty list in the spec keeps a single file a list.
-            ids = [file.id for file, _ in attached]
             spec.inputs[name] = ids if len(ids) > 1 or name in spec.inputs else ids[0]
 
     def _fingerprint(self) -> str:
@@ -153,7 +151,7 @@ class Submission:
         return hashlib.sha256(json.dumps([self._body, contents], sort_keys=True).encode()).hexdigest()
 
     def _discard(self) -> None:
-        self._server.garbage_collector.discard(*(file.path for file, _ in self._attached.values()))
+        self._server.garbage_collector.discard(*(file.path for file, _ in self._attached))
 
 
 @contextmanager
@@ -163,9 +161,8 @@ def _naming(values: Mapping[str, Any]) -> Iterator[None]:
         yield
     except InvalidError as error:
         swept = {f"params.{name}": f"(with {assignments({name: value})[:100]})" for name, value in values.items()}
-        raise InvalidError(
-            {f: f"{why} {swept.get(f, '')}".strip() for f, why in error.fields.items()}, error.code
-        ) from None
+        fields = {field: f"{why} {swept.get(field, '')}".strip() for field, why in error.fields.items()}
+        raise InvalidError(fields, error.code) from None
 
 
 def _title(spec: Spec, params: Mapping[str, Any], inputs: Inputs | None) -> str:

@@ -1,4 +1,7 @@
-"""Content on its way into storage, where each owner has one copy of it, and out again."""
+"""Content on its way into storage, where each owner has one copy of it, and out again.
+
+It travels in one of two ways: through the server, or straight to and from its bucket.
+"""
 
 from flask import Response
 from pydantic import BaseModel, Field
@@ -6,16 +9,40 @@ from werkzeug.exceptions import RequestEntityTooLarge
 
 from gpuyard_api.http.request_bodies import parse_json, read_body, receive_body
 from gpuyard_api.server import Server, current
-from gpuyard_api.services.transfers import ArrivalQuery, DownloadQuery, finish_upload, send
 from gpuyard_api.storage.interface import Incoming
 from gpuyard_core.errors import InvalidError, NotFoundError
 from gpuyard_core.formatting import format_bytes
 from gpuyard_core.job import Stored, new_id
 from gpuyard_core.units import Sha256
-from gpuyard_core.validation import Request, validate
+from gpuyard_core.validation import Query, Request, validate
 
 # For so few, it is also checked that storage has not lost them.
 _VERIFIED = 16
+_UPLOAD_SECONDS = 24 * 3600
+
+
+class DownloadQuery(Query):
+    redirect: bool = True
+    """Whether a large file may be answered with 307 and a presigned URL."""
+
+
+class BeginQuery(Query):
+    size: int = Field(ge=1)
+    upload: str | None = Field(None, max_length=100)
+    """The id of an upload that has been begun, whose URLs are to be signed again."""
+
+
+class ArrivalQuery(Query):
+    upload: str | None = Field(None, max_length=100)
+    """In place of a body, the id of an upload whose parts have all been put."""
+    sha256: Sha256 | None = None
+    """Of that upload."""
+
+
+class UploadPlan(BaseModel):
+    id: str | None = Field(default=None, description="Null if the file should be sent as the body of its request.")
+    part_size: int = 0
+    urls: list[str] = Field(default=[], description="Where to PUT each part, in order.")
 
 
 class Checksums(Request):
@@ -42,21 +69,43 @@ def keep(server: Server, scope: str, incoming: Incoming) -> Stored:
     """Stores a received file, unless its bytes are there already. The result is pinned."""
     (found,) = server.store.contents.pin(scope, [incoming.sha256])
     if not found:
-        return _record(server, scope, server.storage.keep(incoming, new_path(), ""))
+        return _record(server, scope, server.storage.keep(incoming, new_path()))
     # A claimed checksum may have come with other bytes.
     if found.claimed or server.storage.size_of(found.path) != incoming.size:
-        server.storage.keep(incoming, found.path, "")
+        server.storage.keep(incoming, found.path)
     return found
 
 
-def arrive(holder: str, scope: str, query: ArrivalQuery) -> Stored:
-    """Stores the request's body, or completes an upload that `holder` has made straight to the bucket."""
-    if query.upload:
-        return _arrive_directly(current(), holder, scope, query)
-    return keep(current(), scope, receive_body())
+def begin(holder: str, path: str, query: BeginQuery) -> UploadPlan:
+    if query.size > current().settings.max_upload:
+        raise RequestEntityTooLarge
+    if not (bucket := current().files.bucket_for(query.size)):
+        return UploadPlan()
+    if upload_id := query.upload:
+        upload = current().store.files.expected(upload_id, holder)
+        # Signing needs no bucket. The sender should wait out an outage, and not send the file here instead.
+        bucket.check()
+    else:
+        upload = bucket.begin_upload(holder, path, query.size)
+        current().store.files.expect(upload_id := f"upload-{new_id()}", upload, _UPLOAD_SECONDS)
+    part_size, urls = bucket.sign_parts(upload, _UPLOAD_SECONDS)
+    return UploadPlan(id=upload_id, part_size=part_size, urls=urls)
 
 
-def _arrive_directly(server: Server, holder: str, scope: str, query: ArrivalQuery) -> Stored:
+def finish_upload(holder: str, query: ArrivalQuery) -> Stored:
+    """Completes an upload straight to the bucket, at the path that it was begun with."""
+    if not query.sha256:
+        raise InvalidError({"sha256": "is required with upload"})
+    upload = current().store.files.expected(query.upload or "", holder)
+    if not (bucket := current().files.bucket_for(upload.size)):
+        raise NotFoundError(f"There is no upload {query.upload}.")
+    bucket.finish_upload(upload)
+    return Stored(name="", size=upload.size, sha256=query.sha256, path=upload.path, claimed=True)
+
+
+def keep_upload(holder: str, scope: str, query: ArrivalQuery) -> Stored:
+    """As `keep`, for an upload that `holder` has made straight to the bucket."""
+    server = current()
     upload = server.store.files.expected(query.upload or "", holder)
     found = server.store.contents.pin(scope, [query.sha256])[0] if query.sha256 else None
     if found and found.size == upload.size == server.storage.size_of(found.path):
@@ -64,7 +113,7 @@ def _arrive_directly(server: Server, holder: str, scope: str, query: ArrivalQuer
         if upload.path != found.path:
             server.store.trash.add([upload.path])
         return found
-    file = finish_upload(holder, "", query)
+    file = finish_upload(holder, query)
     if found and server.storage.size_of(found.path) is None and (bucket := server.files.bucket_for(file.size)):
         bucket.copy(file.path, found.path)
     return _record(server, scope, file)
@@ -96,7 +145,7 @@ def find_missing(scope: str) -> MissingContent:
 
 def receive(holder: str, scope: str, query: ContentQuery) -> None:
     if query.upload:
-        arrive(holder, scope, query)
+        keep_upload(holder, scope, query)
         return
     incoming = receive_body(f"{scope}:{query.sha256}", query.offset)
     if incoming.size > current().settings.max_upload:
@@ -104,6 +153,10 @@ def receive(holder: str, scope: str, query: ContentQuery) -> None:
     if incoming.sha256 != query.sha256:
         raise InvalidError({"sha256": "is not that of the body"}, "wrong_checksum")
     keep(current(), scope, incoming)
+
+
+def send(file: Stored, query: DownloadQuery) -> Response:
+    return current().files.send(file, query.redirect)
 
 
 def send_content(scopes: set[str], sha256: str, query: DownloadQuery) -> Response:

@@ -6,15 +6,22 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
+from pydantic import Field
+
 from gpuyard_api.server import Server
 from gpuyard_api.services.trees import StoredTree
 from gpuyard_api.thread_pool import in_thread
+from gpuyard_core.job import Content
 from gpuyard_core.store.jobs import JobRecord
-from gpuyard_core.trees import Entry, within
+from gpuyard_core.trees import Entry, as_text, within
 
 Place = Literal["outputs", "checkpoints"]
 # Clients give up on a reply after two minutes.
 _STOPPING_SECONDS = 100
+
+
+class Item(Content):
+    link: str | None = Field(None, description="For a link, its target. It then has no size or checksum.")
 
 
 def once_stopped(server: Server, job_id: str, sees: str | None) -> JobRecord:
@@ -62,10 +69,11 @@ class JobFiles:
     def entries(self) -> Iterator[Entry]:
         return (entry for shown in self.shown for entry in shown.entries())
 
-    def page(self, start: int, count: int) -> list[Entry]:
+    def page(self, start: int, count: int) -> list[Item]:
         """Of files and links."""
         named = (entry for entry in self.entries() if entry.kind != "folder")
-        return in_thread(lambda: list(islice(named, start, start + count)))
+        found = in_thread(lambda: list(islice(named, start, start + count)))
+        return [Item(name=e.shown, size=e.size, sha256=e.sha256, link=as_text(e.target) or None) for e in found]
 
     def find(self, name: str) -> tuple[StoredTree, Entry] | None:
         found = ((shown.tree, entry) for shown in self.shown if (entry := shown.find(name)))

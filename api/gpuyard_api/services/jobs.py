@@ -28,9 +28,7 @@ def in_full(record: JobRecord) -> Job:
     if record.job.output_count > len(record.job.outputs):
         with suppress(StorageUnavailableError, BadInputError):
             found = JobFiles(current(), record, "outputs").page(0, 10 * LISTED_OUTPUTS)
-            record.job.outputs = [
-                Content(name=f.shown, size=f.size, sha256=f.sha256) for f in found if f.kind == "file"
-            ]
+            record.job.outputs = [Content(**dict(item)) for item in found if not item.link]
     return without_others_secrets(record.job)
 
 

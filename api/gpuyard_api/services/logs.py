@@ -36,7 +36,7 @@ def _store_tail(server: Server, job_id: str) -> None:
         start, end = log.tail_start, log.tail_start + len(log.tail)
         with closing(server.storage.receive()) as incoming:
             incoming.write(log.tail)
-            server.storage.keep(incoming, _segment(job_id, start, end), "log")
+            server.storage.keep(incoming, _segment(job_id, start, end))
         server.store.logs.stored(job_id, start, end)
 
 

@@ -72,8 +72,8 @@ class Incoming:
     def sha256(self) -> str:
         return self._hash.hexdigest()
 
-    def as_stored(self, path: str, name: str) -> Stored:
-        return Stored(name=name, size=self.size, sha256=self.sha256, path=path)
+    def as_stored(self, path: str) -> Stored:
+        return Stored(name="", size=self.size, sha256=self.sha256, path=path)
 
     def write(self, data: bytes) -> None:
         self._hash.update(data)
@@ -156,13 +156,13 @@ class Storage(ABC):
         with on_disk():
             return Incoming(self._spool)
 
-    def keep(self, incoming: Incoming, path: str, name: str) -> Stored:
+    def keep(self, incoming: Incoming, path: str) -> Stored:
         # A log's pieces are not worth the note: they go with their job's folder.
         if "/log-" not in path:
             self._expect(path)
         incoming.complete()
         self._settle(incoming.path, path)
-        return incoming.as_stored(path, name)
+        return incoming.as_stored(path)
 
     def check(self) -> None:
         """Raises if it is down. Full storage passes, since it still serves files, and users must be able to delete."""
