@@ -1,13 +1,18 @@
-"""What a job and a sweep have in common: refreshing, waiting, cancelling and deleting."""
+"""What a job and a sweep have in common: refreshing, waiting, cancelling, deleting and showing in a notebook."""
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from html import escape
 from typing import Any, Self
 
 from gpuyard.transport.connection import Connection
 from gpuyard.transport.retries import RESTART_SECONDS, with_retries
+from gpuyard_core.formatting import format_precise
 
 LONGEST_POLL = 30.0
+# The classes keep Jupyter from reading $...$ as mathematics.
+_FRAME = '<div class="tex2jax_ignore mathjax_ignore"><p><a href="{}" target="_blank">{}</a>: {}</p>{}</div>'
 
 
 class Handle(ABC):
@@ -53,3 +58,10 @@ class Handle(ABC):
     def delete(self) -> None:
         """Deletes it, with its logs, outputs and checkpoints. It must have ended."""
         self._connection.delete(self._path)
+
+    def _html(self, name: str, status: str, body: str) -> str:
+        return _FRAME.format(escape(self.url), escape(f"{name} ({self.data['title']})"), escape(status), body)
+
+
+def html_cells(tag: str, values: Iterable[object]) -> str:
+    return "".join(f'<{tag} style="text-align: left">{escape(format_precise(value))}</{tag}>' for value in values)

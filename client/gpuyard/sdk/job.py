@@ -13,8 +13,8 @@ from typing import Any, Literal, cast
 
 from gpuyard.errors import GpuyardError, JobFailedError, UsageError
 from gpuyard.response_types import Failure, FileItem, Progress, State, Why
-from gpuyard.sdk import notebook
-from gpuyard.sdk.handle import LONGEST_POLL, Handle
+from gpuyard.sdk.handle import LONGEST_POLL, Handle, html_cells
+from gpuyard.sdk.job_summary import facts, took
 from gpuyard.transport.connection import idempotency_key
 from gpuyard.transport.retries import RESTART_SECONDS, is_transient, with_retries
 
@@ -28,7 +28,10 @@ class Job(Handle):
         return f"<Job {self.id} {self.data['kind']} {self.state}>"
 
     def _repr_html_(self) -> str:
-        return notebook.job_html(self.url, self.data, self.why)
+        lines = facts(self.data, self.why)
+        rows = "".join(f"<tr>{html_cells('th', [label])}{html_cells('td', [text])}</tr>" for label, text in lines)
+        status = f"{self.data['kind']}, {self.state}{took(self.data)}"
+        return self._html(f"Job {self.id}", status, f"<table>{rows}</table>")
 
     @property
     def state(self) -> State:

@@ -1,15 +1,17 @@
 """`Sweep`: a sweep's ranking and outputs."""
 
+import base64
 import json
 import os
 import re
+from contextlib import suppress
+from html import escape
 from pathlib import Path
 from typing import Self
 
-from gpuyard.errors import JobFailedError, UsageError
+from gpuyard.errors import GpuyardError, JobFailedError, UsageError
 from gpuyard.response_types import Trial
-from gpuyard.sdk import notebook
-from gpuyard.sdk.handle import Handle
+from gpuyard.sdk.handle import Handle, html_cells
 from gpuyard.sdk.job import Job
 from gpuyard_core.formatting import format_precise
 
@@ -23,7 +25,14 @@ class Sweep(Handle):
         return f"<Sweep {self.id} {self.data['kind']}: {self.tally}>"
 
     def _repr_html_(self) -> str:
-        return notebook.sweep_html(self.url, self.data, self.tally, self.table(), self.elbow_svg)
+        shown = f"<p>{escape(self.data['summary'])}</p>"
+        with suppress(GpuyardError):
+            if self.data["elbow"]:
+                picture = base64.b64encode(self.elbow_svg().encode()).decode()
+                shown += f'<img alt="The elbow plot" width="640" src="data:image/svg+xml;base64,{picture}">'
+        headings, rows = self.table()
+        body = "".join(f"<tr>{html_cells('td', row)}</tr>" for row in rows)
+        return self._html(self.id, self.tally, f"{shown}<table><tr>{html_cells('th', headings)}</tr>{body}</table>")
 
     @property
     def ended(self) -> bool:
