@@ -148,7 +148,7 @@ class Client(Connection):
         for name in (field.place for field in SPEC_FIELDS if field.metavar == "JOB" and spec.get(field.place)):
             given = spec[name]
             spec[name] = list(map(self._whole_id, given)) if isinstance(given, list | tuple) else self._whole_id(given)
-        return submission.post(self, path, spec, dry_run)
+        return submission.Submission(self, spec).post(path, dry_run)
 
     def _whole_id(self, job: Job | str) -> str:
         start = job.id if isinstance(job, Job) else str(job)

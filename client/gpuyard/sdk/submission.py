@@ -18,29 +18,25 @@ from gpuyard_core.formatting import natural_order
 _MOST_IN_FORM = 50
 
 
-def post(connection: Connection, path: str, spec: Mapping[str, Any], dry_run: bool) -> dict[str, Any]:
-    with ExitStack() as files, ExitStack() as unused:
-        form = _SubmitForm(connection, spec, files, unused).fields()
-        reply = connection.request("POST", path, files=form, params={"dry_run": dry_run}, headers=idempotency_key())
-        if not dry_run:
-            unused.pop_all()
-        return dict(reply)
-
-
-class _SubmitForm:
-    def __init__(self, connection: Connection, spec: Mapping[str, Any], files: ExitStack, unused: ExitStack) -> None:
-        """`files` closes what is opened, and `unused` deletes what was sent ahead."""
-        self._connection, self._spec, self._files, self._unused = connection, dict(spec), files, unused
+class Submission:
+    def __init__(self, connection: Connection, spec: Mapping[str, Any]) -> None:
+        self._connection, self._spec = connection, dict(spec)
+        # The first closes what is opened, and the second deletes what was sent ahead.
+        self._files, self._unused = ExitStack(), ExitStack()
         include = self._spec.pop("include", None) or []
         self._include = [include] if isinstance(include, str) else list(include)
         self._follow_links = bool(self._spec.pop("follow_links", False))
         self._parts: list[tuple[str, Upload]] = []
 
-    def fields(self) -> list[Any]:
-        given = self._spec.get("inputs") or {}
-        references = {name: self._add(name, value) for name, value in given.items()}
-        self._spec["inputs"] = {name: reference for name, reference in references.items() if reference is not None}
-        return [("spec", (None, _as_json(self._spec))), *self._parts]
+    def post(self, path: str, dry_run: bool) -> dict[str, Any]:
+        with self._files, self._unused:
+            references = {name: self._add(name, value) for name, value in (self._spec.get("inputs") or {}).items()}
+            self._spec["inputs"] = {name: reference for name, reference in references.items() if reference is not None}
+            form, query = [("spec", (None, _as_json(self._spec))), *self._parts], {"dry_run": dry_run}
+            reply = self._connection.request("POST", path, files=form, params=query, headers=idempotency_key())
+            if not dry_run:
+                self._unused.pop_all()
+            return dict(reply)
 
     def _add(self, name: str, value: Any) -> Any:
         """Returns what the spec has for this input: nothing, for a single file in the form."""

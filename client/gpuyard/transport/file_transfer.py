@@ -58,11 +58,9 @@ class FileTransfer:
                     received.add(response)
                     return
             if_match = {"If-Match": f'"{etag}"'} if etag else {}
-            with (
-                _bucket() as bucket,
-                bucket.stream("GET", response.headers["Location"], headers=headers | if_match) as r,
-            ):
-                received.add(r.raise_for_status())
+            url = response.headers["Location"]
+            with _bucket() as bucket, bucket.stream("GET", url, headers=headers | if_match) as response:
+                received.add(response.raise_for_status())
 
         name = hashlib.sha256(os.fsencode(f"{target.name} {sha256}")).hexdigest() if sha256 else os.urandom(8).hex()
         partial, is_worth_keeping = target.with_name(f".{name[:16]}.part"), False

@@ -42,9 +42,8 @@ class Http:
         try:
             with self._connect().stream(method, path, **options) as response:
                 self.has_answered |= "json" in response.headers.get("Content-Type", "")
-                if not (
-                    response.is_success or (response.status_code == 307 and "redirect" in options.get("params", ()))
-                ):
+                is_redirect = response.status_code == 307 and "redirect" in options.get("params", ())
+                if not (response.is_success or is_redirect):
                     raise self._refusal(response)
                 yield response
         except httpx.TransportError as error:

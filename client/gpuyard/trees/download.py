@@ -43,12 +43,11 @@ def download(connection: Connection, job_id: str, place: str, root: Path, names:
             raise UsageError(f"The {place} of job {job_id} cannot be saved: {error}.") from None
         root.mkdir(parents=True, exist_ok=True)
         files = [entry for entry in chosen if entry.kind != "folder"]
-        with connection.meter(
-            files[0].shown if len(files) == 1 else place, sum(each.size for each in chosen)
-        ) as on_progress:
-            (layout := _Downloader(root, connection, url, Path(spool), on_progress)).unpack(chosen)
-    if layout.unmade:
-        warnings.warn(f"This disk takes no links, so these are missing: {listed(layout.unmade)}", stacklevel=4)
+        label = files[0].shown if len(files) == 1 else place
+        with connection.meter(label, sum(each.size for each in chosen)) as on_progress:
+            (downloader := _Downloader(root, connection, url, Path(spool), on_progress)).unpack(chosen)
+    if downloader.unmade:
+        warnings.warn(f"This disk takes no links, so these are missing: {listed(downloader.unmade)}", stacklevel=4)
     return [root / entry.path for entry in files]
 
 
@@ -98,7 +97,8 @@ class _Downloader(Unpacker):
         return (self._spool / "part").read_bytes()
 
     def place_large(self, file: Entry, target: Path) -> None:
-        if _is_downloaded(file, target):
+        is_plain_file = target.is_file() and not target.is_symlink()
+        if is_plain_file and target.stat().st_size == file.size and file_checksum(target) == file.sha256:
             self._on_progress(file.size)
         else:
             self._fetch(file, target, self._on_progress)
@@ -133,16 +133,8 @@ class _Downloader(Unpacker):
             super().finish_folder(folder, path)
 
     def _fetch(self, file: Entry, target: Path, on_progress: OnProgress) -> None:
-        url = f"{self._url}/content/{file.part}"
-        with_retries(
-            partial(self._connection.file_transfer.download, url, target, file.part, on_progress=on_progress),
-            RESTART_SECONDS,
-        )
-
-
-def _is_downloaded(file: Entry, target: Path) -> bool:
-    is_plain_file = target.is_file() and not target.is_symlink()
-    return is_plain_file and target.stat().st_size == file.size and file_checksum(target) == file.sha256
+        url, fetch = f"{self._url}/content/{file.part}", self._connection.file_transfer.download
+        with_retries(partial(fetch, url, target, file.part, on_progress=on_progress), RESTART_SECONDS)
 
 
 def _try_set_mode_and_time(path: Path, entry: Entry) -> None:

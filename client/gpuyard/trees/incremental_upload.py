@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import IO, Any
+from typing import Any
 
 from gpuyard.errors import RefusedError
 from gpuyard.transport.file_transfer import FileTransfer
@@ -54,11 +54,8 @@ class IncrementalUploader:
         if len(wanted) == 1:
             self._send_part(wanted[0], missing, on_progress)
         elif wanted:
-            pool = ThreadPoolExecutor(_AT_ONCE)
-            try:
+            with ThreadPoolExecutor(_AT_ONCE) as pool:
                 list(pool.map(lambda part: self._send_part(part, missing, on_progress), wanted))
-            finally:
-                pool.shutdown(cancel_futures=True)
         return missing
 
     def _send_tree(self, parts: Iterable[Part], query: Mapping[str, str], on_progress: OnProgress) -> Any:
@@ -74,35 +71,29 @@ class IncrementalUploader:
                     self.send_parts(batch, on_progress)
             if digest.hexdigest() not in self.send_parts(last, on_progress, also=[digest.hexdigest()]):
                 return self._post("trees", params={**query, "sha256": digest.hexdigest()})
-            size = manifest.tell()
-            return self._retrying(
-                lambda: self._http.call(
-                    "POST", f"{self._url}/trees", params=query, content=read_chunks(manifest, 0, size)
-                )
-            )
+            size, post = manifest.tell(), partial(self._http.call, "POST", f"{self._url}/trees", params=query)
+            return self._retrying(lambda: post(content=read_chunks(manifest, 0, size)))
 
     def _send_part(self, part: Part, arrived: Mapping[str, int], on_progress: OnProgress) -> None:
+        begin, path, query = f"{self._url}/uploads", f"{self._url}/content", {"sha256": part.sha256}
+        known = [arrived[part.sha256]]
+
+        def offset() -> int | None:
+            if known:
+                return known.pop()
+            answer = self._http.call("POST", f"{path}/missing", json={"checksums": [part.sha256]})
+            return dict[str, int](answer["missing"]).get(part.sha256)
+
         try:
             with part.open() as file:
-                self._retrying(self._uploader(file, part, arrived[part.sha256], on_progress))
+                upload = self._file_transfer.uploader(begin, path, query, file, None, on_progress, part.size, offset)
+                self._retrying(upload)
         except RefusedError as error:
             if error.code == "wrong_checksum":
                 raise ChangedError(part.files[0].source) from None
             raise
         finally:
             part.data = None
-
-    def _uploader(self, file: IO[bytes], part: Part, arrived: int, on_progress: OnProgress) -> Callable[[], Any]:
-        known = [arrived]
-
-        def offset() -> int | None:
-            if known:
-                return known.pop()
-            answer = self._http.call("POST", f"{self._url}/content/missing", json={"checksums": [part.sha256]})
-            return dict[str, int](answer["missing"]).get(part.sha256)
-
-        begin, path, query = f"{self._url}/uploads", f"{self._url}/content", {"sha256": part.sha256}
-        return self._file_transfer.uploader(begin, path, query, file, None, on_progress, part.size, offset)
 
     def _post(self, path: str, **options: Any) -> Any:
         return self._retrying(partial(self._http.call, "POST", f"{self._url}/{path}", **options))

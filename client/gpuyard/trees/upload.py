@@ -6,7 +6,6 @@ import shlex
 import stat
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
@@ -82,10 +81,9 @@ def upload_files(connection: Connection, files: Mapping[str, Path], name: str) -
 
 def upload_large_file(connection: Connection, path: Path, attached: bool) -> str:
     """Returns the file's id."""
-    disk, sender, once = Disk(path.resolve().parent), _sender(connection), idempotency_key()
+    disk, once = Disk(path.resolve().parent), idempotency_key()
     item = _file_item(disk, "file", path.resolve().name)
-    if item.size > _CHECK_LIMIT_ABOVE:
-        sender.check_size(item.size)
+    sender = _sender(connection, item.size)
     with cached_checksums() as known, connection.meter(path.name, item.size) as on_progress:
         (part := Part([item], Reader(disk), known)).compute_checksums()
 
@@ -114,20 +112,18 @@ def _list_all(items: Iterable[Item], name: str) -> list[Item]:
 
 
 def _upload(connection: Connection, disk: Disk, found: Iterable[Item], name: str) -> str:
-    items, sender, reader = _list_all(found, name), _sender(connection), Reader(disk)
-    if (size := sum(item.size for item in items)) > _CHECK_LIMIT_ABOVE:
-        sender.check_size(size)
+    items, reader = _list_all(found, name), Reader(disk)
+    sender = _sender(connection, size := sum(item.size for item in items))
     with cached_checksums() as known, connection.meter(name, size) as on_progress:
-
-        def parts() -> Iterator[Part]:
-            return map(partial(Part, reader=reader, known=known), divide(items))
-
         try:
-            tree = sender.send_tree(parts, {}, on_progress)
+            tree = sender.send_tree(lambda: (Part(group, reader, known) for group in divide(items)), {}, on_progress)
         except PermissionError as error:
             raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
     return f"{tree['id']}:{''.join(filter(str.isprintable, name))}"
 
 
-def _sender(connection: Connection) -> IncrementalUploader:
-    return IncrementalUploader(connection.http, connection.file_transfer, "/v1", connection.with_retries)
+def _sender(connection: Connection, size: int) -> IncrementalUploader:
+    sender = IncrementalUploader(connection.http, connection.file_transfer, "/v1", connection.with_retries)
+    if size > _CHECK_LIMIT_ABOVE:
+        sender.check_size(size)
+    return sender
