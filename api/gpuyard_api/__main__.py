@@ -17,7 +17,7 @@ from gpuyard_core.formatting import format_seconds
 from gpuyard_core.settings import ServerSettings
 
 log = logging.getLogger("gpuyard.server")
-_REDIS_PATIENCE = 60
+_REDIS_WAIT_SECONDS = 60
 
 
 def main() -> int:
@@ -84,8 +84,8 @@ def _await_redis(server: Server) -> None:
             if lasting or (deadline and time.monotonic() > deadline):
                 raise
             if deadline is None:
-                log.warning("Waiting up to %d s for the Redis at GPUYARD_REDIS_URL: %s", _REDIS_PATIENCE, error)
-                deadline = time.monotonic() + _REDIS_PATIENCE
+                log.warning("Waiting up to %d s for the Redis at GPUYARD_REDIS_URL: %s", _REDIS_WAIT_SECONDS, error)
+                deadline = time.monotonic() + _REDIS_WAIT_SECONDS
         time.sleep(0.2)
 
 

@@ -56,7 +56,7 @@ def create_app(server: Server, authenticator: Authenticator) -> Flask:
     described = json.dumps(document)
     app.add_url_rule("/openapi.json", "openapi", lambda: Response(described, mimetype="application/json"))
     app.before_request(_ignore_impossible_dates)
-    app.after_request(_harden)
+    app.after_request(_add_security_headers)
     return app
 
 
@@ -91,7 +91,7 @@ def _ignore_impossible_dates() -> None:
             del request.environ[name]
 
 
-def _harden(response: Response) -> Response:
+def _add_security_headers(response: Response) -> Response:
     # Logs and outputs are users' text. Whatever a browser makes of them, it may not act as this origin.
     response.headers["X-Content-Type-Options"] = "nosniff"
     response.headers.setdefault(

@@ -19,11 +19,11 @@ class Notifications:
         self.dispatch = Event()
         # The instances of workers that have an attempt to stop.
         self.to_stop: set[str] = set()
-        self.heard = 0
+        self.message_count = 0
 
     def listen(self) -> None:
         for message in self._connection.listen("changed", "wake", "stop"):
-            self.heard += 1
+            self.message_count += 1
             match message:
                 case ("changed", topic):
                     events = list(self._watchers.get(topic, ()))
@@ -37,7 +37,7 @@ class Notifications:
             for event in events:
                 event.set()
 
-    def await_(self, topic: str, read: Callable[[], T], is_done: Callable[[T], object], seconds: float) -> T:
+    def wait_until(self, topic: str, read: Callable[[], T], is_done: Callable[[T], object], seconds: float) -> T:
         """Reads again at each change, until what it reads is done or the time is up."""
         deadline = time.monotonic() + min(seconds, LONGEST_WAIT)
         with self.watching(topic) as changed:

@@ -64,7 +64,7 @@ class Disk:
         for name in (*redis.keys("gy:job:*"), *redis.keys("gy:file:*")):
             for field in {b"created_at", b"ended_at", b"used_at"} & set(redis.hkeys(name)):
                 redis.hincrby(name, field, step)
-        self.garbage_collector.tidy()
+        self.garbage_collector.collect()
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def test_time_alone_deletes_only_what_was_never_recorded_or_never_used(store, di
         arriving.write(b"still arriving")
         for path in (arriving.path, disk.root / "incoming/half"):
             os.utime(path, (0, 0))
-        disk.garbage_collector.tidy()
+        disk.garbage_collector.collect()
         assert disk.paths() == named | unnamed | {f"incoming/{arriving.path.name}{end}" for end in ("", ".lock")}
     disk.pass_days(1000)
     assert (disk.paths(), store.connection.redis.exists("gy:trash")) == (named, 0)
@@ -179,7 +179,7 @@ def test_parts_of_an_abandoned_upload_are_removed_from_the_bucket(on_s3, seaweed
 def test_file_sent_ahead_of_a_job_that_never_came_goes_after_a_day(store, disk):
     _, own, taken = disk.upload(attached=True), disk.upload(), disk.upload(attached=True)
     submit(store, inputs={"data": taken.id})
-    disk.garbage_collector.tidy()
+    disk.garbage_collector.collect()
     assert len(store.files.page("a", 0, 10)[0]) == 3
     disk.pass_days(2)
     assert {file.id for file in store.files.page("a", 0, 10)[0]} == {own.id, taken.id}
@@ -193,7 +193,7 @@ def test_checkpoints_of_a_built_in_job_go_once_it_has_succeeded_and_a_scripts_st
     (lease,) = start(store)
     saved, outputs = disk.save(lease, "saved"), disk.save(lease, "outputs")
     finish(store, lease, keep_partial=is_script)
-    disk.garbage_collector.tidy()
+    disk.garbage_collector.collect()
     assert disk.paths() == (outputs | saved if is_script else outputs)
 
 

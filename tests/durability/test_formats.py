@@ -174,7 +174,7 @@ def settled(server):
     """Its jobs' trees and inputs and how many files it has, once all that nothing uses is gone."""
     trash = server.store.trash
     trash.add([path.decode() for path in server.store.connection.redis.zrange("gy:trash", 0, -1)])
-    server.garbage_collector.tidy()
+    server.garbage_collector.collect()
     records = [server.store.jobs.get(job_id) for job_id in sorted(server.store.upgrades.job_ids())]
     trees = [{name: tree.manifest.sha256 for name, tree in record.trees.items()} for record in records]
     stored = paths_in(server.settings.home / "storage")

@@ -73,11 +73,11 @@ class Authenticator:
             self._failures.spend(environ.get("REMOTE_ADDR", ""))
             raise unauthorized() if digest else unauthorized("Send Authorization: Bearer TOKEN.")
         self._open_requests.add(open_request := OpenRequest(token, digest, environ["gunicorn.socket"]))
-        open_request.held.callback(self.excuse, open_request)
+        open_request.held.callback(self.exempt, open_request)
         environ[ON_END] = open_request.held.close
         return open_request
 
-    def excuse(self, open_request: OpenRequest) -> None:
+    def exempt(self, open_request: OpenRequest) -> None:
         """Lets it finish, whatever becomes of its token."""
         self._open_requests.discard(open_request)
 
@@ -87,7 +87,7 @@ class Authenticator:
         live = self._tokens.live({open_request.digest for open_request in open_requests})
         for open_request in open_requests:
             if open_request.digest not in live and open_request in self._open_requests:
-                self.excuse(open_request)
+                self.exempt(open_request)
                 open_request.end()
         self._server.store.redis_users.reconcile()
 

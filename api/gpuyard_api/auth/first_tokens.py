@@ -31,10 +31,10 @@ def ensure_tokens(tokens: Tokens, settings: ServerSettings) -> None:
         elif not tokens.find(secret):
             tokens.add(secret, name, role, role, replace=True)
     if not settings.admin_token:
-        _ensure_kept(tokens, settings.home / "admin-token")
+        _ensure_admin_token_file(tokens, settings.home / "admin-token")
 
 
-def _ensure_kept(tokens: Tokens, path: Path) -> None:
+def _ensure_admin_token_file(tokens: Tokens, path: Path) -> None:
     secret = path.read_text().strip() if path.exists() else ""
     if not secret or tokens.was_revoked(secret):
         secret = new_secret()

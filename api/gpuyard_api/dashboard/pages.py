@@ -25,8 +25,8 @@ def register(app: Flask, document: dict[str, Any]) -> None:
     }
     folder = Path(__file__).with_name("static")
     # Files are asked for by their contents' hash, so browsers may keep them.
-    edition = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.iterdir()))).hexdigest()[:12]
-    assets = Blueprint("assets", __name__, static_folder=folder, static_url_path=f"/static/{edition}")
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.iterdir()))).hexdigest()[:12]
+    assets = Blueprint("assets", __name__, static_folder=folder, static_url_path=f"/static/{digest}")
     assets.get_send_file_max_age = lambda _: _YEAR  # type: ignore[method-assign, assignment]
     app.jinja_env.filters.update(filters.ALL)
     app.jinja_env.globals.update(static=assets.static_url_path, here=rendering.here)

@@ -49,7 +49,7 @@ def preview() -> Response:
         faults = error.fields
     inputs = found.inputs if found else {}
     try:
-        inputs = inputs if found else _first_look(typed)
+        inputs = inputs if found else _preview_table(typed)
     except BadInputError as error:
         faults.setdefault("inputs.data", str(error))
     return page("preview", found=found, faults=faults, inputs=inputs)
@@ -73,7 +73,7 @@ def _submission(typed: dict[str, str]) -> Submission:
     return Submission(current(), caller(), spec, {}, SweepSpec if "sweep" in spec else Spec)
 
 
-def _first_look(typed: dict[str, str]) -> dict[str, Description]:
+def _preview_table(typed: dict[str, str]) -> dict[str, Description]:
     """The columns of a table, which are wanted before the form is complete."""
     with suppress(InvalidError, NotFoundError):
         kind = find_kind(typed.get("kind", ""))

@@ -48,9 +48,9 @@ def receive_body(name: str | None = None, offset: int = 0) -> Incoming:
     """With a `name`, what has come of a long body that breaks off is kept for a request that goes on from there."""
     incoming = cast(UploadingRequest, request).receive()
     if name and offset:
-        in_thread(partial(incoming.take_up, name))
+        in_thread(partial(incoming.resume_partial, name))
         if incoming.size != offset:
-            incoming.set_aside(name)
+            incoming.save_partial(name)
             raise ConflictError(f"The server has {incoming.size:,} bytes of it, and not {offset:,}.", "wrong_offset")
     try:
         while data := request.stream.read(MIB):
@@ -59,7 +59,7 @@ def receive_body(name: str | None = None, offset: int = 0) -> Incoming:
             raise ClientDisconnected("The body is shorter than its Content-Length.")
     except (ClientDisconnected, OSError) as error:
         if name and incoming.size >= _WORTH_RESUMING and getattr(error, "errno", None) not in FULL:
-            incoming.set_aside(name)
+            incoming.save_partial(name)
         raise
     return incoming
 

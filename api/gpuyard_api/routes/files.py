@@ -68,11 +68,11 @@ def upload_file(query: FileQuery, headers: FileHeaders) -> File:
     else:
         stored = contents.keep(current(), owner, receive_body())
     try:
-        stands = current().store.files.add(file_record(stored, query.name, owner), query.attached, headers.key)
+        recorded = current().store.files.add(file_record(stored, query.name, owner), query.attached, headers.key)
     finally:
         # It stays if a file holds it.
         current().garbage_collector.discard(stored.path)
-    return File(**dict(stands))
+    return File(**dict(recorded))
 
 
 @routes.add("GET /v1/files")

@@ -48,6 +48,6 @@ def list_tokens() -> TokenList:
 def revoke_token(name: str) -> None:
     """Revoke a token"""
     # It may be the caller's own.
-    authenticator().excuse(open_request())
+    authenticator().exempt(open_request())
     current().store.tokens.revoke(name)
     authenticator().enforce()

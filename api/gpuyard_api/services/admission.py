@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 
 from gpuyard_api.server import Server
 from gpuyard_api.services import contents
-from gpuyard_api.services.inputs import Found, find_inputs, pin, saved_by
+from gpuyard_api.services.inputs import ResolvedInputs, find_inputs, pin, saved_by
 from gpuyard_api.services.why import of_proposal
 from gpuyard_api.storage.interface import Incoming
 from gpuyard_core.data.datasets.description import Description
@@ -128,7 +128,7 @@ class Submission:
         return NewJob(spec, needs, found.inputs, title, sweep, trees), descriptions
 
     @cached_property
-    def _found(self) -> Found:
+    def _found(self) -> ResolvedInputs:
         arriving = {file.id: (file, incoming.path) for file, incoming in self._attached}
         return find_inputs(self._server, self._spec, self._caller.owner, self._caller.sees, arriving)
 

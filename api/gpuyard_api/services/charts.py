@@ -18,7 +18,7 @@ _OF_A_SPLIT = re.compile(r"^(train|training|val|valid|validation|eval|test|held_
 _CARD_TITLES = {"utilization": "GPU utilisation, %", "memory": "GPU memory, GiB"}
 
 
-class Stretch(NamedTuple):
+class Interval(NamedTuple):
     """Of a job's life."""
 
     state: str
@@ -70,7 +70,7 @@ def of_elbow(sweep: Sweep) -> LineChart:
     return chart
 
 
-def timeline(job: Job) -> list[Stretch]:
+def timeline(job: Job) -> list[Interval]:
     now, spans, free_since = job.ended_at or datetime.now(UTC), [], job.created_at
     for attempt in job.attempts:
         state = "failed" if attempt.failure else job.state
@@ -80,7 +80,7 @@ def timeline(job: Job) -> list[Stretch]:
         spans.append(("queued", free_since, now))
     whole = max((now - job.created_at).total_seconds(), 1e-3)
     return [
-        Stretch(
+        Interval(
             state, start, end, (start - job.created_at).total_seconds() / whole, (end - start).total_seconds() / whole
         )
         for state, start, end in spans

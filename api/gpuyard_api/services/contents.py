@@ -120,10 +120,10 @@ def keep_upload(holder: str, scope: str, query: ArrivalQuery) -> Stored:
 
 
 def _record(server: Server, scope: str, file: Stored) -> Stored:
-    stands = server.store.contents.add(scope, file)
-    if stands.path != file.path:
+    recorded = server.store.contents.add(scope, file)
+    if recorded.path != file.path:
         server.garbage_collector.discard(file.path)
-    return stands
+    return recorded
 
 
 def check_size(size: int, limit: int, setting: str) -> None:

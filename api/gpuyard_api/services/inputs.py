@@ -34,7 +34,7 @@ _MOST_LINKED = 10_000
 
 
 @dataclass(frozen=True)
-class Found:
+class ResolvedInputs:
     """The files that a spec names, which are the same for each job of a sweep."""
 
     # None until every awaited job has succeeded.
@@ -72,7 +72,7 @@ def pin(server: Server, spec: Spec) -> None:
 
 def find_inputs(
     server: Server, spec: Spec, owner: str, sees: str | None, arriving: Mapping[str, tuple[Stored, Path]]
-) -> Found:
+) -> ResolvedInputs:
     """`arriving` are files that are not yet in storage."""
     kind = find_kind(spec.kind)
     awaited = {job_id: _awaited(server, spec, job_id, sees) for job_id in spec.awaited()}
@@ -114,15 +114,15 @@ def find_inputs(
                 else:
                     in_folders += _size_of(server, file.model_dump_json())
     if all(record.job.state == "succeeded" for record in awaited.values()):
-        return Found(inputs, InputFiles(sources), in_folders, manifests)
-    return Found(None, None, 0, manifests)
+        return ResolvedInputs(inputs, InputFiles(sources), in_folders, manifests)
+    return ResolvedInputs(None, None, 0, manifests)
 
 
 def _output(server: Server, record: JobRecord, name: str) -> Stored:
     """A file or a folder. With no name, the folder of all its first rank's outputs."""
     files, name = JobFiles(server, record, "outputs"), name.rstrip("/")
-    if name in ("", ".") and files.shown:
-        return files.shown[0].tree.manifest.model_copy(update={"name": record.job.id, "folder": ""})
+    if name in ("", ".") and files.subtrees:
+        return files.subtrees[0].tree.manifest.model_copy(update={"name": record.job.id, "folder": ""})
     if not (found := files.find(name)):
         hint = suggest(name, [output.name for output in record.job.outputs])
         raise BadInputError(f"job {record.job.id} has no output {name[:100]}; {hint}")

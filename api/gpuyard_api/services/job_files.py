@@ -33,7 +33,7 @@ def once_stopped(server: Server, job_id: str, sees: str | None) -> JobRecord:
 
 
 @dataclass(frozen=True)
-class Shown:
+class Subtree:
     """What a folder of a tree holds, or with `keeps_name` the folder itself."""
 
     tree: StoredTree
@@ -59,15 +59,17 @@ class JobFiles:
         """Until an attempt has committed outputs, they are those that were saved with the last checkpoint."""
         saved = record.trees.get("saved")
         if place == "outputs" and (record.outputs or record.job.state == "succeeded"):
-            self.shown = [Shown(StoredTree(server, tree.manifest)) for tree in record.outputs]
+            self.subtrees = [Subtree(StoredTree(server, tree.manifest)) for tree in record.outputs]
         elif saved:
             tree = StoredTree(server, saved.manifest)
-            self.shown = [Shown(tree, place), *([Shown(tree, "work", keeps_name=True)] if place == "outputs" else [])]
+            self.subtrees = [Subtree(tree, place)]
+            if place == "outputs":
+                self.subtrees.append(Subtree(tree, "work", keeps_name=True))
         else:
-            self.shown = []
+            self.subtrees = []
 
     def entries(self) -> Iterator[Entry]:
-        return (entry for shown in self.shown for entry in shown.entries())
+        return (entry for subtree in self.subtrees for entry in subtree.entries())
 
     def page(self, start: int, count: int) -> list[Item]:
         """Of files and links."""
@@ -76,5 +78,5 @@ class JobFiles:
         return [Item(name=e.shown, size=e.size, sha256=e.sha256, link=as_text(e.target) or None) for e in found]
 
     def find(self, name: str) -> tuple[StoredTree, Entry] | None:
-        found = ((shown.tree, entry) for shown in self.shown if (entry := shown.find(name)))
+        found = ((subtree.tree, entry) for subtree in self.subtrees if (entry := subtree.find(name)))
         return in_thread(lambda: next(found, None))

@@ -20,7 +20,7 @@ _MOST_TAIL = 64 * KIB
 # gevent's knows nothing of POLLRDHUP.
 _poll = get_original("select", "poll")
 # Followers read one at a time, so that however many a line wakes, any other request waits behind one at most.
-_turn = threading.Lock()
+_read_lock = threading.Lock()
 
 
 def append(server: Server, lease: LeaseId, offset: int, data: bytes, last: bool) -> None:
@@ -52,9 +52,9 @@ def follow(server: Server, job_id: str, offset: int, client: socket.socket) -> I
     yield b""
     with server.notifications.watching(job_id, f"log:{job_id}") as changed, suppress(NotFoundError):
         while True:
-            with _turn:
+            with _read_lock:
                 changed.clear()
-                log = _read_once(server, job_id, offset, server.notifications.heard)
+                log = _read_once(server, job_id, offset, server.notifications.message_count)
             for data in _pieces(server, job_id, offset, log):
                 offset += len(data)
                 yield data
@@ -66,7 +66,7 @@ def follow(server: Server, job_id: str, offset: int, client: socket.socket) -> I
 
 
 @lru_cache(maxsize=16)
-def _read_once(server: Server, job_id: str, offset: int, _heard: int) -> Log:
+def _read_once(server: Server, job_id: str, offset: int, _message_count: int) -> Log:
     """A job's followers share a reading, until the next change is heard of."""
     return server.store.logs.read(job_id, offset)
 

@@ -28,7 +28,7 @@ class TreeQuery(Query):
     sha256: Sha256 | None = Field(None, description="In place of a body, the checksum of a manifest that is stored.")
 
 
-class _Survey(NamedTuple):
+class _Inspection(NamedTuple):
     # With no manifest yet.
     tree: Tree
     # Their sizes, by checksum.
@@ -36,7 +36,7 @@ class _Survey(NamedTuple):
 
 
 # Of the trees that users have sent last, by their content. A job follows each, and often a second run.
-_recent: dict[str | None, _Survey] = {}
+_recent: dict[str | None, _Inspection] = {}
 _MOST_RECENT, _MOST_PARTS_REMEMBERED = 32, 10_000
 
 
@@ -45,14 +45,14 @@ def receive(scope: str, query: TreeQuery, limit: int, setting: str, is_input: bo
     server = current()
     if not query.sha256:
         incoming = receive_body()
-        found = _survey(Source("", incoming.path))
+        found = _inspect(Source("", incoming.path))
         contents.check_size(found.tree.size, limit, setting)
         manifest = contents.keep(server, scope, incoming)
     else:
         (stored,) = server.store.contents.pin(scope, [query.sha256])
         if not stored or server.storage.size_of(stored.path) is None:
             raise MissingContentError(query.sha256)
-        manifest, found = stored, _recent.get(stored.content) or _survey(server.storage.source(stored))
+        manifest, found = stored, _recent.get(stored.content) or _inspect(server.storage.source(stored))
         contents.check_size(found.tree.size, limit, setting)
     server.store.contents.add_tree(manifest, found.parts)
     if is_input and not manifest.claimed and len(found.parts) <= _MOST_PARTS_REMEMBERED:
@@ -66,7 +66,7 @@ def size_if_recent(manifest: Stored) -> int | None:
     return found.tree.size if (found := _recent.get(manifest.content)) else None
 
 
-def _survey(source: Source) -> _Survey:
+def _inspect(source: Source) -> _Inspection:
     parts: dict[str, int] = {}
 
     def noting_parts(entries: Iterable[Entry]) -> Iterator[Entry]:
@@ -75,12 +75,12 @@ def _survey(source: Source) -> _Survey:
                 raise ManifestError(f"the part {entry.part} has two sizes")
             yield entry
 
-    def survey() -> Tree:
+    def inspect() -> Tree:
         with source.raw() as file:
             return summary(noting_parts(checked(_lines(file))))
 
     try:
-        return _Survey(in_thread(survey), parts)
+        return _Inspection(in_thread(inspect), parts)
     except (ManifestError, BadInputError) as error:
         raise InvalidError({"body": str(error)}, BadInputError.code) from None
 

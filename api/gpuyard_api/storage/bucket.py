@@ -148,6 +148,6 @@ class Bucket(Storage):
 
         return self._client.run(read).decode(errors="replace")
 
-    def _settle(self, received: Path, path: str) -> None:
+    def _store(self, received: Path, path: str) -> None:
         options = {"chunksize": max(_LEAST_PART, received.stat().st_size // 9000), "max_concurrency": 4}
         self._client.run(partial(self._files._put_file, str(received), self._url(path), **options))

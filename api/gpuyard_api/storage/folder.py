@@ -82,8 +82,8 @@ class Folder(Storage):
         """A file that is missing from a folder that is not mounted has not gone."""
         (self._root / "identity").stat()
 
-    def _settle(self, received: Path, path: str) -> None:
-        def settle() -> None:
+    def _store(self, received: Path, path: str) -> None:
+        def store() -> None:
             self._check_mounted()
             target = self._place(path)
             created = [folder for folder in target.parents if not folder.exists()]
@@ -94,7 +94,7 @@ class Folder(Storage):
                 _sync_folder(entry.parent)
 
         with on_disk():
-            in_thread(settle)
+            in_thread(store)
 
 
 def _may_write(identity: Path) -> bool:

@@ -13,7 +13,7 @@ from gpuyard_core.log_format import JobLog
 from gpuyard_core.store import Store
 
 log = logging.getLogger("gpuyard.server")
-_PASS_SECONDS, _LONGEST_OVERSTAY = 5, 600
+_PASS_SECONDS, _LONGEST_EXPIRY_INTERVAL = 5, 600
 # Where servers share a folder whose locks do not reach across hosts, only its age tells a dead upload from a live one.
 _IDLE_SECONDS = 600
 _AT_ONCE = 1000
@@ -44,8 +44,8 @@ class GarbageCollector:
             try:
                 if retention and time.monotonic() >= next_expiry:
                     self.expire(retention)
-                    next_expiry = time.monotonic() + min(retention / 10, _LONGEST_OVERSTAY)
-                self.tidy()
+                    next_expiry = time.monotonic() + min(retention / 10, _LONGEST_EXPIRY_INTERVAL)
+                self.collect()
                 failing = False
             except _OUTAGES as error:
                 if not failing:
@@ -55,7 +55,7 @@ class GarbageCollector:
                 log.exception("Storage could not be freed.")
             time.sleep(min(_PASS_SECONDS, max(1, retention or _PASS_SECONDS)))
 
-    def tidy(self) -> None:
+    def collect(self) -> None:
         self._storage.clear_spool(_IDLE_SECONDS)
         while due := self._store.trash.due():
             if not self._free(due, with_parts=True):

@@ -84,14 +84,14 @@ class Incoming:
         # A fast sender never makes the socket wait, and would keep other requests from their turn.
         gevent.sleep(0)
 
-    def set_aside(self, name: str) -> None:
+    def save_partial(self, name: str) -> None:
         with suppress(OSError):
             self._file.close()
             if self.size:
                 self.path.replace(_interrupted(self.path.parent, name))
 
-    def take_up(self, name: str) -> None:
-        """Goes on from what was set aside under this name, if no other request has taken that."""
+    def resume_partial(self, name: str) -> None:
+        """Goes on from what was saved under this name, if no other request has taken that."""
         with on_disk():
             self._file.close()
             with suppress(FileNotFoundError):
@@ -147,7 +147,7 @@ class Storage(ABC):
                     path.unlink()
 
     def interrupted(self, name: str) -> int:
-        """How many bytes are set aside under this name."""
+        """How many bytes are saved under this name."""
         with suppress(OSError):
             return _interrupted(self._spool, name).stat().st_size
         return 0
@@ -161,7 +161,7 @@ class Storage(ABC):
         if "/log-" not in path:
             self._expect(path)
         incoming.complete()
-        self._settle(incoming.path, path)
+        self._store(incoming.path, path)
         return incoming.as_stored(path)
 
     def check(self) -> None:
@@ -199,7 +199,7 @@ class Storage(ABC):
         """With a slash at its end, the path is a folder's."""
 
     @abstractmethod
-    def _settle(self, received: Path, path: str) -> None: ...
+    def _store(self, received: Path, path: str) -> None: ...
 
 
 def gone(file: Stored) -> BadInputError:

@@ -25,7 +25,7 @@ class S3Inputs:
     def __init__(self, client: Client, prefixes: Sequence[str], storage: str) -> None:
         self._client, self._prefixes = client, prefixes
         # It holds every user's files.
-        self._barred = storage
+        self._own_storage = storage
 
     def pin(self, reference: str) -> str | list[str]:
         """A URL with its ETag, or for a glob or a folder a list of them, in the order of their names."""
@@ -80,7 +80,7 @@ class S3Inputs:
         # Some stores and proxies resolve these, and so would leave the prefix.
         if re.search(r"//|\\|/\.\.(/|$)|/\./", url.removeprefix(S3)) or len(url) > 1100:
             return False
-        return url.startswith(tuple(self._prefixes)) and not url.startswith(self._barred)
+        return url.startswith(tuple(self._prefixes)) and not url.startswith(self._own_storage)
 
     def _heads(self, urls: Sequence[str]) -> list[Any]:
         async def ask() -> list[Any]:

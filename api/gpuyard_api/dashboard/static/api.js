@@ -22,7 +22,7 @@ export function call(method, url, {body, headers = {}, onProgress, html = false}
   });
 }
 
-export function complain(error) {
+export function showError(error) {
   document.getElementById("trouble").textContent = error?.message.replaceAll("`", "") ?? "";
 }
 
@@ -30,11 +30,11 @@ export function complain(error) {
 export async function busy(button, work) {
   if (button.hasAttribute("aria-busy")) return;
   button.setAttribute("aria-busy", "true");
-  complain(null);
+  showError(null);
   try {
     await work();
   } catch (error) {
-    complain(error);
+    showError(error);
   } finally {
     button.removeAttribute("aria-busy");
   }

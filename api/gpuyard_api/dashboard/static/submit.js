@@ -1,5 +1,5 @@
 // The form: files are uploaded as they are dropped, and the server says what it makes of each change.
-import {busy, call, complain, csrf} from "./api.js";
+import {busy, call, showError, csrf} from "./api.js";
 import {morph} from "./morph.js";
 
 const form = document.getElementById("job");
@@ -22,17 +22,17 @@ function showFaults(faults) {
   }
 }
 
-async function look() {
+async function refreshPreview() {
   const own = ++latest;
   try {
     const fresh = await call("POST", "/submit/preview", {body: body(), html: true});
     if (own !== latest) return;
-    complain(null);
+    showError(null);
     morph(preview, fresh.getElementById("preview"));
     const faults = [...preview.querySelectorAll("[data-fault]")];
     showFaults(Object.fromEntries(faults.map(({dataset}) => [dataset.fault, dataset.reason])));
   } catch (error) {
-    complain(error);
+    showError(error);
   }
 }
 
@@ -40,7 +40,7 @@ function changed(delay) {
   // The same form, sent twice, makes one job.
   key = crypto.getRandomValues(new BigUint64Array(2)).join("-");
   clearTimeout(typing);
-  typing = setTimeout(look, delay);
+  typing = setTimeout(refreshPreview, delay);
 }
 
 function discard(files = []) {
@@ -61,7 +61,7 @@ async function upload(place, chosen) {
   const bar = fieldAt(place).querySelector("progress");
   const stored = [];
   let done = 0;
-  complain(null);
+  showError(null);
   Object.assign(bar, {hidden: false, value: 0});
   try {
     for (const file of files) {
@@ -83,7 +83,7 @@ async function upload(place, chosen) {
   changed(0);
 }
 
-function take(picker, files) {
+function queueUpload(picker, files) {
   const {place} = picker.closest("[data-place]").dataset;
   const chosen = [...files];
   if (!chosen.length) return;
@@ -92,7 +92,7 @@ function take(picker, files) {
   uploading.set(place, turn);
   turn.catch(error => {
     uploading.delete(place);
-    complain(error);
+    showError(error);
   });
 }
 
@@ -112,12 +112,12 @@ async function changeKind(kind) {
 }
 
 form.addEventListener("input", ({target}) => {
-  if (target.id === "kind") changeKind(target.value).catch(complain);
+  if (target.id === "kind") changeKind(target.value).catch(showError);
   else if (target.type !== "file") changed(350);
 });
 form.addEventListener("change", ({target}) => {
   if (target.type !== "file") return;
-  take(target, target.files);
+  queueUpload(target, target.files);
   target.value = "";
 });
 
@@ -128,7 +128,7 @@ addEventListener("drop", event => {
   event.preventDefault();
   const picker = (event.target.closest?.(".as-file") ?? form).querySelector("input[type=file]");
   picker.closest("details")?.setAttribute("open", "");
-  take(picker, event.dataTransfer.files);
+  queueUpload(picker, event.dataTransfer.files);
 });
 
 form.addEventListener("submit", event => {
