@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from gpuyard_api.server import Server
 from gpuyard_api.services import contents
-from gpuyard_api.services.trees import summary
+from gpuyard_api.services.trees import inspect
 from gpuyard_core.errors import NotFoundError
 from gpuyard_core.job import Job, Stored, Tree
 from gpuyard_core.store.jobs import JobRecord
@@ -58,7 +58,7 @@ def _tree_of(server: Server, job: Job, files: Sequence[Stored]) -> Tree:
         incoming.write(b"".join(write_manifest(entries)))
         manifest = contents.keep(server, _scope(job), incoming)
     server.store.contents.add_tree(manifest, {file.sha256: file.size for file in files})
-    return summary(entries).model_copy(update={"manifest": manifest})
+    return inspect(entries).tree.model_copy(update={"manifest": manifest})
 
 
 def _as_it_is_now(server: Server, file: Stored) -> Stored:

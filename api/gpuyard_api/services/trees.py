@@ -28,7 +28,7 @@ class TreeQuery(Query):
     sha256: Sha256 | None = Field(None, description="In place of a body, the checksum of a manifest that is stored.")
 
 
-class _Inspection(NamedTuple):
+class Inspection(NamedTuple):
     # With no manifest yet.
     tree: Tree
     # Their sizes, by checksum.
@@ -36,7 +36,7 @@ class _Inspection(NamedTuple):
 
 
 # Of the trees that users have sent last, by their content. A job follows each, and often a second run.
-_recent: dict[str | None, _Inspection] = {}
+_recent: dict[str | None, Inspection] = {}
 _MOST_RECENT, _MOST_PARTS_REMEMBERED = 32, 10_000
 
 
@@ -45,14 +45,14 @@ def receive(scope: str, query: TreeQuery, limit: int, setting: str, is_input: bo
     server = current()
     if not query.sha256:
         incoming = receive_body()
-        found = _inspect(Source("", incoming.path))
+        found = _inspect_manifest(Source("", incoming.path))
         contents.check_size(found.tree.size, limit, setting)
         manifest = contents.keep(server, scope, incoming)
     else:
         (stored,) = server.store.contents.pin(scope, [query.sha256])
         if not stored or server.storage.size_of(stored.path) is None:
             raise MissingContentError(query.sha256)
-        manifest, found = stored, _recent.get(stored.content) or _inspect(server.storage.source(stored))
+        manifest, found = stored, _recent.get(stored.content) or _inspect_manifest(server.storage.source(stored))
         contents.check_size(found.tree.size, limit, setting)
     server.store.contents.add_tree(manifest, found.parts)
     if is_input and not manifest.claimed and len(found.parts) <= _MOST_PARTS_REMEMBERED:
@@ -66,21 +66,13 @@ def size_if_recent(manifest: Stored) -> int | None:
     return found.tree.size if (found := _recent.get(manifest.content)) else None
 
 
-def _inspect(source: Source) -> _Inspection:
-    parts: dict[str, int] = {}
-
-    def noting_parts(entries: Iterable[Entry]) -> Iterator[Entry]:
-        for entry in entries:
-            if entry.part_size and parts.setdefault(entry.part, entry.part_size) != entry.part_size:
-                raise ManifestError(f"the part {entry.part} has two sizes")
-            yield entry
-
-    def inspect() -> Tree:
+def _inspect_manifest(source: Source) -> Inspection:
+    def read() -> Inspection:
         with source.raw() as file:
-            return summary(noting_parts(checked(_lines(file))))
+            return inspect(checked(_lines(file)))
 
     try:
-        return _Inspection(in_thread(inspect), parts)
+        return in_thread(read)
     except (ManifestError, BadInputError) as error:
         raise InvalidError({"body": str(error)}, BadInputError.code) from None
 
@@ -92,10 +84,12 @@ def _lines(file: IO[bytes]) -> Iterator[bytes]:
         yield line
 
 
-def summary(entries: Iterable[Entry]) -> Tree:
-    """With no manifest yet."""
+def inspect(entries: Iterable[Entry]) -> Inspection:
+    parts: dict[str, int] = {}
     files, size, checkpoints, listed, of_work = 0, 0, 0, list[Entry](), list[Entry]()
     for entry in (entry for entry in entries if entry.kind == "file"):
+        if entry.part_size and parts.setdefault(entry.part, entry.part_size) != entry.part_size:
+            raise ManifestError(f"the part {entry.part} has two sizes")
         files, size = files + 1, size + entry.size
         checkpoints += entry.path.startswith("checkpoints/")
         # What a script has declared comes before what it has left in its working folder.
@@ -105,7 +99,7 @@ def summary(entries: Iterable[Entry]) -> Tree:
         Content(name=each.shown, size=each.size, sha256=each.sha256) for each in (listed + of_work)[:LISTED_OUTPUTS]
     ]
     nothing = Stored(name="", size=0, sha256="", path="")
-    return Tree(manifest=nothing, files=files, size=size, checkpoints=checkpoints, listed=first)
+    return Inspection(Tree(manifest=nothing, files=files, size=size, checkpoints=checkpoints, listed=first), parts)
 
 
 class StoredTree:
