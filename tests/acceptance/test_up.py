@@ -34,7 +34,9 @@ def test_stack_in_the_background_outlives_its_terminal_and_its_jobs_ignore_no_si
     with Yard(tmp_path, lease=30, within=IN_THE_BACKGROUND).up() as yard:
         yard.stack.send_signal(signal.SIGHUP)
         job = yard.client.submit("script", command=["grep", "-E", "Sig(Ign|Blk)", "/proc/self/status"]).wait(60)
-        assert [int(line.split()[1], 16) for line in job.logs().splitlines()] == [0, 0]
+        masks = [int(line.split()[1], 16) for line in job.logs().splitlines()]
+        # glibc keeps two more for itself, and ignores them in a child of make.
+        assert [[number for number in signal.valid_signals() if mask >> number - 1 & 1] for mask in masks] == [[], []]
         assert "Stopping" not in yard.output_of("up")
         worker = yard.add_worker("w")
         server = yard.start("second", "server", "--port", "0", GPUYARD_REDIS_URL=yard.redis_url)
