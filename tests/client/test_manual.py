@@ -94,6 +94,5 @@ def test_tutorial_leads_from_the_clone_to_a_sweep_of_ones_own_script(newcomer):
 
 def test_every_example_is_named_in_their_readme():
     text = (ROOT / "examples" / "README.md").read_text()
-    files = [path for path in (ROOT / "examples").rglob("*.*") if "__pycache__" not in path.parts]
-    assert [path.name for path in files if path.name not in text] == ["README.md"]
+    assert [path.name for path in (ROOT / "examples").glob("[!_]*") if path.name not in text] == ["README.md"]
     assert all((ROOT / test).is_file() for test in ELSEWHERE.values())

@@ -266,7 +266,7 @@ def test_wrong_checksum_of_a_file_in_a_manifest_stands_for_nothing(yard, ada, bo
         file = owner.http.post("/v1/files", content=b"right").json()
         assert owner.http.get(f"/v1/files/{file['id']}/content").content == b"right"
     scope = {"scope": bob.http.get("/v1/me").json()["owner"]}
-    assert yard.worker.get(f"{lease}/content/{claimed}", params=scope).content == b"right"
+    assert yard.worker.get(f"{lease}/content/{claimed}", params=scope).json()["code"] == "gone"
 
 
 def test_content_with_another_checksum_is_not_kept(yard, ada):

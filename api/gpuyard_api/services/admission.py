@@ -71,6 +71,8 @@ class Submission:
             if not job.spec.wait_for_hardware and (why := refusal(job.needs, self._workers)):
                 summary = f"With {assignments(job.sweep.values)}: {why.summary}" if job.sweep else why.summary
                 raise NoWorkerError(summary, fields={"resources": summary}, workers=why.model_dump()["workers"])
+        # Its previews have the files open, and SMB cannot rename such a file.
+        del self._found
         for file, incoming in self._attached:
             kept = contents.keep(self._server, owner, incoming)
             # The jobs' inputs are these same records.
