@@ -19,12 +19,14 @@ from gpuyard_core.store.jobs import NewJob
 from gpuyard_core.store.leases import Leases
 from gpuyard_core.store.tokens import Token
 from gpuyard_core.units import GIB
-from gpuyard_core.worker_protocol import KEY_HEADER, VERSION, VERSION_HEADER, FinishCall
+from gpuyard_core.worker_protocol import KEY_HEADER, VERSION, VERSION_HEADER, FinishCall, RenewCall
 from tests.support import Yard
 
 CARDS, OWNERS, _PER_WORKER = 1000, 100, 8
 # As often as real workers do, with the default lease.
-_BEAT_SECONDS, _RENEWAL_SECONDS = 2, 5
+_BEAT_SECONDS, _RENEWAL_SECONDS = 2, 4
+# The store charges no more than has passed.
+_YEAR = 365 * 86400
 _MODELS = [("Tesla T4", "7.5", 15), ("Tesla V100", "7.0", 32), ("NVIDIA A100", "8.0", 40), ("NVIDIA H100", "9.0", 80)]
 # Each owner submits jobs of two of these shapes.
 _SHAPES = [
@@ -69,7 +71,7 @@ class Crowd:
             worker.gpus[0].utilization = self._random.randrange(100)
             self._store.workers.heartbeat(worker, worker.name)
             for text in self._redis.zrange("gy:leases", 0, _PER_WORKER * _BEAT_SECONDS // _RENEWAL_SECONDS - 1):
-                self._holder(lease := LeaseId.parse(text.decode())).renew(lease)
+                self._holder(lease := LeaseId.parse(text.decode())).renew(RenewCall(lease=lease, held_seconds=_YEAR))
             time.sleep(max(0, due - time.monotonic()))
 
     def take(self, seconds: float) -> bool:
@@ -85,7 +87,7 @@ class Crowd:
 
     def finish_one(self) -> None:
         lease = self.running.pop(self._random.randrange(len(self.running)))
-        self._holder(lease).finish(FinishCall(lease=lease))
+        self._holder(lease).finish(FinishCall(lease=lease, held_seconds=_YEAR))
 
     def headers_for(self, lease: LeaseId) -> dict[str, str]:
         """With these and the admin's token, a request comes from the lease's holder."""

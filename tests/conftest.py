@@ -21,7 +21,7 @@ SLOW = {
     "compile kernels": ["emulation", "kernels/test_cuda_build.py", "kernels/test_warm.py"],
     "take long": [
         *(f"acceptance/test_{name}.py" for name in ("cards", "checkpoints", "installed", "large_jobs", "outages")),
-        *(f"acceptance/test_{name}.py" for name in ("data", "placement", "survival", "up", "word2vec_jobs")),
+        *(f"acceptance/test_{name}.py" for name in ("data", "placement", "restart", "survival", "up", "word2vec_jobs")),
         *("access/test_fuzzing.py", "access/test_limits.py", "access/test_revoking.py", "client", "kernels"),
     ],
 }

@@ -37,6 +37,7 @@ class Why(TypedDict):
     workers: list[Verdict]
     ahead: int
     waits_for: list[str]
+    silent: bool
 
 
 class Trial(TypedDict):

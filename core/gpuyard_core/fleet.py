@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from gpuyard_core.formatting import format_moment
 from gpuyard_core.needs import Feature
 
 CardState = Literal["ok", "quarantined", "lost", "unusable"]
@@ -49,7 +50,9 @@ class Worker(BaseModel, validate_by_name=True, serialize_by_alias=True):
     name: str
     instance_id: str = Field(alias="boot", description="It is new at each start of the worker.")
     # Only a pool's placeholder is `declared`, and none is ever listed.
-    state: Literal["online", "draining", "offline", "declared"] = "online"
+    state: Literal["online", "draining", "silent", "offline", "declared"] = "online"
+    drained: bool = Field(False, description="Whether it is to get no jobs, also once it is online.")
+    expected_back: bool = Field(False, description="Whether it has been away for so short a time that `auto` waits.")
     unavailable: str | None = Field(None, description="Why it is offline although it runs.")
     pool: str | None = None
     image: str | None = Field(None, description="The image that it runs in, for jobs that name it.")
@@ -85,7 +88,9 @@ class Worker(BaseModel, validate_by_name=True, serialize_by_alias=True):
     @property
     def absence(self) -> str:
         """Why it takes no job, when it is not online."""
-        return self.unavailable or f"is {self.state}"
+        if self.state == "silent" and self.seen_at:
+            return f"has been silent since {format_moment(self.seen_at)}"
+        return self.unavailable or f"is {self.state}" + (", and may be restarting" if self.expected_back else "")
 
 
 class Booking(BaseModel):

@@ -27,6 +27,10 @@ def _unit_of(size: float) -> tuple[int, str]:
     return 1, "B"
 
 
+def format_moment(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
 def format_seconds(seconds: float) -> str:
     for length, unit in ((86400, "d"), (3600, "h"), (60, "min")):
         if seconds >= 2 * length:

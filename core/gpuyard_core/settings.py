@@ -118,8 +118,8 @@ class ServerSettings(Settings):
     """The declared pools, as a JSON list. The last server to start decides."""
     service_account: Path | None = None
     """The folder of a Kubernetes service account, with which the server sets `pod-deletion-cost` on busy workers."""
-    lease_seconds: Duration = Field(30, ge=1)
-    """How long a silent worker keeps its jobs. At least 1."""
+    lease_seconds: Duration = Field(300, ge=1)
+    """How long a silent worker keeps its jobs, and they keep running. At least 1."""
     retention: Period | None = None
     """Ended jobs and unused uploads are deleted after this long. It needs a unit, as in 30d."""
     max_upload: Size = 1024 * GIB
@@ -151,6 +151,8 @@ class WorkerSettings(Settings):
     """A folder. Workers that are given the same one divide their host's cores and memory by their numbers of cards."""
     grace_seconds: Duration = 10
     """The grace period: how long a job that is being stopped has between SIGTERM and SIGKILL."""
+    finish_seconds: Duration | None = None
+    """How long a worker that is told to stop lets its jobs finish, before it hands them back."""
     quarantine_seconds: Duration = 60
     """How long a quarantined card waits before it is first tested again."""
     max_log: Size = 64 * MIB

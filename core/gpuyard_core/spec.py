@@ -16,7 +16,7 @@ class Resources(Request):
     """What the job needs of a worker."""
 
     device: Device = "auto"
-    """`auto` takes a GPU if an online worker or a pool could run the job on one, and else the CPU."""
+    """`auto` takes a GPU if a pool, or a worker that is online or restarting, has one for it, and else the CPU."""
     gpus: int | None = Field(None, ge=0, le=64)
     """How many cards on each worker. By default one, if the job runs on a GPU."""
     nodes: int = Field(1, ge=1, le=64)

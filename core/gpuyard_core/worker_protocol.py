@@ -19,6 +19,12 @@ VERSION_HEADER = "Gpuyard-Protocol"
 # A secret that a worker draws at each start. Its instance id follows from this and its token.
 KEY_HEADER = "Gpuyard-Worker-Key"
 MOST_CALLS, MOST_BATCH_BYTES, MOST_POINTS = 1000, 16 * MIB, 5000
+# How much longer than usual a worker's silence is borne while it restarts.
+RESTART_SECONDS = 120
+# The code of the refusal that a worker of another version gets.
+OTHER_PROTOCOL = "other_protocol"
+# From the claim until now or until its processes have ended, less any pause. The job's owner is charged for it.
+_HeldSeconds = Annotated[float, Field(ge=0, le=10**9)]
 
 
 def version_mismatch(of_worker: int, of_server: int) -> str:
@@ -38,7 +44,7 @@ class Welcome(BaseModel):
 
 
 class HeartbeatCall(BaseModel):
-    """Keeps the worker online for one more lease."""
+    """Keeps the worker online."""
 
     call: Literal["heartbeat"] = "heartbeat"
     status: Worker
@@ -46,8 +52,12 @@ class HeartbeatCall(BaseModel):
     folder_id: str
 
 
+# A name is taken by another worker that is online, and held by a silent one until its leases have expired.
+HeartbeatOutcome = Literal["accepted", "name_taken", "name_held", "not_joined"]
+
+
 class HeartbeatReply(BaseModel):
-    outcome: Literal["accepted", "name_taken", "not_joined"]
+    outcome: HeartbeatOutcome
     # Why it gets no jobs, if its pool has cards and it has none that works.
     problem: str | None = None
 
@@ -56,6 +66,15 @@ class LeaveCall(BaseModel):
     """Takes the worker offline until its next heartbeat. It keeps its leases."""
 
     call: Literal["leave"] = "leave"
+
+
+class AdoptCall(BaseModel):
+    """Takes over leases from the last instance in this worker's folder. Each is then claimed again."""
+
+    call: Literal["adopt"] = "adopt"
+    name: str
+    folder_id: str
+    leases: list[LeaseId]
 
 
 class ClaimCall(BaseModel):
@@ -82,10 +101,13 @@ class ClaimedJob(BaseModel):
 
 
 class RenewCall(BaseModel):
-    """Extends a lease. The reply is null if the lease is gone."""
+    """Extends a lease, or takes up an expired one whose job has only waited. The reply is null if it is gone."""
 
     call: Literal["renew"] = "renew"
     lease: LeaseId
+    held_seconds: _HeldSeconds = 0
+    # For a worker that is about to restart.
+    extra_seconds: float = Field(0, ge=0, le=RESTART_SECONDS)
 
 
 class Renewal(BaseModel):
@@ -125,9 +147,10 @@ class FinishCall(BaseModel):
     progress: Progress | None = None
     # Whether its outputs are shown also if the job was cancelled, and its checkpoint stays also if it has succeeded.
     keep_partial: bool = False
+    held_seconds: _HeldSeconds = 0
 
 
-Call = HeartbeatCall | LeaveCall | ClaimCall | RenewCall | ReportCall | MeetCall | FinishCall
+Call = HeartbeatCall | LeaveCall | AdoptCall | ClaimCall | RenewCall | ReportCall | MeetCall | FinishCall
 
 
 class CallBatch(BaseModel):

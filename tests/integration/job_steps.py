@@ -10,7 +10,7 @@ from gpuyard_core.placement.plan import plan
 from gpuyard_core.spec import Spec
 from gpuyard_core.store.jobs import NewJob
 from gpuyard_core.store.tokens import Token
-from gpuyard_core.worker_protocol import FinishCall
+from gpuyard_core.worker_protocol import FinishCall, RenewCall
 
 CRASH = failure("crashed", "It crashed.")
 
@@ -28,7 +28,7 @@ def add_tree(store):
 
 def join(store, name="w", instance_id="instance", folder_id="folder", cpus=4):
     worker = Worker(name=name, instance_id=instance_id, cpus=cpus, memory=2**34, disk=2**34, kinds=["kmeans"])
-    return store.workers.heartbeat(worker, folder_id)
+    return store.workers.heartbeat(worker, folder_id) == "accepted"
 
 
 def submit(store, owner="a", **spec):
@@ -55,6 +55,10 @@ def finish(store, lease, result=None, decision=None, keep_partial=False):
     return leases_of(store).finish(call, decision)
 
 
+def renew(store, lease, instance_id="instance", **more):
+    return store.leases_of(instance_id).renew(RenewCall(lease=lease, **more))
+
+
 def start(store, ranks=1):
     leases = assign(store, ranks)
     for lease in leases:
@@ -63,8 +67,9 @@ def start(store, ranks=1):
 
 
 def expire(store, lease, beats_again=True):
-    store.connection.redis.zadd("gy:leases", {str(lease): 1})
-    store.dispatch.expire_overdue("leader")
+    """A job's last attempt has several terms."""
+    while store.connection.redis.zadd("gy:leases", {str(lease): 1}, xx=True, ch=True):
+        store.dispatch.expire_overdue("leader")
     if beats_again:
         join(store)
 

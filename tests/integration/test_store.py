@@ -18,6 +18,7 @@ from tests.integration.job_steps import (
     join,
     leases_of,
     next_assignment,
+    renew,
     start,
     submit,
 )
@@ -51,7 +52,7 @@ def test_expired_lease_writes_nothing(store):
     leases_of(store).save_tree(stale, "outputs", add_tree(store))
     expire(store, stale)
     (fresh,) = start(store)
-    assert leases_of(store).renew(stale) is None
+    assert renew(store, stale) is None
     leases_of(store).report(ReportCall(lease=stale, progress=Progress(done=1, unit="x")))
     assert not finish(store, stale, {"from": "stale"})
     for write in (
@@ -75,15 +76,16 @@ def test_attempt_commits_only_when_every_rank_has(store):
     assert (job_of(store, first).state, job_of(store, first).result) == ("succeeded", {"rank": 0})
 
 
-def test_first_failure_fences_the_other_ranks_even_once_the_job_runs_again(store):
+def test_first_failure_fences_the_other_ranks_and_the_job_starts_again_once_they_have_stopped(store):
     submit(store)
     survivor, failing = start(store, ranks=2)
     finish(store, failing, decision=RetryDecision(CRASH, retry=True))
-    (fresh,) = start(store)
-    assert leases_of(store).renew(survivor).stop.reason == "attempt_over"
+    assert (job_of(store, failing).state, store.dispatch.snapshot().queue) == ("queued", [])
+    assert renew(store, survivor).stop.reason == "attempt_over"
     with pytest.raises(StaleLeaseError):
         leases_of(store).save_tree(survivor, "outputs", add_tree(store))
     assert not finish(store, survivor, {})
+    (fresh,) = start(store)
     assert (job_of(store, fresh).state, booked(store)) == ("running", 1)
 
 
@@ -91,7 +93,7 @@ def test_cancelled_job_stays_booked_until_its_processes_are_gone(store):
     submit(store)
     (lease,) = start(store)
     store.jobs.cancel(lease.job)
-    assert (leases_of(store).renew(lease).stop.reason, booked(store)) == ("cancelled", 1)
+    assert (renew(store, lease).stop.reason, booked(store)) == ("cancelled", 1)
     assert not finish(store, lease, {})
     assert (job_of(store, lease).state, booked(store)) == ("cancelled", 0)
 

@@ -18,7 +18,9 @@ def groups_as_blobs(labels):
 def slow_job(client, **more):
     """Has no clusters to find, so it runs for long enough to be caught running."""
     points = np.random.default_rng(0).random((60_000, 32), np.float32)
-    return client.submit("kmeans", data=points, clusters=200, tolerance=0, seed=1, resources={"cpus": 1}, **more)
+    return client.submit(
+        "kmeans", data=points, clusters=200, tolerance=0, seed=1, **({"resources": {"cpus": 1}} | more)
+    )
 
 
 def card(name, capability, gibibytes):

@@ -20,7 +20,7 @@ def test_new_boot_ends_what_its_earlier_jobs_left_running_and_no_other_workers(t
         left_in(workers / ".attempts" / "dead.0") as shared,
         left_in(workers / "w" / "scratch" / "job.1.0") as own,
     ):
-        WorkerFolder(tmp_path, "w").lock.close()
+        WorkerFolder(tmp_path, "w").attempts.clear(keeping=[])
         for process in (other, shared, own):
             process.terminate()
     assert [each.returncode for each in (other, shared, own)] == [-signal.SIGTERM, -signal.SIGKILL, -signal.SIGKILL]
@@ -36,3 +36,18 @@ def test_attempts_of_a_job_have_one_path_on_any_worker_unless_two_overlap(tmp_pa
         assert (path / "made").exists()
     with second.make(LeaseId("job", 2, 0), "job") as again:
         assert (again, list(again.iterdir())) == (path, [])
+
+
+def test_folder_that_is_kept_outlasts_its_worker_and_the_start_of_another(tmp_path):
+    lease, workers = LeaseId("job", 1, 0), tmp_path / "workers"
+    first, second = WorkerFolder(tmp_path, "a").attempts, WorkerFolder(tmp_path, "b").attempts
+    (left := workers / ".attempts" / "job.0").mkdir()
+    left.with_name("job.0.lock").touch()
+    (left / "result").touch()
+    (workers / "a" / "scratch" / str(lease)).symlink_to(left)
+    first.keep(lease)
+    second.clear(keeping=[])
+    first.clear(keeping=[lease])
+    with first.reopen(lease) as path:
+        assert (path / "result").exists()
+    assert [*workers.glob(".attempts/*"), *workers.glob("*/scratch/*")] == []

@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import signal
+import sys
 import threading
 
 # Importing makes no garbage, and the collector would take a tenth of its time.
@@ -27,8 +28,10 @@ def main() -> int:
     # Isolated jobs must be able to read the inputs that are laid out for them.
     os.umask(0o022)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGUSR2, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR2])
     try:
-        node = Node(parse_options(), settings)
+        node = Node(parse_options(), settings, lock=int(sys.argv[2]) if sys.argv[2:] else None)
     except (GpuyardError, gpuyard.GpuyardError, OSError) as error:
         log.error("Cannot start: %s", error)
         return 3 if isinstance(error, gpuyard.UnreachableError) else 2
@@ -41,6 +44,7 @@ def main() -> int:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, begin_stopping)
+    signal.signal(signal.SIGUSR2, lambda *_: threading.Thread(target=node.restart).start())
     consume(node)
     log.error("The Celery consumer has stopped.")
     return node.quit(1)

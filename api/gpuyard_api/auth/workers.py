@@ -6,7 +6,8 @@ from flask import request
 from werkzeug.exceptions import Forbidden
 
 from gpuyard_api.auth.caller import bearer
-from gpuyard_core.worker_protocol import KEY_HEADER, VERSION, VERSION_HEADER, version_mismatch
+from gpuyard_core.errors import ConflictError
+from gpuyard_core.worker_protocol import KEY_HEADER, OTHER_PROTOCOL, VERSION, VERSION_HEADER, version_mismatch
 
 _SHORTEST_KEY = 16
 
@@ -31,7 +32,7 @@ def _derive(token: str, key: str, purpose: str) -> str:
 
 def _key() -> str:
     if (version := request.headers.get(VERSION_HEADER, 1, type=int)) != VERSION:
-        raise Forbidden(version_mismatch(version, VERSION))
+        raise ConflictError(version_mismatch(version, VERSION), OTHER_PROTOCOL)
     if len(key := request.headers.get(KEY_HEADER, "")) < _SHORTEST_KEY:
         raise Forbidden(f"A worker sends a secret of at least {_SHORTEST_KEY} characters in the header {KEY_HEADER}.")
     return key

@@ -51,7 +51,7 @@ def job_page(job_id: str) -> Any:
         saved_outputs=_first_files(record, "outputs") if saved_count else [],
         checkpoint=_first_files(record, "checkpoints") if job.checkpoint_count else [],
         settings=_settings(record),
-        why=why.of_job(current(), record, caller()) if job.state == "queued" else None,
+        why=why.of_job(current(), record, caller()) if not job.ended else None,
         timeline=charts.timeline(job),
         charts=charts.of_jobs({job_id: _series(job)}),
         log_start=max(0, current().store.logs.length(job_id) - _LOG_SHOWN),

@@ -102,6 +102,12 @@ def undrain_worker(name: str) -> Worker:
     return _drain(name, False)
 
 
+@for_admins.add("DELETE /v1/workers/<name>", 204)
+def forget_worker(name: str) -> None:
+    """Declare a silent or offline worker dead, so that its jobs need not wait for their leases"""
+    current().store.workers.forget(name)
+
+
 def _drain(name: str, drained: bool) -> Worker:
     current().store.workers.drain(name, drained)
     return next(worker for worker in current().store.workers.known() if worker.name == name)

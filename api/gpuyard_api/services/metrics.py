@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Final
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -17,6 +18,8 @@ from gpuyard_core.store.counters import Counters, read_counters
 from gpuyard_core.store.dispatch import Snapshot
 
 Samples = Iterable[tuple[Sequence[str], float]]
+
+_WORKER_STATES: Final = ("online", "draining", "silent", "offline")
 
 
 class Metrics(Collector):
@@ -68,7 +71,7 @@ def _of_queue(snapshot: Snapshot) -> Iterator[Metric]:
 
 def _of_workers(workers: Sequence[Worker], bookings: Sequence[Booking]) -> Iterator[Metric]:
     states = Counter(worker.state for worker in workers)
-    yield _gauge("workers", "Known workers.", ["state"], (([s], states[s]) for s in ("online", "draining", "offline")))
+    yield _gauge("workers", "Known workers.", ["state"], (([s], states[s]) for s in _WORKER_STATES))
     jobs = Counter(uuid for booking in bookings for uuid in booking.gpus)
     cards = [([w.name, card.uuid, card.name], card) for w in workers if w.state != "offline" for card in w.gpus]
     for name, words, values in (

@@ -1,25 +1,32 @@
 """Answers `why` for a stored job, and for one that is only proposed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 
 from gpuyard_api.server import Server
 from gpuyard_core.errors import NotFoundError
-from gpuyard_core.formatting import listed
+from gpuyard_core.formatting import format_moment, listed
 from gpuyard_core.job import Job, State
 from gpuyard_core.needs import Needs
 from gpuyard_core.placement.plan import Queued
 from gpuyard_core.placement.why import Why, explain, in_brief, refusal
 from gpuyard_core.spec import Spec
-from gpuyard_core.store.jobs import JobRecord, order_of_newest
+from gpuyard_core.store.jobs import Holder, JobRecord, order_of_newest
 from gpuyard_core.store.tokens import Token
 
 
 def of_job(server: Server, record: JobRecord, caller: Token) -> Why:
     job = record.job
+    holders = [] if job.ended or not job.attempts else server.store.jobs.holders(job.id)
+    silences = [_silence(holder, holder.silent_since) for holder in holders if holder.silent_since]
     if job.state == "running":
-        return Why(summary=" ".join([f"It is running on {listed(job.attempts[-1].workers)}.", *job.attempts[-1].notes]))
+        running = f"It is running on {listed(job.attempts[-1].workers)}."
+        return Why(summary=" ".join([running, *silences[:3], *job.attempts[-1].notes]), silent=bool(silences))
+    if holders:
+        stopping = _waits_to_stop(holder.worker for holder in holders)
+        return Why(summary=" ".join([stopping, *silences[:3]]), silent=bool(silences))
     if job.failure:
         return Why(summary=f"It has failed: {job.failure.message}")
     if job.ended:
@@ -45,10 +52,24 @@ def fill_in(server: Server, jobs: Sequence[Job]) -> None:
         with suppress(NotFoundError):
             if awaited := _awaited(server, job.spec):
                 job.why = _waits_for(awaited)
+            elif job.attempts and (left := [each.worker for each in snapshot.fleet.bookings if each.job == job.id]):
+                job.why = _waits_to_stop(left)
             elif lane in heads:
                 if lane not in reasons:
                     reasons[lane] = in_brief(heads[lane], snapshot.fleet, snapshot.queue, snapshot.usage)
                 job.why = reasons[lane]
+
+
+def _silence(holder: Holder, since: datetime) -> str:
+    return (
+        f"{holder.worker} has been silent since {format_moment(since)}, and keeps the job until at least"
+        f" {format_moment(holder.lease_ends_at)}. If it is dead, an admin can end the wait with"
+        f" `gpuyard forget {holder.worker}`."
+    )
+
+
+def _waits_to_stop(workers: Iterable[str]) -> str:
+    return f"It waits for its last attempt to stop on {listed(workers)}."
 
 
 def _in_queue(server: Server, job: Queued, spec: Spec, caller: Token, is_new: bool) -> Why:

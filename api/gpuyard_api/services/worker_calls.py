@@ -9,6 +9,7 @@ from gpuyard_core.placement.pools import no_card
 from gpuyard_core.placement.retries import RetryDecision, decide_retry
 from gpuyard_core.store.leases import Leases, saved_name
 from gpuyard_core.worker_protocol import (
+    AdoptCall,
     Call,
     ClaimCall,
     ClaimedJob,
@@ -29,10 +30,12 @@ def answer(server: Server, instance_id: str, call: Call) -> object:
             return _heartbeat(server, instance_id, call)
         case LeaveCall():
             server.store.workers.leave(instance_id)
+        case AdoptCall():
+            server.store.workers.adopt(instance_id, call)
         case ClaimCall():
             return _claim(server, leases, call)
         case RenewCall():
-            return leases.renew(call.lease)
+            return leases.renew(call)
         case ReportCall():
             leases.report(call)
         case MeetCall():
@@ -50,8 +53,7 @@ def _heartbeat(server: Server, instance_id: str, call: HeartbeatCall) -> Heartbe
     if status.pool and has_no_card and any(pool.name == status.pool and pool.gpus for pool in store.workers.pools()):
         status.unavailable = problem = no_card(status)
     status.instance_id = instance_id
-    is_accepted = store.workers.heartbeat(status, call.folder_id)
-    return HeartbeatReply(outcome="accepted" if is_accepted else "name_taken", problem=problem)
+    return HeartbeatReply(outcome=store.workers.heartbeat(status, call.folder_id), problem=problem)
 
 
 def _claim(server: Server, leases: Leases, call: ClaimCall) -> ClaimedJob | None:
@@ -84,4 +86,5 @@ def _decide_retry(server: Server, leases: Leases, call: FinishCall) -> RetryDeci
             job = server.store.jobs.get(call.lease.job).job
             earlier = [attempt.failure.code for attempt in job.attempts if attempt.failure]
             return decide_retry(call.failed, job.needs, booking, earlier, server.store.workers.placeable())
-    return RetryDecision(call.failed.failure)
+    # Its lease has gone, or has expired just now.
+    return RetryDecision(call.failed.failure, retry=True, counts=False)

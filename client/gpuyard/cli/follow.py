@@ -140,16 +140,17 @@ def await_sweep(client: Client, sweep: Sweep, rank_by: str | None, folder: Path 
 
 @contextmanager
 def _explaining_waits(job: Job) -> Iterator[None]:
-    """Says why, whenever the job is found waiting for a new reason."""
+    """Says why, whenever the job is found waiting for a new reason, or its worker has gone silent."""
     done = threading.Event()
 
     def explain() -> None:
         said: object = None
         while not done.wait(1 if said is None else 5):
             with suppress(GpuyardError):
-                why = job.why() if job.refresh().state == "queued" else None
-                reason = why and ([each["code"] for each in why["workers"]], why["waits_for"], why["ahead"])
-                if why and reason != said and not done.is_set():
+                why = job.why()
+                is_held_up = job.refresh().state == "queued" or why["silent"]
+                reason = is_held_up and ([each["code"] for each in why["workers"]], why["waits_for"], why["ahead"])
+                if reason and reason != said and not done.is_set():
                     say(why["summary"], style="yellow")
                 said = reason or ()
 

@@ -113,6 +113,10 @@ class Client(Connection):
         """Stops giving a worker new jobs, or with `drained=False` starts again. Only an admin may."""
         return dict(self.request("POST", f"/v1/workers/{_segment(worker)}/{'drain' if drained else 'undrain'}"))
 
+    def forget(self, worker: str) -> None:
+        """Declares a silent or offline worker dead, so that its jobs are queued again at once. Only an admin may."""
+        self.request("DELETE", f"/v1/workers/{_segment(worker)}")
+
     def usage(self, days: int = 30) -> list[OwnerUsage]:
         """Returns the GPU hours and core hours of the last `days` days: your own, or for an admin each owner's."""
         return list(self.items("/v1/usage", {"days": days}))

@@ -60,7 +60,8 @@ class Service:
     def stop(self) -> None:
         self.process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(60)
+            # A worker may have been told to let its jobs finish.
+            self.process.wait(None if self.name == "worker" and os.environ.get("GPUYARD_FINISH_SECONDS") else 60)
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()

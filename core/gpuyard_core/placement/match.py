@@ -9,8 +9,8 @@ from gpuyard_core.needs import Needs
 from gpuyard_core.placement.gangs import most_together
 from gpuyard_core.placement.rules import CARD_MARGIN, Misfit, able_cards, context_excess, remoteness
 
-# `auto` does not wait for these, since nobody knows how long they last.
-_OUT_OF_SERVICE = ("offline", "draining", "quarantined")
+# `auto` does not wait for these, since nobody knows how long they last, unless the worker is expected back.
+_OUT_OF_SERVICE = ("offline", "silent", "draining", "quarantined")
 
 
 @dataclass(frozen=True)
@@ -81,14 +81,15 @@ def match(needs: Needs, worker: Worker, booked: Sequence[Booking], shun: Collect
 
 
 def settle_device(needs: Needs, workers: Iterable[Worker]) -> tuple[Needs, str | None]:
-    """Turns `auto` into `gpu` if an online worker or a pool could give the job one, else into `cpu`, with why."""
+    """Turns `auto` into `gpu` if a worker in service or a pool could give the job one, else into `cpu`, with why."""
     if needs.device != "auto":
         return needs, None
     on_gpu, able, misfits = needs.model_copy(update={"device": "gpu"}), [], []
     for worker in workers:
         if worker.gpus or worker.driver_problem:
             outcome = match(on_gpu, worker, ())
-            if isinstance(outcome, Misfit) and (outcome.verdict == "never" or outcome.code in _OUT_OF_SERVICE):
+            out_of_service = () if worker.expected_back else _OUT_OF_SERVICE
+            if isinstance(outcome, Misfit) and (outcome.verdict == "never" or outcome.code in out_of_service):
                 misfits.append((remoteness(outcome.code), f"{worker.name}: {outcome.message}"))
                 continue
             able.append(worker)

@@ -14,7 +14,7 @@ from gpuyard_core.units import MIB
 
 _MOST_AVOIDED = 30
 _MOST_SHRINKS = 2
-# A job that takes down one card after another is, in the end, the cause.
+# A job that takes down one card or link after another is, in the end, the cause.
 _MOST_EXCUSED_FAULTS = 5
 # A context grows as code is loaded, and the attempt was stopped at the first sight of too much.
 _CONTEXT_GROWTH = 64 * MIB
@@ -49,7 +49,7 @@ def decide_retry(
     failure, is_blameless = failed.failure, failed.reason in BLAMELESS
     if failed.reason == "over_limit":
         return RetryDecision(failure)
-    if is_blameless and failure.code != "gpu_fault":
+    if is_blameless and failure.code not in ("gpu_fault", "network"):
         return RetryDecision(failure, retry=True, counts=False)
     if failed.crashed_variants:
         return _after_variant_crash(failure, needs, failed.crashed_variants)
@@ -73,7 +73,7 @@ def _by_failure_code(
     if then == "fail" or (then == "retry_once" and failure.code in earlier):
         return RetryDecision(failure)
     needs = needs.model_copy(deep=True)
-    # A worker is forgotten if it sends no heartbeat for long, although it may still renew its leases.
+    # A pool's worker is no longer among them once it has left.
     worker = next((worker for worker in fleet if worker.name == booking.worker), None)
     if then != "move" or not worker:
         needs.avoid = [*needs.avoid, *(suspects or [booking.worker])][-_MOST_AVOIDED:]

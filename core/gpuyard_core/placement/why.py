@@ -15,7 +15,7 @@ from gpuyard_core.placement.plan import Decision, Queued, decide, standings
 from gpuyard_core.placement.rules import Misfit, able_cards, remoteness
 
 # The summary names the worker that is likeliest to take the job.
-_DISTANCE = {"declared": 1, "offline": 2, "draining": 2}
+_DISTANCE = {"declared": 1, "silent": 2, "offline": 2, "draining": 2}
 
 
 class Verdict(BaseModel):
@@ -30,6 +30,7 @@ class Why(BaseModel):
     workers: list[Verdict] = []
     ahead: int = Field(0, description="Queued jobs that want the same workers and, as things stand, come first.")
     waits_for: list[str] = Field([], description="Jobs that must succeed first.")
+    silent: bool = Field(False, description="Whether a worker that holds the job has stopped answering.")
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import chain
 from typing import cast
 
@@ -72,6 +73,15 @@ class JobRecord:
     # Whether it has ended, and its processes may yet save a last checkpoint and outputs.
     is_stopping: bool
     queued: Queued
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A worker that has a lease on a job's last attempt."""
+
+    worker: str
+    silent_since: datetime | None
+    lease_ends_at: datetime
 
 
 def order_of_newest(priority: int) -> int:
@@ -145,6 +155,10 @@ class Jobs:
         if not fields or owner not in (None, fields[b"owner"].decode()):
             raise NotFoundError(f"There is no job {job_id}.")
         return parse_record(job_id, fields)
+
+    def holders(self, job_id: str) -> list[Holder]:
+        found = self._connection.call("jobs/list_holders", job=job_id)
+        return [Holder(name.decode(), moment(since) if since else None, moment(end)) for name, since, end in found]
 
     def points(self, job_id: str) -> list[Point]:
         """By series, then by step."""

@@ -10,7 +10,7 @@ from gpuyard_core.placement.retries import RetryDecision
 from gpuyard_core.stop_request import StopRequest
 from gpuyard_core.store.connection import PREFIX, Connection
 from gpuyard_core.store.jobs import JobRecord, parse_record
-from gpuyard_core.worker_protocol import FinishCall, MeetCall, Renewal, ReportCall
+from gpuyard_core.worker_protocol import FinishCall, MeetCall, Renewal, RenewCall, ReportCall
 
 
 def saved_name(rank: int) -> str:
@@ -37,15 +37,20 @@ class Leases:
         return record, Booking.model_validate_json(booking), milliseconds / 1000
 
     def holds(self, lease: LeaseId | str) -> bool:
-        return bool(self._connection.redis.hget(f"{PREFIX}lease:{lease}", "boot") == self.instance_id.encode())
+        """One that has expired is taken up again, if its job has only waited since."""
+        holder = self._connection.redis.hget(f"{PREFIX}lease:{lease}", "boot")
+        return bool(
+            holder == self.instance_id.encode() if holder else self._call("renew", lease, held_ms=0, extra_ms=0)
+        )
 
     def booking(self, lease: LeaseId) -> Booking | None:
         found = self.holds(lease) and self._connection.redis.hget(f"{PREFIX}bookings", str(lease))
         return Booking.model_validate_json(found) if found else None
 
-    def renew(self, lease: LeaseId) -> Renewal | None:
+    def renew(self, call: RenewCall) -> Renewal | None:
         """None if the lease is gone. Once its attempt is over, it only keeps the cards booked while the job stops."""
-        if not (found := self._call("renew", lease)):
+        times = {"held_ms": round(1000 * call.held_seconds), "extra_ms": round(1000 * call.extra_seconds)}
+        if not (found := self._call("renew", call.lease, **times)):
             return None
         renewal, reason = Renewal(lease_seconds=found[0] / 1000), found[1].decode()
         if reason:
@@ -72,9 +77,13 @@ class Leases:
         """With a `decision` it has failed. A retry is made unless the attempt counts and was the last allowed."""
         report = call.report.model_copy(update={"failure": decision and decision.failure})
         outcome: dict[str, object] = {"report": report, "progress": call.progress, "keep_partial": call.keep_partial}
+        outcome["held_ms"] = round(1000 * call.held_seconds)
+        outcome["dead_workers"] = (
+            call.failed.suspects if call.failed and call.failed.failure.code == "worker_lost" else ()
+        )
         if decision:
             outcome |= {"failed": True, "retry": decision.retry, "counts": decision.counts, "needs": decision.needs}
         return bool(self._call("finish", call.lease, **outcome))
 
-    def _call(self, script: str, lease: LeaseId, **args: object) -> Any:
+    def _call(self, script: str, lease: LeaseId | str, **args: object) -> Any:
         return self._connection.call(f"leases/{script}", lease=str(lease), instance=self.instance_id, **args)

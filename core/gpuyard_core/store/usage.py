@@ -1,4 +1,4 @@
-"""How long each owner's jobs have held cards and cores, by the day in UTC. `charge` in the Lua keeps the count."""
+"""How long each owner's jobs have held cards and cores, by the day in UTC. lua/preludes/lease.lua keeps the count."""
 
 from collections import Counter
 from datetime import date

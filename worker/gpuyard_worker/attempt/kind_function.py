@@ -47,7 +47,7 @@ class FunctionStep(Step):
         )
         for folder in (work.outputs, work.checkpoints):
             folder.mkdir()
-        self._checkpoints.restore(self._fetcher)
+        self.checkpoints.restore(self._fetcher)
         program = Program(work, [] if monitor.hardware.simulated else booking.gpus, memory_advice=_MEMORY_ADVICE)
         processes = max(1, len(booking.gpus)) if KINDS[job.kind].needs_torch else 1
         if self._member.nodes * processes > 1:
@@ -65,8 +65,8 @@ class FunctionStep(Step):
 
     def _store(self, outcome: Outcome, found: Failure | None) -> Failure | None:
         if found and found.code == "crashed" and outcome.exit.signal in (None, *_OWN_SIGNALS):
-            self.crashed_with = self._supervisor.variants
-        self._checkpoints.save_last(outcome.exit)
+            self.crashed_with = self._record.program.variants
+        self.checkpoints.save_last(outcome.exit)
         if outcome.exit.status or not outcome.report:
             self._lease.check()
             return found

@@ -1,18 +1,25 @@
 """One rank of one attempt, from its claim to its commit."""
 
 import errno
+import fcntl
 import logging
-from contextlib import ExitStack
+import math
+import threading
+import time
+from contextlib import ExitStack, nullcontext, suppress
 
 from gpuyard import RefusedError, UnreachableError
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.failures import Failure, failure
-from gpuyard_core.job import Report
+from gpuyard_core.formatting import format_seconds
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.log_format import JobLog
 from gpuyard_core.placement.retries import FailedAttempt
 from gpuyard_core.stop_request import StopRequest
+from gpuyard_core.units import MIB
+from gpuyard_core.worker_protocol import FinishCall
 from gpuyard_worker.attempt.kind_function import FunctionStep
+from gpuyard_worker.attempt.record import AttemptRecord
 from gpuyard_worker.attempt.script import ScriptStep
 from gpuyard_worker.attempt.step import AttemptContext, Step
 from gpuyard_worker.attempt.worker_services import WorkerServices
@@ -23,49 +30,148 @@ from gpuyard_worker.inventory.gpu_usage import GpuUsage
 from gpuyard_worker.supervision.supervisor import Supervisor
 
 log = logging.getLogger("gpuyard.worker")
+# A result that has not been committed after so long is recorded on the worker's disk.
+_HELD_UP_SECONDS = 5
+_NOTED_PAUSE_SECONDS = 2
 # A dead card can show as any of these.
 _CARD_IN_DOUBT = ("gpu_fault", "crashed", "exit_code", "network", "internal")
 
 
 class Attempt:
-    def __init__(self, services: WorkerServices, lease: HeldLease) -> None:
-        self._services, self._lease = services, lease
-        self._report, self._log = Report(), JobLog(log, lease.id.job, lease.id.attempt)
+    def __init__(self, services: WorkerServices, lease: HeldLease, record: AttemptRecord) -> None:
+        self._services, self._lease, self._record, self._report = services, lease, record, record.report
+        self._log, self.request_stop = JobLog(log, lease.id.job, lease.id.attempt), lease.request_stop
+        self._context: AttemptContext | None = None
         self._step: Step | None = None
         # By how many bytes it went past its share of a card.
         self._overrun = 0
+        # Held while the record is written, and while the attempt does what would outdate it.
+        self._recording = threading.RLock()
+        self._is_adopted = self._is_on_disk = record.is_running or record.has_ended
+        self._is_result_on_disk, self._ended_at = record.has_ended, math.inf
+
+    @property
+    def has_ended(self) -> bool:
+        return self._record.has_ended
+
+    @property
+    def is_running_script(self) -> bool:
+        """Any other job runs gpuyard's own code, which an upgrade has changed under it."""
+        return self._record.is_running and KINDS[self._lease.claimed.job.kind].is_command
 
     def run(self) -> None:
-        lease = self._lease
-        self._log.info("attempt %d has started.", lease.id.attempt)
-        outcome = self._work()
-        failed = self._describe(outcome) if outcome else None
-        if failed and failed.failure.code in ("gpu_fault", "gpu_out_of_memory"):
+        lease, record = self._lease, self._record
+        self._log.info("attempt %d has %s.", lease.id.attempt, "been adopted" if self._is_adopted else "started")
+        call = record.finish or self._run_to_its_end()
+        if call.failed and call.failed.failure.code in ("gpu_fault", "gpu_out_of_memory"):
             # The server must know how the cards stand before it decides on a retry.
             self._services.send_heartbeat()
         try:
-            if lease.finish(self._report, failed, keep_partial=KINDS[lease.claimed.job.kind].is_command):
+            if lease.finish(call):
                 # A failure's message may quote the job, and so the values in its `env`.
-                self._log.info("%s", f"failed ({failed.failure.code})." if failed else "succeeded.")
-        except (StoppedError, RefusedError) as error:
+                self._log.info("%s", f"failed ({call.failed.failure.code})." if call.failed else "succeeded.")
+        except RefusedError as error:
             self._log.warning("its end could not be reported. %s", error)
+        with self._recording:
+            if self._is_on_disk:
+                record.remove(self._services.folder.records)
+            self._is_on_disk, self._is_result_on_disk = False, True
 
-    def _work(self) -> Failure | StopRequest | None:
-        """None if the job has succeeded."""
-        services, lease, name = self._services, self._lease, self._services.options.name
-        held = ExitStack()
+    def record_if_held_up(self, is_server_answering: bool) -> None:
+        if not self.has_ended or self._is_result_on_disk:
+            return
+        self._ended_at = min(self._ended_at, time.monotonic())
+        if not is_server_answering or time.monotonic() >= self._ended_at + _HELD_UP_SECONDS:
+            self._services.folder.sync()
+            with self._recording:
+                if not self._is_result_on_disk:
+                    self._write_record()
+
+    def freeze(self, keeping_script: bool) -> list[int]:
+        """Records it for the worker's next instance, if that can carry it on. Returns the descriptors that it needs."""
+        context, record = self._context, self._record
+        if context and keeping_script:
+            context.supervisor.never_pause_again()
+        self._recording.acquire()
+        if not (self.has_ended or (keeping_script and self.is_running_script)):
+            return []
+        if context and keeping_script:
+            record.gang = context.member.hand_over()
+        if self.has_ended:
+            self._services.folder.sync()
+        elif process := record.program.process:
+            # The job can write this much more before it has to wait for the next instance.
+            with suppress(OSError):
+                fcntl.fcntl(process.output, fcntl.F_SETPIPE_SZ, MIB)
+        return record.descriptors() if self._write_record() else []
+
+    def _write_record(self) -> bool:
+        record, folder = self._record, self._services.folder
         try:
-            folder = held.enter_context(services.folder.attempts.make(lease.id, lease.claimed.first_job))
+            if not record.finish:
+                if self.has_ended:
+                    self._lease.mark_ended()
+                if self._step and record.program.process:
+                    self._step.checkpoints.update_state(record.program.process.exit)
+                folder.attempts.keep(self._lease.id)
+            record.write(folder.records)
+        except OSError as error:
+            self._log.warning("it could not be recorded on the worker's disk: %s", error)
+            # An earlier record would now mislead.
+            record.remove(folder.records)
+            self._is_on_disk = False
+        else:
+            self._is_on_disk = True
+        self._is_result_on_disk = self.has_ended
+        return self._is_on_disk
+
+    def _run_to_its_end(self) -> FinishCall:
+        lease, report = self._lease, self._report
+        with ExitStack() as folder_held:
+            outcome = self._work(folder_held)
+            lease.mark_ended()
+            if (paused := lease.state.paused_seconds) >= _NOTED_PAUSE_SECONDS:
+                report.notes.append(f"It was paused for {format_seconds(paused)}, while its worker had no server.")
+            # An adopted attempt may have taken a step twice.
+            report.notes = list(dict.fromkeys(report.notes))
+            call = FinishCall(
+                lease=lease.id,
+                report=report,
+                failed=self._describe(outcome) if outcome else None,
+                progress=lease.state.progress,
+                keep_partial=KINDS[lease.claimed.job.kind].is_command,
+                held_seconds=lease.held_seconds(),
+            )
+            # Before the folder goes.
+            with self._recording:
+                self._record.finish = call
+                if self._is_on_disk:
+                    self._write_record()
+        return call
+
+    def _work(self, folder_held: ExitStack) -> Failure | StopRequest | None:
+        """None if the job has succeeded."""
+        services, lease, record, name = self._services, self._lease, self._record, self._services.options.name
+        settings, folders, notes = services.settings, services.folder.attempts, self._report.notes
+        try:
+            folder = folder_held.enter_context(
+                folders.reopen(lease.id) if self._is_adopted else folders.make(lease.id, lease.claimed.first_job)
+            )
             prefix = f"[rank {lease.id.rank}] " if lease.claimed.job.needs.nodes > 1 else ""
-            spool, notes = folder / "log", self._report.notes
-            with LogShipper(services.http, lease, spool, services.settings.max_log, prefix, notes) as shipper:
-                if lease.id.attempt > 1:
+            with LogShipper(
+                services.http, lease, record.log, folder / "log", settings.max_log, prefix, notes
+            ) as shipper:
+                if lease.id.attempt > 1 and not self._is_adopted:
                     heading = f"--- attempt {lease.id.attempt}, on {name} ---\n"
                     shipper.write((heading if prefix else f"\n{heading}").encode())
-                supervisor = Supervisor(services.launcher, services.settings, lease, shipper, folder)
-                with Member(name, services.settings, services.network, lease, supervisor.pids_meant_to_run) as member:
-                    attempt = AttemptContext(services, lease, folder, supervisor, member, self._report)
-                    if found := self._run_step(attempt):
+                supervisor = Supervisor(services.launcher, settings, lease, shipper, folder, self._recording)
+                with Member(name, settings, services.network, lease, supervisor.pids_meant_to_run) as member:
+                    with self._recording:
+                        if gang := record.gang:
+                            member.adopt(gang, notes)
+                        record.gang = None
+                        self._context = AttemptContext(services, lease, folder, supervisor, member, record)
+                    if found := self._run_step(self._context):
                         found = member.defer(found)
             return self._blame(found)
         except StoppedError:
@@ -77,18 +183,24 @@ class Attempt:
             return StopRequest(reason="worker_fault", failure=found)
         except Exception as error:
             return lease.stop or self._diagnose(error)
-        finally:
-            held.close()
 
     def _run_step(self, attempt: AttemptContext) -> Failure | None:
         services, lease = self._services, self._lease
         self._step = step = ScriptStep(attempt) if KINDS[lease.claimed.job.kind].is_command else FunctionStep(attempt)
         first_card = lease.id.rank * len(lease.booking.gpus)
         usage = GpuUsage(
-            lease.booking, attempt.supervisor.pids, lease.request_stop, lease.record, first_card, step.can_shrink
+            lease.booking,
+            attempt.supervisor.pids,
+            lease.request_stop,
+            lease.record,
+            first_card,
+            step.can_shrink,
+            samples=self._record.gpu_samples,
         )
+        # What is wrong with its cards now says nothing of a job that ended under an earlier instance.
+        tracking = nullcontext() if self.has_ended else services.monitor.tracking(usage)
         try:
-            with services.monitor.tracking(usage), services.guard.watching(usage.pids, usage.request_stop):
+            with tracking, services.guard.watching(usage.pids, usage.request_stop):
                 return step.run()
         finally:
             self._report.use, self._overrun = usage.use(), usage.overrun
@@ -113,7 +225,7 @@ class Attempt:
             failed = FailedAttempt(failure=outcome.failure, reason=outcome.reason, suspects=outcome.suspects)
         else:
             # A pause may outlast the patience of a gang's connections.
-            is_from_pause = outcome.code == "network" and self._lease.paused_seconds
+            is_from_pause = outcome.code == "network" and self._lease.state.paused_seconds
             failed = FailedAttempt(failure=outcome, reason="worker_fault" if is_from_pause else "job_fault")
         found = failed.failure
         if self._lease.claimed.job.needs.nodes > 1 and not found.message.startswith("Rank "):

@@ -1,7 +1,7 @@
 """Runs a user's script, in the runtime that it is given."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from pydantic_core import from_json
@@ -25,25 +25,31 @@ class ScriptStep(Step):
         self._params = ScriptParams.model_validate(job.spec.params)
         self._runtime = attempt.services.runtimes.choose(job, self._params)
         folder = self._runtime.open_folder(job, attempt.folder)
-        self._work = WorkingDirectory(folder, self._params.work_outputs)
+        # An admin may have given its owner another id since it started.
+        folder.uid = attempt.record.uid = attempt.record.uid or folder.uid
+        self._work = WorkingDirectory(folder, self._params.work_outputs, attempt.record.work)
         super().__init__(attempt, folder, self._work)
+        options, hardware = self._services.options, self._services.monitor.reading
+        self._script = Script(
+            self._params, self._lease, self._supervisor, folder, options, hardware, self._report.notes
+        )
 
     @contextmanager
     def _prepare(self) -> Iterator[Program[Work]]:
         self._lay_out()
-        lease, notes, options, monitor = self._lease, self._report.notes, self._services.options, self._services.monitor
-        script = Script(self._params, lease, self._supervisor, self._folder, options, monitor.reading, notes)
-        with (
-            script_metrics.following(self._folder, lease, notes) as read_metrics,
-            self._runtime.prepare(script) as program,
-        ):
-            processes = max(1, len(lease.booking.gpus))
-            ranks, listener = self._member.meet(processes, notes, self._runtime.infiniband_problem)
+        with self._runtime.prepare(self._script) as program:
+            processes = max(1, len(self._lease.booking.gpus))
+            ranks, listener = self._member.meet(processes, self._report.notes, self._runtime.infiniband_problem)
             # It has only kept the port free for the script's own.
             listener.close()
             program.work.env = ranks.for_scripts() | program.work.env
-            program.on_tick = read_metrics
             yield program
+
+    def _adopt(self) -> AbstractContextManager[None]:
+        return self._runtime.adopt(self._script)
+
+    def _following(self) -> AbstractContextManager[Callable[[], None]]:
+        return script_metrics.following(self._folder, self._lease, self._record.metrics, self._report.notes)
 
     def _lay_out(self) -> None:
         own = [self._folder.root / name for name in OWN_FOLDERS]
@@ -52,7 +58,7 @@ class ScriptStep(Step):
         code = self._fetcher.for_script()
         self._folder.hand_over_trees(own)
         self._work.note_code(code)
-        self._report.notes += self._checkpoints.restore(self._fetcher)
+        self._report.notes += self.checkpoints.restore(self._fetcher)
         self._folder.admit_job()
 
     def _failure(self, outcome: Outcome) -> Failure | None:
@@ -62,7 +68,7 @@ class ScriptStep(Step):
 
     def _store(self, outcome: Outcome, found: Failure | None) -> Failure | None:
         lease, report, exit_ = self._lease, self._report, outcome.exit
-        report.notes += self._checkpoints.save_last(exit_)
+        report.notes += self.checkpoints.save_last(exit_)
         if not (lease.stop and lease.stop.leads_to_retry and exit_.stopped):
             incomplete = self._outputs.upload(lease.id.rank, report.notes)
             if incomplete and (found or lease.stop):

@@ -3,7 +3,8 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 from pydantic_core import from_json
@@ -21,21 +22,26 @@ _MOST_BEHIND = 4 * MIB
 _THINNING = 0.005
 
 
+@dataclass
 class Reports:
     """What the lines have said so far."""
 
-    def __init__(self) -> None:
-        self.progress: Progress | None = None
-        # For each fault, the first line that has it.
-        self.faults: dict[str, int] = {}
-        self._lines, self._step, self._has_steps = 0, 0, False
-        self._seen, self._kept = Counter[str](), Counter[str]()
-        self._latest: dict[str, Point] = {}
-        self._steps: dict[str, int] = {}
+    progress: Progress | None = None
+    # For each fault, the first line that has it.
+    faults: dict[str, int] = field(default_factory=dict)
+    # How far the file has been read. None until it has been made.
+    offset: int | None = None
+    lines: int = 0
+    step: int = 0
+    has_steps: bool = False
+    seen: Counter[str] = field(default_factory=Counter)
+    kept: Counter[str] = field(default_factory=Counter)
+    latest: dict[str, Point] = field(default_factory=dict)
+    steps: dict[str, int] = field(default_factory=dict)
 
     def read(self, line: bytes) -> list[Point]:
         """The points to keep."""
-        self._lines += 1
+        self.lines += 1
         try:
             said = from_json(line) if line.strip() else {}
         except ValueError:
@@ -45,11 +51,11 @@ class Reports:
         if not said:
             return []
         before = self.progress or Progress(done=0, unit="steps")
-        has_step, step = "step" in said, said.pop("step", self._step + (not self._has_steps))
+        has_step, step = "step" in said, said.pop("step", self.step + (not self.has_steps))
         total, unit = said.pop("total", before.total), said.pop("unit", None)
         if not (_is_count(step) and (total is None or _is_count(total))):
             return self._fault("has a step or a total that is not a whole number from 0 up, and is left out")
-        self._step, self._has_steps = int(step), self._has_steps or has_step
+        self.step, self.has_steps = int(step), self.has_steps or has_step
         self.progress = Progress(
             done=step, total=total, unit=_printable(unit) if isinstance(unit, str) else before.unit
         )
@@ -60,41 +66,47 @@ class Reports:
         return [point for name, value in numbers.items() for point in self._add(name, value)]
 
     def last_points(self) -> list[Point]:
-        return list(self._latest.values())
+        return list(self.latest.values())
 
     def _add(self, name: str, value: float) -> list[Point]:
         if not abs(value) < 1e300:
             return self._fault("has a value that is NaN or infinite, which is left out")
-        if name not in self._seen and len(self._seen) >= _MOST_SERIES:
+        if name not in self.seen and len(self.seen) >= _MOST_SERIES:
             return self._fault(f"has a name beyond the first {_MOST_SERIES}, which is left out")
-        if self._step < self._steps.get(name, 0):
+        if self.step < self.steps.get(name, 0):
             self._fault("goes back to an earlier step, whose points it replaces")
-        self._steps[name] = self._step
-        self._seen[name] += 1
-        self._latest[name] = Point(name, self._step, float(value))
+        self.steps[name] = self.step
+        self.seen[name] += 1
+        self.latest[name] = Point(name, self.step, float(value))
         # With many series, so that all of them stay within the store's limit.
-        if self._seen[name] < (1 + _THINNING * max(1, len(self._seen) / 10)) * self._kept[name]:
+        if self.seen[name] < (1 + _THINNING * max(1, len(self.seen) / 10)) * self.kept[name]:
             return []
-        self._kept[name] = self._seen[name]
-        return [self._latest.pop(name)]
+        self.kept[name] = self.seen[name]
+        return [self.latest.pop(name)]
 
     def _fault(self, what: str) -> list[Point]:
-        self.faults.setdefault(what, self._lines)
+        self.faults.setdefault(what, self.lines)
         return []
 
 
 @contextmanager
-def following(folder: JobFolder, lease: HeldLease, notes: list[str]) -> Iterator[Callable[[], None]]:
+def following(folder: JobFolder, lease: HeldLease, reports: Reports, notes: list[str]) -> Iterator[Callable[[], None]]:
     """Yields what reads the new lines. It holds the file open, so that no link which the script lays is followed."""
-    reports = Reports()
 
     def catch_up(to_the_end: bool = False) -> None:
-        for line in () if lease.id.rank else _new_lines(file, to_the_end):
-            lease.record(reports.read(line))
-        lease.progress = reports.progress or lease.progress
+        if file and not lease.id.rank:
+            for line in _new_lines(file, to_the_end):
+                lease.record(reports.read(line))
+            reports.offset, lease.state.progress = file.tell(), reports.progress or lease.state.progress
 
-    with (folder.root / METRICS).open("x+b") as file:
+    file: IO[bytes] | None = None
+    if reports.offset is None:
+        file, reports.offset = (folder.root / METRICS).open("x+b"), 0
         folder.hand_over(folder.root / METRICS)
+    else:
+        with suppress(OSError):
+            (file := folder.open(METRICS)).seek(reports.offset)
+    with file or nullcontext():
         try:
             yield catch_up
         finally:

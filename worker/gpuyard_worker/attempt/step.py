@@ -1,12 +1,13 @@
 """The part of an attempt that depends on its job: laying out its folder, running it, and storing its result."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpuyard_core.failures import Failure
-from gpuyard_core.job import Report
+from gpuyard_worker.attempt.record import AttemptRecord
 from gpuyard_worker.attempt.worker_services import WorkerServices
 from gpuyard_worker.checkpoints.saver import Checkpoints
 from gpuyard_worker.connection.lease import HeldLease
@@ -30,8 +31,7 @@ class AttemptContext:
     folder: Path
     supervisor: Supervisor
     member: Member
-    # The step adds its notes and its result.
-    report: Report
+    record: AttemptRecord
 
 
 class Step(ABC):
@@ -45,21 +45,41 @@ class Step(ABC):
     def __init__(self, attempt: AttemptContext, folder: JobFolder, work: WorkingDirectory | None = None) -> None:
         services, lease = attempt.services, attempt.lease
         self._services, self._lease, self._job, self._folder = services, lease, lease.claimed.job, folder
-        self._supervisor, self._member, self._report = attempt.supervisor, attempt.member, attempt.report
+        self._supervisor, self._member = attempt.supervisor, attempt.member
+        self._record, self._report = attempt.record, attempt.record.report
         transfers = Transfers(services.http, services.file_transfer, lease)
         self._fetcher = InputFetcher(services.cache, transfers, lease, folder)
         self._outputs = Outputs(folder, transfers, lease.claimed.max_outputs, work)
-        self._checkpoints = Checkpoints(lease, self._supervisor, self._outputs)
+        self.checkpoints = Checkpoints(lease, self._supervisor, self._outputs, attempt.record.checkpoints)
 
     def run(self) -> Failure | None:
         """None if the job has succeeded. Raises StoppedError if it was stopped."""
-        spec = self._job.spec
+        spec, state = self._job.spec, self._record.program
         with closing(self._folder):
-            with self._prepare() as program, self._checkpoints.saving():
-                outcome = self._supervisor.run(program, spec.timeout, spec.resources.memory)
+            with ExitStack() as held:
+                if state.process:
+                    self._supervisor.adopt(state)
+                    self.checkpoints.adopt()
+                    held.enter_context(self._adopt())
+                    on_tick = held.enter_context(self._following())
+                else:
+                    program = held.enter_context(self._prepare())
+                    on_tick = held.enter_context(self._following())
+                    self._supervisor.start(program, state, spec.resources.memory)
+                held.enter_context(self.checkpoints.saving())
+                outcome = self._supervisor.wait(spec.timeout, on_tick)
+                self._lease.mark_ended()
                 found = self._failure(outcome)
                 self._member.report_failure(found)
             return self._store(outcome, found)
+
+    def _adopt(self) -> AbstractContextManager[None]:
+        """In place of `_prepare`, for a job that an earlier instance of the worker has started."""
+        return nullcontext()
+
+    def _following(self) -> AbstractContextManager[Callable[[], None]]:
+        """Gives what is to be called a few times a second while the job runs."""
+        return nullcontext(lambda: None)
 
     @abstractmethod
     def _prepare(self) -> AbstractContextManager[Program[Work]]:

@@ -75,8 +75,8 @@ class Observer:
         """Also gives the times at which a file may have been cut short. There are none after an orderly end."""
         has_obeyed = exit_.stopped and not exit_.killed
         alive = self._before_stop if has_obeyed else self.last
-        death_ns = (has_obeyed and self._lease.stop_requested_ns) or self._ended_ns
-        is_orderly = not exit_.status and not (exit_.stopped and exit_.killed)
+        death_ns = (has_obeyed and self._lease.state.stop_requested_ns) or self._ended_ns or time.time_ns()
+        is_orderly = exit_.is_orderly
         is_abrupt = bool(exit_.signal or exit_.stopped) and not is_orderly
         verdict = self._detector.judge_last(scan := self.scan(), None if is_orderly else alive, death_ns, is_abrupt)
         self.verdict = verdict

@@ -13,15 +13,15 @@ _ASKED, _EVERY_ROUND = "save", 2**53
 class RankBarrier:
     def __init__(self, lease: HeldLease, nodes: int) -> None:
         self._lease, self._nodes = lease, nodes
-        self._round = 0
+        self.round = 0
 
     def await_others(self, give_up: Callable[[], bool]) -> None:
         if self._nodes == 1:
             return
-        self._round += 1
-        posted = self._post(_ASKED, self._round)
+        self.round += 1
+        posted = self._post(_ASKED, self.round)
         # Nothing is posted once the attempt is over. If it was cancelled, each rank then saves all that it has.
-        while posted and (late := [r for r in range(1, self._nodes) if int(posted.get(f"saved:{r}", 0)) < self._round]):
+        while posted and (late := [r for r in range(1, self._nodes) if int(posted.get(f"saved:{r}", 0)) < self.round]):
             if give_up():
                 raise NotTakenError(f"rank {late[0]} has not saved its outputs")
             time.sleep(0.05)
@@ -29,10 +29,10 @@ class RankBarrier:
 
     def round_to_answer(self) -> int | None:
         asked = int(self._post(None, 0).get(_ASKED, 0))
-        return asked if asked > self._round else None
+        return asked if asked > self.round else None
 
     def answer(self, asked: int = _EVERY_ROUND) -> None:
-        self._round = asked
+        self.round = asked
         self._post(f"saved:{self._lease.id.rank}", asked)
 
     def _post(self, field: str | None, value: int) -> dict[str, str]:

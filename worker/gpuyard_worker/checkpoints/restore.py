@@ -26,7 +26,7 @@ def restore(
         return []
     changes = Changes.model_validate(json.loads(fetcher.read(own.manifest, CHANGES) or "{}"))
     # A job that resumes another may have other code, and a file that the user has changed is meant.
-    code = work.code if work else {}
+    code = work.state.code if work else {}
     edited = {path for path, was in (changes.changed | changes.removed).items() if code.get(path, was) != was}
 
     def wanted(entry: Entry) -> bool:
@@ -47,7 +47,7 @@ def restore(
         names = listed(map(ascii, changes.not_in_checkpoint), 5)
         notes.append(f"It resumed without these of its checkpoint folder, which were unfinished: {names}")
     if work and changes.not_kept:
-        work.missing = changes.not_kept
+        work.state.missing = changes.not_kept
         names = listed(map(ascii, changes.not_kept), 5)
         notes.append(f"It resumed without these of its working folder, which were not kept: {names}")
     return notes

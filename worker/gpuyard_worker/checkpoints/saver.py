@@ -59,13 +59,23 @@ class _Listing:
         return {item.source: item for item in chain(*self.folders[1:])}
 
 
+@dataclass
+class CheckpointState:
+    saved: list[Item] = field(default_factory=list)
+    round: int = 0
+    # Whether the job's end has been judged, and then its last checkpoint or why that is not whole.
+    is_judged: bool = False
+    last: list[Item] | None = None
+    why_not: str | None = None
+
+
 class _NotYetError(NotTakenError):
     """It is worth another try at the next scan."""
 
 
 class Checkpoints:
-    def __init__(self, lease: HeldLease, supervisor: Supervisor, outputs: Outputs) -> None:
-        self._lease, self._supervisor, self._outputs = lease, supervisor, outputs
+    def __init__(self, lease: HeldLease, supervisor: Supervisor, outputs: Outputs, state: CheckpointState) -> None:
+        self._lease, self._supervisor, self._outputs, self._state = lease, supervisor, outputs, state
         self._disk, self._rank, self._is_script = outputs.disk, lease.id.rank, outputs.work is not None
         self._ranks = RankBarrier(lease, lease.claimed.job.needs.nodes if self._is_script else 1)
         self._observer = Observer(self._disk, lease, supervisor)
@@ -78,16 +88,36 @@ class Checkpoints:
         # Since when there has been something that could not be saved yet, and since when it has been tried.
         self._held_since: float | None = None
         self._trying_since: float | None = None
-        self._has_warned = False
+        self._has_warned, self._was_watched = False, True
 
     def restore(self, fetcher: InputFetcher) -> list[str]:
         """Returns notes."""
         notes = restore(self._lease.claimed, self._rank, fetcher, self._disk, self._outputs.work)
         if self._lease.claimed.job.checkpoint_count:
-            self._observer.mark_saved(self._observer.scan().items)
-            with suppress(NotTakenError):
-                self._saved = self._list([])
+            self._begin_with(self._observer.scan().items)
         return notes
+
+    def adopt(self) -> None:
+        """In place of `restore`, for a job that an earlier instance of the worker has started."""
+        self._begin_with({item.path: item for item in self._state.saved})
+        self._ranks.round, self._was_watched = self._state.round, self._supervisor.is_alive()
+
+    def update_state(self, exit_: Exit | None) -> None:
+        """Only this instance knows what the job had open when it ended, so it leaves its verdict for the next."""
+        state = self._state
+        state.saved, state.round = list(self._observer.saved.values()), self._ranks.round
+        if exit_ and not state.is_judged:
+            try:
+                listing = self._last_listing(exit_, [])
+                state.last = listing.checkpoint if listing else None
+            except NotTakenError as error:
+                state.why_not = str(error)
+            state.is_judged = True
+
+    def _begin_with(self, checkpoint: Mapping[str, Item]) -> None:
+        self._observer.mark_saved(checkpoint)
+        with suppress(NotTakenError):
+            self._saved = self._list([])
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -320,6 +350,17 @@ class Checkpoints:
             self._observer.mark_saved(by_path)
 
     def _save_last(self, exit_: Exit, notes: list[str]) -> None:
+        if listing := self._last_listing(exit_, notes):
+            deadline = time.monotonic() + _LAST_RANK_SECONDS
+            self._send(listing, Reader(self._disk), lambda: time.monotonic() > deadline)
+            if self._rank:
+                self._ranks.answer()
+
+    def _last_listing(self, exit_: Exit, notes: list[str]) -> _Listing | None:
+        if not (self._was_watched or exit_.is_orderly):
+            if self._state.why_not or not self._state.is_judged:
+                raise NotTakenError(self._state.why_not or "the job ended while its worker restarted")
+            return None if self._state.last is None else self._list(self._state.last)
         verdict, doubtful_times = self._observer.judge_last(exit_)
         if self._rank:
             if verdict.is_new:
@@ -327,7 +368,7 @@ class Checkpoints:
         elif verdict.why:
             raise NotTakenError(verdict.why)
         elif verdict.items is None:
-            return
+            return None
         listing = self._list([] if self._rank else verdict.items or [])
         if (exit_.status or exit_.stopped) and (source := self._being_rewritten(listing)):
             raise NotTakenError(f"{source!r} may have been cut short")
@@ -335,7 +376,4 @@ class Checkpoints:
             earlier = self._saved.outputs.get(item.source, item)
             if item.mtime_ns in doubtful_times and item.inode == earlier.inode and item.size < earlier.size:
                 raise NotTakenError(f"{item.source!r} may have been cut short")
-        deadline = time.monotonic() + _LAST_RANK_SECONDS
-        self._send(listing, Reader(self._disk), lambda: time.monotonic() > deadline)
-        if self._rank:
-            self._ranks.answer()
+        return listing

@@ -4,23 +4,26 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from gpuyard import RefusedError, UnreachableError
-from gpuyard.transport.http import TRY_LATER_STATUSES
 from gpuyard_core.failures import failure
-from gpuyard_core.job import LeaseId, Point, Progress, Report
-from gpuyard_core.placement.retries import FailedAttempt
+from gpuyard_core.job import LeaseId, Point, Progress, new_id
 from gpuyard_core.stop_request import StopRequest
 from gpuyard_core.worker_protocol import MOST_POINTS, ClaimedJob, FinishCall, MeetCall, Renewal, ReportCall
-from gpuyard_worker.connection.server import ServerConnection
+from gpuyard_worker.connection.server import ServerConnection, is_passing
 from gpuyard_worker.processes.messages import now
 
 T = TypeVar("T")
 RETRY_SECONDS = 0.2
-# The job is paused with this share of the lease gone, which leaves time to do so and room for clocks' drift.
-_USABLE_SHARE = 0.85
+# The job is paused with this much of its lease left, which leaves time to do so and room for clocks' drift.
+_MARGIN_SHARE, _LONGEST_MARGIN = 0.15, 15
+# Patience with a server that answers, and cannot move a file, is counted in leases, but in none longer than this.
+_LONGEST_PATIENCE_UNIT = 30
+# How long such a server holds up an attempt that is to stop.
+_STOPPING_PATIENCE = 5
 # Its cards may already be another job's, so there is no grace.
 _LEASE_GONE = StopRequest(
     reason="attempt_over", failure=failure("worker_lost", "The attempt is over."), grace_seconds=0
@@ -33,38 +36,61 @@ class StoppedError(Exception):
     """The attempt is to stop. `HeldLease.stop` says why."""
 
 
+@dataclass
+class LeaseState:
+    """Its times are on the clock of `now`."""
+
+    id: LeaseId
+    nonce: str = field(default_factory=new_id)
+    claimed_at: float = 0
+    # Counted from before each request, so that it falls before the store's however slow the reply was.
+    deadline: float = math.inf
+    # For how long it has been past its deadline, before the last renewal.
+    paused_seconds: float = 0
+    # For how long it had held its booking when the job ended.
+    held_seconds: float | None = None
+    stop: StopRequest | None = None
+    # When it was asked to stop, on the clock of files' times.
+    stop_requested_ns: int = 0
+    progress: Progress | None = None
+    unreported_points: list[Point] = field(default_factory=list)
+    reported_series: set[str] = field(default_factory=set)
+
+
 class HeldLease:
-    def __init__(self, server: ServerConnection, lease_id: LeaseId, claimed: ClaimedJob, asked_at: float) -> None:
-        self._server, self.id, self.claimed, self.booking = server, lease_id, claimed, claimed.booking
-        self.claimed_at = self.renewed_at = asked_at
-        self.seconds = claimed.lease_seconds
-        # Counted from before the request, so that it falls before the store's however slow the reply was.
-        self.deadline = asked_at + _USABLE_SHARE * self.seconds
-        # For how long it has been past its deadline, before the last renewal.
-        self.paused_seconds = 0.0
-        self.stop: StopRequest | None = None
-        # When it was asked to stop, on the clock of files' times.
-        self.stop_requested_ns = 0
+    def __init__(self, server: ServerConnection, state: LeaseState, claimed: ClaimedJob, asked_at: float) -> None:
+        self._server, self.state, self.claimed = server, state, claimed
+        self.id, self.booking = state.id, claimed.booking
         # Called, on any thread, when the deadline has moved or the attempt is to stop.
         self.on_change: Callable[[], None] = lambda: None
-        self.progress: Progress | None = None
         self._reported_progress: Progress | None = None
-        self._points: list[Point] = []
-        self._reported_series: set[str] = set()
+        state.claimed_at = state.claimed_at or asked_at
+        self.seconds, self.renewed_at = claimed.lease_seconds, asked_at
+        self.apply(Renewal(lease_seconds=claimed.lease_seconds), asked_at)
+
+    @property
+    def stop(self) -> StopRequest | None:
+        return self.state.stop
 
     @property
     def is_overdue(self) -> bool:
         """If so its job is paused, or is being killed, since the server may have given it to another worker."""
-        return now() >= self.deadline
+        return now() >= self.state.deadline
 
-    def running_seconds(self) -> float:
-        """A clock that stands still while the job is paused."""
-        return min(now(), self.deadline) - self.paused_seconds
+    def held_seconds(self) -> float:
+        """A clock that starts at the claim, and stands still while the job is paused and once it has ended."""
+        state = self.state
+        if state.held_seconds is not None:
+            return state.held_seconds
+        return max(0, min(now(), state.deadline) - state.paused_seconds - state.claimed_at)
+
+    def mark_ended(self) -> None:
+        self.state.held_seconds = self.held_seconds()
 
     def request_stop(self, request: StopRequest) -> None:
         """The first request stands."""
         if self.stop is None:
-            self.stop_requested_ns, self.stop = time.time_ns(), request
+            self.state.stop_requested_ns, self.state.stop = time.time_ns(), request
             self.on_change()
 
     def check(self) -> None:
@@ -72,73 +98,73 @@ class HeldLease:
             raise StoppedError
 
     def record(self, points: Iterable[Point]) -> None:
-        self._points.extend(points)
+        self.state.unreported_points.extend(points)
 
     def meet(self, field: str | None = None, value: str = "", replace: bool = False) -> dict[str, str]:
         return self._server.meet(MeetCall(lease=self.id, field=field, value=value, replace=replace))
 
-    def finish(self, report: Report, failed: FailedAttempt | None, keep_partial: bool) -> bool:
+    def finish(self, call: FinishCall) -> bool:
         """False if the attempt was over already."""
-        while self._points:
-            self.with_retries(partial(send_reports, self._server, [self]), even_if_stopped=True)
-        call = FinishCall(
-            lease=self.id, report=report, failed=failed, progress=self.progress, keep_partial=keep_partial
-        )
+        while self.state.unreported_points:
+            self.with_retries(partial(send_reports, self._server, [self]), until=None)
         try:
-            return self.with_retries(partial(self._server.finish, call), even_if_stopped=True)
+            return self.with_retries(partial(self._server.finish, call), until=None)
         except RefusedError as error:
-            if error.status not in (413, 422) or report.result is None:
+            if error.status not in (413, 422) or call.report.result is None:
                 raise
         note = "Its result is not shown, since it is too large or too deeply nested"
-        without_result = report.model_copy(update={"result": None, "notes": [*report.notes, note]})
-        return self.finish(without_result, failed, keep_partial)
+        without_result = call.report.model_copy(update={"result": None, "notes": [*call.report.notes, note]})
+        return self.finish(call.model_copy(update={"report": without_result}))
 
     def apply(self, renewal: Renewal | None, asked_at: float) -> None:
-        self.renewed_at = asked_at
+        state, self.renewed_at, deadline = self.state, asked_at, asked_at
         if renewal:
             self.seconds = renewal.lease_seconds
-        deadline = asked_at + _USABLE_SHARE * self.seconds if renewal else asked_at
-        # The clock of `running_seconds` may lag for a moment, and must never jump ahead.
-        self.paused_seconds += max(0, min(now(), deadline) - self.deadline)
-        self.deadline = deadline
+            deadline += self.seconds - min(_MARGIN_SHARE * self.seconds, _LONGEST_MARGIN)
+        if state.held_seconds is None:
+            # The clock of `held_seconds` may lag for a moment, and must never jump ahead.
+            state.paused_seconds += max(0, min(now(), deadline) - state.deadline)
+        state.deadline = deadline
         if stop := renewal.stop if renewal else _LEASE_GONE:
             self.request_stop(stop)
         self.on_change()
 
-    def with_retries(self, call: Callable[[], T], even_if_stopped: bool = False, patience: float = math.inf) -> T:
-        """Repeats a call through an outage, until the attempt is asked to stop.
+    def with_retries(
+        self, call: Callable[[], T], until: Literal["stopped", "over"] | None = "stopped", patience: float = math.inf
+    ) -> T:
+        """Repeats a call through an outage: until the attempt is asked to stop, until it is over, or for ever.
 
-        With `even_if_stopped` it goes on after that too, but for only one lease if the worker is shutting down.
         It gives up on a call that has failed for `patience` leases in which the server answered the worker's others.
         """
-        failing_since = None
+        failing_since, unit = None, min(self.seconds, _LONGEST_PATIENCE_UNIT)
         while True:
             try:
                 return call()
             except (UnreachableError, RefusedError) as error:
-                if isinstance(error, RefusedError) and error.status not in TRY_LATER_STATUSES:
+                if not is_passing(error):
                     raise
-                again_at = now() + min(error.retry_after or 0, self.seconds / 6)
+                again_at = now() + min(error.retry_after or 0, unit / 6)
                 failing_since = (failing_since or now()) if self._server.is_answering else None
-                if failing_since and now() - failing_since > patience * self.seconds:
+                if (failed_for := now() - failing_since if failing_since else 0) > patience * unit:
                     raise
-            if not even_if_stopped or (self.stop and self.stop.reason == "shutdown" and self.is_overdue):
+            is_over = bool(self.stop and self.stop.is_over_on_server)
+            if until == "stopped" or (until == "over" and (is_over or failed_for > _STOPPING_PATIENCE)):
                 self.check()
             time.sleep(RETRY_SECONDS)
             while now() < again_at and not self.stop:
                 time.sleep(RETRY_SECONDS)
 
     def unreported(self) -> ReportCall | None:
-        if not self._points and self.progress is self._reported_progress:
+        if not self.state.unreported_points and self.state.progress is self._reported_progress:
             return None
-        points = self._points[:MOST_POINTS]
-        new_series = {point.series for point in points} - self._reported_series
-        return ReportCall(lease=self.id, progress=self.progress, points=points, new_series=sorted(new_series))
+        points = self.state.unreported_points[:MOST_POINTS]
+        new_series = {point.series for point in points} - self.state.reported_series
+        return ReportCall(lease=self.id, progress=self.state.progress, points=points, new_series=sorted(new_series))
 
     def mark_reported(self, call: ReportCall) -> None:
         self._reported_progress = call.progress
-        self._reported_series.update(call.new_series)
-        del self._points[: len(call.points)]
+        self.state.reported_series.update(call.new_series)
+        del self.state.unreported_points[: len(call.points)]
 
 
 def send_reports(server: ServerConnection, leases: Iterable[HeldLease]) -> None:

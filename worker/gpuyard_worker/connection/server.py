@@ -1,6 +1,7 @@
 """The worker's end of the worker protocol. Calls that are made while a request is under way share the next one."""
 
 import logging
+import math
 import secrets
 import threading
 from collections.abc import Sequence
@@ -13,17 +14,24 @@ from redis import Redis, RedisError
 
 from gpuyard import Client, RefusedError, UnreachableError, UntrustedError
 from gpuyard.config import HOW_TO_OPEN
+from gpuyard.transport.http import TRY_LATER_STATUSES
 from gpuyard.transport.retries import with_retries
 from gpuyard_core import worker_protocol as protocol
 from gpuyard_core.celery_transport import RedisAddress
 from gpuyard_core.errors import GpuyardError
-from gpuyard_core.job import LeaseId
 from gpuyard_core.settings import WorkerSettings
 
 log = logging.getLogger("gpuyard.worker")
 _TIMEOUT_SECONDS = 5
 # A call as JSON, and its reply.
 _Pending = tuple[bytes, Future[Any]]
+
+
+def is_passing(error: UnreachableError | RefusedError) -> bool:
+    """A server of another protocol counts as away: it has been upgraded, and this worker's turn is yet to come."""
+    if isinstance(error, RefusedError):
+        return error.status in TRY_LATER_STATUSES or error.code == protocol.OTHER_PROTOCOL
+    return True
 
 
 class ServerConnection:
@@ -38,7 +46,9 @@ class ServerConnection:
         except UnreachableError as error:
             if isinstance(error, UntrustedError) or not patience:
                 raise
-            log.warning("%s Trying for %g s more.", error, patience)
+            log.warning(
+                "%s Trying %s.", error, f"for {patience:g} s more" if patience < math.inf else "until it answers"
+            )
             self.welcome = with_retries(self.join, patience)
         self.redis = self.redis_in(self.welcome)
         # Whether the last batch of calls got its replies.
@@ -59,12 +69,15 @@ class ServerConnection:
     def leave(self) -> None:
         self._call(protocol.LeaveCall())
 
+    def adopt(self, call: protocol.AdoptCall) -> None:
+        self._call(call)
+
     def claim(self, call: protocol.ClaimCall) -> protocol.ClaimedJob | None:
         (reply,) = self._call(call)
         return protocol.ClaimedJob.model_validate(reply) if reply else None
 
-    def renew(self, leases: Sequence[LeaseId]) -> list[protocol.Renewal | None]:
-        replies = self._call(*(protocol.RenewCall(lease=lease) for lease in leases))
+    def renew(self, calls: Sequence[protocol.RenewCall]) -> list[protocol.Renewal | None]:
+        replies = self._call(*calls)
         return [protocol.Renewal.model_validate(reply) if reply else None for reply in replies]
 
     def report(self, calls: Sequence[protocol.ReportCall]) -> None:
@@ -112,7 +125,7 @@ class ServerConnection:
             replies = self._http.call("POST", "/v1/workers/calls", content=body, timeout=_TIMEOUT_SECONDS)["replies"]
         except Exception as error:
             # One call that the server refuses, or too many at once, must not cost the others their replies.
-            if isinstance(error, RefusedError) and len(batch) > 1:
+            if isinstance(error, RefusedError) and not is_passing(error) and len(batch) > 1:
                 self._send(batch[: len(batch) // 2])
                 self._send(batch[len(batch) // 2 :])
                 return

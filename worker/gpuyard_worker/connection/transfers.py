@@ -23,7 +23,13 @@ UPLOAD_PATIENCE = 10
 _LONGEST_PAUSE_SECONDS = 10
 
 
-def call_through_outages(http: Http, lease: HeldLease, call: Callable[[], object], patience: float) -> Any:
+def call_through_outages(
+    http: Http,
+    lease: HeldLease,
+    call: Callable[[], object],
+    patience: float,
+    until: Literal["stopped", "over"] = "over",
+) -> Any:
     """As `HeldLease.with_retries`, but while no server has file storage it waits for as long as the attempt lasts.
 
     No other worker would fare better then, and giving up would throw away what the job has done.
@@ -40,7 +46,7 @@ def call_through_outages(http: Http, lease: HeldLease, call: Callable[[], object
             return None, str(error)
 
     for tries in count():
-        answer, problem = lease.with_retries(try_once, patience=patience)
+        answer, problem = lease.with_retries(try_once, until, patience)
         if not problem:
             return answer
         if not tries:
@@ -72,4 +78,4 @@ class Transfers:
             self._lease.check()
 
         fetch = partial(self._file_transfer.download, f"{self._url}/{path}", target, sha256, etag, check, query)
-        call_through_outages(self._http, self._lease, fetch, patience=1)
+        call_through_outages(self._http, self._lease, fetch, patience=1, until="stopped")

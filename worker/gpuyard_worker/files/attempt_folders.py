@@ -8,7 +8,7 @@ import fcntl
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -20,22 +20,48 @@ from gpuyard_worker.processes.process_tree import signal_all
 
 # The attempt before may still be clearing up.
 _WAIT_SECONDS = 2
+# The start of the name of a file that marks a folder as kept.
+_KEPT = "kept-"
 
 
 class AttemptFolders:
     def __init__(self, shared: Path, own: Path) -> None:
         """`shared` is for all workers of a home. `own` is this one's, and has an entry for each of its attempts."""
         self._shared, self._own = shared, own
-        _clear(own)
         for folder in (shared, own):
             folder.mkdir(exist_ok=True)
             # An isolated job may pass through to its own folders, and may list none.
             folder.chmod(0o711)
-        for lock in shared.glob("*.lock"):
-            with self._claimed(lock.stem, 0):
-                pass
         # Inputs are hard links into the worker's cache.
         self._can_share = shared.stat().st_dev == own.stat().st_dev
+
+    def clear(self, keeping: Collection[LeaseId]) -> None:
+        """Removes what earlier instances have left, except the folders of attempts that are to be carried on."""
+        for name in {entry.name for entry in self._own.iterdir()} - set(map(str, keeping)):
+            self.discard(name)
+        for lock in self._shared.glob("*.lock"):
+            with self._claimed(lock.stem, 0):
+                pass
+
+    def keep(self, lease: LeaseId) -> None:
+        """From now on no other worker of this home removes the folder, also if this one ends."""
+        (self._own / str(lease) / f"{_KEPT}{lease}").touch()
+
+    def discard(self, lease: LeaseId | str) -> None:
+        if not (own := self._own / str(lease)).is_symlink():
+            _clear(own)
+            return
+        (own / f"{_KEPT}{lease}").unlink(missing_ok=True)
+        with self._claimed(own.readlink().name, 0):
+            own.unlink()
+
+    @contextmanager
+    def reopen(self, lease: LeaseId) -> Iterator[Path]:
+        """The folder that an earlier instance has kept."""
+        try:
+            yield (self._own / str(lease)).resolve(strict=True)
+        finally:
+            self.discard(lease)
 
     @contextmanager
     def make(self, lease: LeaseId, first_job: str) -> Iterator[Path]:
@@ -59,7 +85,7 @@ class AttemptFolders:
         lock, deadline = self._shared / f"{name}.lock", time.monotonic() + seconds
         while True:
             with lock.open("a") as file:
-                if _has_locked(file.fileno(), lock):
+                if _has_locked(file.fileno(), lock) and not any((self._shared / name).glob(f"{_KEPT}*")):
                     try:
                         _clear(self._shared / name)
                         yield self._shared / name

@@ -9,7 +9,7 @@ import psutil
 
 from gpuyard_core.failures import Code, failure
 from gpuyard_core.formatting import format_seconds
-from gpuyard_core.stop_request import BLAMELESS, StopRequest
+from gpuyard_core.stop_request import BLAMELESS, StopReason, StopRequest
 from gpuyard_worker.connection.lease import HeldLease
 from gpuyard_worker.gang.peer_links import FAILED, LEAVING, PeerLinks
 
@@ -69,7 +69,7 @@ class FailureDetector:
             for rank in (silent := links.silent(self._silence)):
                 other = f"rank {rank}, on {' at '.join(self._places[rank])}"
                 message = f"It has heard nothing for {span} from {other}. The link is cut, or that is frozen."
-                self._end("network", message, rank, rank, self._lease.id.rank)
+                self._end("network", message, rank, rank, self._lease.id.rank, reason="worker_fault")
             if not (frozen := _stopped(self._pids())):
                 running_at = links.clock
             elif links.clock - running_at > self._silence:
@@ -78,10 +78,10 @@ class FailureDetector:
                 self.stop_all()
             self.alone = len(silent) == links.present
 
-    def _end(self, code: Code, message: str, *suspects: int) -> None:
+    def _end(self, code: Code, message: str, *suspects: int, reason: StopReason = "job_fault") -> None:
         names = tuple(self._places[rank][0] for rank in suspects)
         self._end_unless_stopping(
-            StopRequest(reason="job_fault", failure=failure(code, message), grace_seconds=0, suspects=names)
+            StopRequest(reason=reason, failure=failure(code, message), grace_seconds=0, suspects=names)
         )
 
     def _end_unless_stopping(self, why: StopRequest) -> None:

@@ -8,18 +8,34 @@ import socket
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
 
-from gpuyard.stack.sockets import bind
+from gpuyard_core.worker_protocol import RESTART_SECONDS
 
-_HEARTBEAT, GOODBYE, FAILED, LEAVING = b".", b"!", b"f", b"l"
+_HEARTBEAT, GOODBYE, FAILED, LEAVING, _RESTARTING = b".", b"!", b"f", b"l", b"r"
 _CONNECT_SECONDS = 5
 # A longer wait between two heartbeats means that this host stood still, and it could not have heard the others.
 _LONGEST_TURN = 0.5
 
 
+@dataclass
+class LinkState:
+    """The sockets are named by their descriptors."""
+
+    listener: int
+    outgoing: list[int]
+    # For each socket, the rank that is heard on it.
+    incoming: dict[int, int]
+    gone: list[int]
+
+    def descriptors(self) -> list[int]:
+        return [self.listener, *self.outgoing, *self.incoming]
+
+
 class PeerLinks:
-    def __init__(self, address: str) -> None:
-        self._listener = bind(address, 0)
+    def __init__(self, listener: socket.socket) -> None:
+        self._listener = listener
         self.port = self._listener.getsockname()[1]
         self._outgoing: list[socket.socket] = []
         # What has come so far from a caller that has yet to say who it is.
@@ -35,6 +51,22 @@ class PeerLinks:
         self.gone: list[int] = []
         # FAILED or LEAVING, once another has said so.
         self.told: bytes | None = None
+
+    @classmethod
+    def adopt(cls, state: LinkState, greetings: Mapping[bytes, int]) -> Self:
+        links = cls(socket.socket(fileno=state.listener))
+        links._outgoing = [socket.socket(fileno=each) for each in state.outgoing]
+        links._ranks = {socket.socket(fileno=each): rank for each, rank in state.incoming.items()}
+        links.gone = state.gone
+        links.expect({greeting: rank for greeting, rank in greetings.items() if rank not in state.gone})
+        return links
+
+    def hand_over(self) -> LinkState:
+        """Tells the others to expect silence while this worker restarts."""
+        self.exchange()
+        self.send(_RESTARTING)
+        incoming = {link.fileno(): rank for link, rank in self._ranks.items()}
+        return LinkState(self._listener.fileno(), [each.fileno() for each in self._outgoing], incoming, self.gone)
 
     def call(self, place: tuple[str, int], greeting: bytes) -> None:
         """Raises OSError if the other is out of reach."""
@@ -97,7 +129,7 @@ class PeerLinks:
                 link.close()
         if (rank := self._ranks.get(link)) is None:
             return
-        self._heard_at[rank] = self.clock
+        self._heard_at[rank] = self.clock + (RESTART_SECONDS if data.endswith(_RESTARTING) else 0)
         self.told = self.told or next((word for word in (FAILED, LEAVING) if word in data), None)
         if not data or GOODBYE in data:
             (self.gone if data else self.dead).append(rank)

@@ -5,7 +5,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
@@ -21,7 +21,7 @@ from gpuyard_core.stop_request import StopRequest
 from gpuyard_worker.connection.lease import HeldLease
 from gpuyard_worker.gang.failure_detector import FOLLOWING, HEARTBEAT_SECONDS, FailureDetector
 from gpuyard_worker.gang.network import Network
-from gpuyard_worker.gang.peer_links import GOODBYE, PeerLinks
+from gpuyard_worker.gang.peer_links import GOODBYE, LinkState, PeerLinks
 
 # After the grace period, for the others to store their checkpoints and outputs.
 _STORING_SECONDS = 20
@@ -42,6 +42,12 @@ class _RankInfo(BaseModel):
     infiniband_problem: str | None
 
 
+@dataclass
+class GangState:
+    ranks: list[_RankInfo]
+    links: LinkState
+
+
 class Member:
     def __init__(
         self, worker: str, settings: WorkerSettings, network: Network, lease: HeldLease, pids: Callable[[], set[int]]
@@ -52,13 +58,14 @@ class Member:
         self._silence = settings.silence_seconds
         self._ranks: list[_RankInfo] = []
         self._notes: list[str] = []
-        self._held, self._failed = ExitStack(), False
+        self._held, self._failed, self._is_leaving = ExitStack(), False, False
         self._joined: tuple[PeerLinks, FailureDetector] | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, raised: object, *_: object) -> None:
+        self._is_leaving = True
         with self._held, suppress(GpuyardError):
             is_over = self._lease.stop and self._lease.stop.is_over_on_server
             if self._joined and (raised or self._failed) and not is_over:
@@ -80,10 +87,26 @@ class Member:
                 variables["NCCL_IB_DISABLE"] = "1"
                 notes.append(f"The workers talked over TCP, since {problem}.")
         elif processes > 1:
-            self._start_detector(self._held.enter_context(closing(PeerLinks(network.address))))
+            self._start_detector(self._held.enter_context(closing(PeerLinks(bind(network.address, 0)))))
         seconds = self._settings.collective_seconds
         place = {"leader": leader, "address": network.address, "variables": variables, "seconds": seconds}
         return RankAssignment(node=self.rank, nodes=self.nodes, processes=processes, **place), listener
+
+    def hand_over(self) -> GangState | None:
+        if not self._joined or self._is_leaving:
+            return None
+        links, detector = self._joined
+        detector.close()
+        return GangState(self._ranks, links.hand_over())
+
+    def adopt(self, state: GangState, notes: list[str]) -> None:
+        """In place of `meet`, with the links that an earlier instance of the worker has handed over."""
+        self._ranks, self._notes = state.ranks, notes
+        links = self._held.enter_context(closing(PeerLinks.adopt(state.links, self._greetings())))
+        self._joined = links, self._start_detector(links)
+
+    def _greetings(self) -> dict[bytes, int]:
+        return {info.greeting.encode(): rank for rank, info in enumerate(self._ranks) if rank != self.rank}
 
     def report_failure(self, found: Failure | None) -> None:
         """At once, since the others are about to lose their connections, and will ask who failed first."""
@@ -127,7 +150,7 @@ class Member:
         return self._held.enter_context(closing(FailureDetector(self._lease, links, places, self._pids, self._silence)))
 
     def _join(self, meeting_port: int, infiniband_problem: str | None) -> None:
-        network, links = self._network, PeerLinks(self._network.address)
+        network, links = self._network, PeerLinks(bind(self._network.address, 0))
         self._held.callback(links.close)
         own = _RankInfo(
             worker=self._worker,
@@ -151,8 +174,8 @@ class Member:
                 )
                 self._lease.check()
         self._barrier("linked", "")
-        links.expect({info.greeting.encode(): rank for rank, info in others.items()})
         self._ranks = ranks
+        links.expect(self._greetings())
         self._joined = links, self._start_detector(links)
 
     def _barrier(self, name: str, value: str) -> list[str]:

@@ -1,7 +1,7 @@
 """An attempt, as seen from the cards that it is on."""
 
 import time
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -12,6 +12,16 @@ from gpuyard_core.stop_request import StopRequest
 # A shorter job spends much of its time starting up, and says little about its card.
 _FEWEST_SAMPLES = 10
 _IDLE_BELOW = 30
+
+
+@dataclass
+class GpuSamples:
+    since: float = field(default_factory=time.monotonic)
+    # The rest are by the cards' UUIDs.
+    recorded_at: dict[str, float] = field(default_factory=dict)
+    count: Counter[str] = field(default_factory=Counter)
+    busy: Counter[str] = field(default_factory=Counter)
+    peak: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -25,33 +35,32 @@ class GpuUsage:
     # Whether it can go on with smaller arrays, as a built-in job can, and by how many bytes it went past its share.
     can_shrink: bool = False
     overrun: int = 0
-    _since: float = field(default_factory=time.monotonic)
-    _recorded_at: dict[str, float] = field(default_factory=dict)
-    _samples: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
-    _busy: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
-    _peak: dict[str, int] = field(default_factory=dict)
+    samples: GpuSamples = field(default_factory=GpuSamples)
 
     def sample(self, uuid: str, utilization: int | None, memory: int | None) -> None:
-        seconds = time.monotonic() - self._since
+        seconds = time.monotonic() - self.samples.since
         # Ever more thinly, so that a month has about a thousand points.
-        if seconds >= 1.01 * self._recorded_at.get(uuid, 0):
-            self._recorded_at[uuid], card = seconds, f"gpu{self.first_card + self.booking.gpus.index(uuid)}"
+        if seconds >= 1.01 * self.samples.recorded_at.get(uuid, 0):
+            self.samples.recorded_at[uuid], card = seconds, f"gpu{self.first_card + self.booking.gpus.index(uuid)}"
             seen = {f"{card}_utilization": utilization, f"{card}_memory": memory}
             self.record([Point(name, int(seconds), value) for name, value in seen.items() if value is not None])
         if utilization is not None:
-            self._samples[uuid] += 1
-            self._busy[uuid] += utilization
+            self.samples.count[uuid] += 1
+            self.samples.busy[uuid] += utilization
         if memory is not None:
-            self._peak[uuid] = max(memory, self._peak.get(uuid, 0))
+            self.samples.peak[uuid] = max(memory, self.samples.peak.get(uuid, 0))
 
     def use(self) -> dict[str, CardUse]:
-        means = {uuid: round(self._busy[uuid] / count, 1) for uuid, count in self._samples.items()}
+        means = {uuid: round(self.samples.busy[uuid] / count, 1) for uuid, count in self.samples.count.items()}
         return {
-            uuid: CardUse(utilization=means.get(uuid), peak_memory=self._peak.get(uuid)) for uuid in self.booking.gpus
+            uuid: CardUse(utilization=means.get(uuid), peak_memory=self.samples.peak.get(uuid))
+            for uuid in self.booking.gpus
         }
 
     def notes(self) -> list[str]:
-        long_enough = [self._busy[uuid] / count for uuid, count in self._samples.items() if count >= _FEWEST_SAMPLES]
+        long_enough = [
+            self.samples.busy[uuid] / count for uuid, count in self.samples.count.items() if count >= _FEWEST_SAMPLES
+        ]
         idle = [mean for mean in long_enough if mean < _IDLE_BELOW]
         if not idle or self.booking.gpu_share is not None:
             return []

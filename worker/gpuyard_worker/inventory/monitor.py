@@ -15,7 +15,7 @@ from gpuyard_core.placement.cuda import NO_TORCH, build_problem
 from gpuyard_core.stop_request import StopReason, StopRequest
 from gpuyard_worker.inventory.gpu_usage import GpuUsage
 from gpuyard_worker.inventory.health import CardHealth
-from gpuyard_worker.inventory.readings import Hardware, Reading, visible
+from gpuyard_worker.inventory.readings import Hardware, Reading, TestResult, visible
 from gpuyard_worker.inventory.real_hardware import SELF_TEST_SECONDS, RealHardware
 from gpuyard_worker.inventory.simulated_hardware import SimulatedHardware
 from gpuyard_worker.options import WorkerOptions, has_torch
@@ -31,8 +31,10 @@ def choose_hardware(options: WorkerOptions, launcher: Launcher) -> Hardware:
 
 
 class GpuMonitor:
-    def __init__(self, hardware: Hardware, quarantine_seconds: float, claiming: bool = True) -> None:
-        """Returns once each card has had its self-test."""
+    def __init__(
+        self, hardware: Hardware, quarantine_seconds: float, claiming: bool = True, in_use: Collection[str] = ()
+    ) -> None:
+        """Returns once each card has had its self-test, except those `in_use` by adopted jobs."""
         self.hardware, self._quarantine_seconds, self._claiming = hardware, quarantine_seconds, claiming
         self._setting = os.environ.get("CUDA_VISIBLE_DEVICES")
         if hardware.simulated and not self._setting:
@@ -46,6 +48,8 @@ class GpuMonitor:
         self.reading = Reading()
         self.cards: list[Card] = []
         self.poll()
+        for uuid in self._health.keys() & in_use:
+            self._health[uuid].record(TestResult(ran=False))
         for test in self._start_due_tests():
             test.join(_MOST_TEST_RUNS * SELF_TEST_SECONDS + 5)
         # A test tells whose memory a card uses.
@@ -87,6 +91,8 @@ class GpuMonitor:
 
     def examine(self, uuids: Sequence[str]) -> str | None:
         """Tests cards that a job's failure has put in doubt. Returns what is wrong with them."""
+        # A card may be gone since an earlier instance of the worker ran the job.
+        uuids = [uuid for uuid in uuids if uuid in self._health]
         for uuid in uuids:
             if self._health[uuid].condition[0] == "ok":
                 self._test(uuid, may_release=False)

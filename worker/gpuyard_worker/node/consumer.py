@@ -28,6 +28,7 @@ def consume(node: Node) -> None:
 
         def start(self, consumer: Any) -> None:
             node.heartbeat.send()
+            node.register()
             self.timer = consumer.timer.call_repeatedly(node.heartbeat.seconds, node.heartbeat.send)
 
         def stop(self, consumer: Any) -> None:
@@ -35,7 +36,7 @@ def consume(node: Node) -> None:
                 self.timer.cancel()
 
     def run(job: str, attempt: int, rank: int) -> None:
-        node.run(LeaseId(job, attempt, rank))
+        node.attempts.run(LeaseId(job, attempt, rank))
 
     def renew() -> None:
         node.leases.renew_now()

@@ -10,7 +10,8 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -31,18 +32,27 @@ _OF_LIBRARIES = {
 }
 
 
+@dataclass
+class ProcessState:
+    # The descriptors of its reaper's socket and of its two pipes.
+    control: int
+    output: int
+    events: int
+    # Its id, which is also that of the job's session.
+    reaper: int = 0
+    # Each character stands for one byte.
+    unfinished_event: str = ""
+    exit: Exit | None = None
+
+
 class Process:
     """A running job. Closing it, as the worker's death does, makes its reaper kill it."""
 
-    def __init__(
-        self, control: socket.socket, output: int, events: int, release: Callable[[socket.socket], None]
-    ) -> None:
-        """`retire` gets the socket of a reaper that has reported, and so could run another job."""
+    def __init__(self, state: ProcessState, release: Callable[[socket.socket], None] = socket.socket.close) -> None:
+        """`release` gets the socket of a reaper that has reported, and so could run another job."""
+        self.state, self._control = state, socket.socket(fileno=state.control)
         self._release, self._has_reported, self._is_closed = release, False, False
-        self._control, self._output, self._events = control, output, events
         self._sending = threading.Lock()
-        # Its id, which is also that of the job's session.
-        self.reaper = 0
 
     def set_deadline(self, deadline: float, grace: float | None = None) -> None:
         update = Deadline(deadline=deadline, grace=grace).model_dump_json().encode()
@@ -55,43 +65,56 @@ class Process:
         on_output: Callable[[bytes], None],
         on_event: Callable[[Event], None],
         on_tick: Callable[[], None] = lambda: None,
+        lock: AbstractContextManager[object] | None = None,
     ) -> Exit:
-        """Returns once every process of the job is gone."""
-        pending, tick_at = b"", now() + _TICK_SECONDS
+        """Returns once every process of the job is gone. It reads nothing while another thread holds `lock`."""
+        state, lock, tick_at = self.state, lock or nullcontext(), now() + _TICK_SECONDS
 
         def on_events(data: bytes) -> None:
-            nonlocal pending
-            *lines, pending = (pending + data).split(b"\n")
+            *lines, state.unfinished_event = (state.unfinished_event + data.decode("latin-1")).split("\n")
             for line in lines:
-                on_event(Event.model_validate_json(line))
+                on_event(Event.model_validate_json(line.encode("latin-1")))
 
-        self.reaper = int(self._receive() or 0)
+        def read(ready: list[tuple[selectors.SelectorKey, int]]) -> bool:
+            """Returns whether the reaper has reported."""
+            for key, _ in ready:
+                if key.data and (data := os.read(key.fd, 1 << 16)):
+                    key.data(data)
+                else:
+                    selector.unregister(key.fileobj)
+            return any(key.fileobj is self._control for key, _ in ready)
+
+        with lock:
+            state.reaper = state.reaper or int(self._receive() or 0)
         with selectors.PollSelector() as selector:
             selector.register(self._control, selectors.EVENT_READ)
-            selector.register(self._output, selectors.EVENT_READ, on_output)
-            selector.register(self._events, selectors.EVENT_READ, on_events)
-            exit_ = None
-            # Once the reaper has reported, this only drains the pipes.
-            while (ready := selector.select(_TICK_SECONDS if exit_ is None else 0)) or exit_ is None:
-                if now() >= tick_at:
-                    on_tick()
-                    tick_at = now() + _TICK_SECONDS
-                for key, _ in ready:
-                    if key.data and (data := os.read(key.fd, 1 << 16)):
-                        key.data(data)
-                        continue
-                    selector.unregister(key.fileobj)
-                    if key.fileobj is self._control:
+            selector.register(state.output, selectors.EVENT_READ, on_output)
+            selector.register(state.events, selectors.EVENT_READ, on_events)
+            while not state.exit:
+                ready = selector.select(_TICK_SECONDS)
+                with lock:
+                    if now() >= tick_at:
+                        on_tick()
+                        tick_at = now() + _TICK_SECONDS
+                    if read(ready):
                         exit_ = self._read_exit()
-        return exit_
+                        while ready := selector.select(0):
+                            read(ready)
+                        state.exit = exit_
+        return state.exit
+
+    def kill(self) -> None:
+        """Returns once every process of the job is gone."""
+        self._control.shutdown(socket.SHUT_WR)
+        self.wait(lambda _: None, lambda _: None)
 
     def _read_exit(self) -> Exit:
         if report := self._receive():
             self._has_reported = True
             return Exit.model_validate_json(report)
         # The reaper itself was killed.
-        if self.reaper:
-            kill_session(self.reaper)
+        if self.state.reaper:
+            kill_session(self.state.reaper)
         return Exit(status=-signal.SIGKILL, killed=True)
 
     def _receive(self) -> bytes:
@@ -108,8 +131,8 @@ class Process:
             self._release(self._control)
         else:
             self._control.close()
-        os.close(self._output)
-        os.close(self._events)
+        os.close(self.state.output)
+        os.close(self.state.events)
 
 
 class _ForkServer:
@@ -206,7 +229,7 @@ class Launcher:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         (output, output_end), (events, events_end) = os.pipe(), os.pipe()
         server = self._for_commands if isinstance(task.work, Command) else self._for_kinds
-        process = Process(ours, output, events, server.release)
+        process = Process(ProcessState(ours.detach(), output, events), server.release)
         try:
             given = [theirs.fileno(), output_end, events_end, *([listener.fileno()] if listener else [])]
             server.fork(path, given, lambda: process.set_deadline(deadline()))

@@ -128,6 +128,10 @@ class Exit(BaseModel):
     out_of_memory: bool = False
 
     @property
+    def is_orderly(self) -> bool:
+        return not self.status and not (self.stopped and self.killed)
+
+    @property
     def signal(self) -> Signals | None:
         """A shell reports its command's signal as 128 more."""
         number = -self.status if self.status < 0 else self.status - 128

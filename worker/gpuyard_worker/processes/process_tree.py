@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG, _PR_GET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 2, 36
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -27,6 +27,12 @@ def adopt_orphans() -> int:
 
 def die_with_parent(wanted: bool = True) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if wanted else 0, 0, 0, 0)
+
+
+def dies_with_parent() -> bool:
+    """Each thread has its own answer."""
+    _prctl(_PR_GET_PDEATHSIG, ctypes.byref(number := ctypes.c_int()), 0, 0, 0)
+    return bool(number.value)
 
 
 @contextmanager

@@ -67,7 +67,7 @@ class ContainerRuntime(Runtime):
         pull = Pull(engine=self._engine.variables, reference=reference, public=public)
         outcome = script.supervisor.run(Program(pull), _PULL_SECONDS)
         script.lease.check()
-        script.lease.progress, pulled = None, outcome.report or Report()
+        script.lease.state.progress, pulled = None, outcome.report or Report()
         if not pulled.result:
             script.fail(pulled.failure or outcome.diagnose())
         script.notes.extend(pulled.notes)

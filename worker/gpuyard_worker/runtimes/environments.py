@@ -15,6 +15,8 @@ from gpuyard_worker.files import job_files
 
 # Room for one with PyTorch and CUDA's libraries.
 _SPARE = 10 * GIB
+# In an attempt's folder, the name of the environment that it uses.
+_NOTE = "environment"
 
 
 class Environments:
@@ -40,6 +42,7 @@ class Environments:
         with self._evicting:
             self._users = {each: used for each, used in self._users.items() if each.exists()} | {user: key}
             lock = self._locks[key]
+        (user / _NOTE).write_text(key)
         while not lock.acquire(timeout=0.2):
             check()
         try:
@@ -54,6 +57,10 @@ class Environments:
             lock.release()
         self.evict()
         return home
+
+    def adopt(self, user: Path) -> None:
+        with self._evicting, suppress(FileNotFoundError):
+            self._users[user] = (user / _NOTE).read_text()
 
     def evict(self, free: int = 0) -> None:
         """The least recently used first. A mark holds its environment's size, and has the time of its last use.

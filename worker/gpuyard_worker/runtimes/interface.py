@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -90,6 +90,10 @@ class Runtime(ABC):
     @abstractmethod
     def prepare(self, script: Script) -> AbstractContextManager[Program[Command | Container]]:
         """Gets what the script needs, gives the program that starts it, and afterwards removes what that has left."""
+
+    def adopt(self, script: Script) -> AbstractContextManager[None]:
+        """In place of `prepare`, for a script that an earlier instance of the worker has started."""
+        return nullcontext()
 
     def clean_up(self, held: LeaseIds) -> None:  # noqa: B027
         """Removes what attempts that are over have left behind: when the worker starts, and every few seconds."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from gpuyard_core.failures import failure
 from gpuyard_core.job import Job
 from gpuyard_core.needs import Feature
-from gpuyard_worker.files.job_files import JobFolder, short_link
+from gpuyard_worker.files.job_files import JobFolder, remove_links_into, short_link
 from gpuyard_worker.processes import inherited_variables
 from gpuyard_worker.processes.messages import Command, Sandbox
 from gpuyard_worker.runtimes.environments import Environments
@@ -47,6 +47,14 @@ class ProcessRuntime(Runtime):
         with short_link(script.folder.root / "tmp") as tmp:
             command = self._command(script, self._variables(script) | {"TMPDIR": str(tmp)})
             yield Program(command, script.lease.booking.gpus)
+
+    @contextmanager
+    def adopt(self, script: Script) -> Iterator[None]:
+        self._environments.adopt(script.folder.root)
+        try:
+            yield
+        finally:
+            remove_links_into(script.folder.root)
 
     def _variables(self, script: Script) -> dict[str, str]:
         return inherited_variables.inherited() | script.variables()

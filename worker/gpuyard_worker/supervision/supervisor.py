@@ -1,9 +1,10 @@
 """Runs an attempt's processes one after another, each bound to its lease and its limits."""
 
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -17,8 +18,8 @@ from gpuyard_core.settings import WorkerSettings
 from gpuyard_core.stop_request import StopRequest
 from gpuyard_worker.connection.lease import HeldLease
 from gpuyard_worker.connection.log_shipper import LogShipper
-from gpuyard_worker.processes.launcher import Launcher, Process
-from gpuyard_worker.processes.messages import Event, Task, Work
+from gpuyard_worker.processes.launcher import Launcher, Process, ProcessState
+from gpuyard_worker.processes.messages import Event, Exit, Task, Work
 from gpuyard_worker.processes.pausing import Pause
 from gpuyard_worker.supervision.diagnosis import Outcome
 
@@ -39,90 +40,134 @@ class Program(Generic[W]):
     memory_advice: str = ""
     # The socket at which its ranks meet.
     listener: socket.socket | None = None
-    # Called a few times a second while it runs.
-    on_tick: Callable[[], None] = lambda: None
+
+
+@dataclass
+class ProgramState:
+    # None until it has been started.
+    process: ProcessState | None = None
+    # On the lease's clock.
+    started_at: float = 0
+    memory_limit: int | None = None
+    memory_advice: str = ""
+    # The first process of a container.
+    root_pid: int | None = None
+    report: Report | None = None
+    out_of_memory: bool = False
+    # The variants of kernels that it has used, each with its card's place among the attempt's.
+    variants: set[tuple[int, str]] = field(default_factory=set)
 
 
 class Supervisor:
     def __init__(
-        self, launcher: Launcher, settings: WorkerSettings, lease: HeldLease, shipper: LogShipper, folder: Path
+        self,
+        launcher: Launcher,
+        settings: WorkerSettings,
+        lease: HeldLease,
+        shipper: LogShipper,
+        folder: Path,
+        lock: AbstractContextManager[object],
     ) -> None:
-        self._launcher, self._lease, self._folder = launcher, lease, folder
+        """While another thread holds `lock`, no program starts or is read from."""
+        self._launcher, self._lease, self._folder, self._lock = launcher, lease, folder, lock
         self._grace, self._most_processes = settings.grace_seconds, settings.max_processes
-        self.shipper = shipper
+        self.shipper, self._state = shipper, ProgramState()
         self._process: Process | None = None
-        self._root_pid: int | None = None
-        self._report: Report | None = None
-        self._out_of_memory = self._is_paused = False
-        # The variants of kernels that it has used, each with its card's place among the attempt's.
-        self.variants: set[tuple[int, str]] = set()
+        self._pausing, self._is_paused = threading.Lock(), False
 
-    def run(self, program: Program[Work], timeout: float | None, memory_limit: int | None = None) -> Outcome:
-        """If the process was ended from outside, the lease's `stop` says why."""
-        lease, most = self._lease, self._most_processes
+    def run(self, program: Program[Work], timeout: float) -> Outcome:
+        """For what prepares a job."""
+        self.start(program, ProgramState())
+        return self.wait(timeout)
+
+    def start(self, program: Program[Work], state: ProgramState, memory_limit: int | None = None) -> None:
+        lease = self._lease
         task = Task(
             work=program.work,
             gpus=program.gpus,
             cpus=lease.booking.threads,
             memory_limit=memory_limit,
-            most_processes=most,
+            most_processes=self._most_processes,
             pauses_at_deadline=True,
         )
         lease.check()
-        self.shipper.tail, self._report = b"", None
-        started = lease.running_seconds()
+        self.shipper.clear_tail()
+        state.started_at = lease.held_seconds()
+        state.memory_limit, state.memory_advice = memory_limit, program.memory_advice
+        with self._lock:
+            path = self._folder / "task.json"
+            self._process = self._launcher.launch(task, path, lambda: lease.state.deadline, program.listener)
+            self._state, state.process = state, self._process.state
 
-        def on_tick() -> None:
-            program.on_tick()
-            if timeout and lease.running_seconds() - started >= timeout:
+    def adopt(self, state: ProgramState) -> None:
+        """In place of `start`, for a program that an earlier instance of the worker has started."""
+        self._state = state
+        if state.process and not state.process.exit:
+            self._process = Process(state.process)
+
+    def wait(self, timeout: float | None, on_tick: Callable[[], None] = lambda: None) -> Outcome:
+        """If the process was ended from outside, the lease's `stop` says why."""
+        lease, state = self._lease, self._state
+
+        def tick() -> None:
+            on_tick()
+            if timeout and lease.held_seconds() - state.started_at >= timeout:
                 too_long = failure("timeout", f"It was still running after its timeout of {format_seconds(timeout)}.")
                 lease.request_stop(StopRequest(reason="timeout", failure=too_long))
 
-        with closing(
-            self._launcher.launch(task, self._folder / "task.json", lambda: lease.deadline, program.listener)
-        ) as process:
-            self._process = process
-            lease.on_change = lambda: process.set_deadline(lease.deadline, self._grace_seconds())
-            lease.on_change()
-            try:
-                exit_ = process.wait(self.shipper.write, self._on_event, on_tick)
-            finally:
-                self._process = self._root_pid = None
-        if self._out_of_memory:
-            exit_.over_limit, exit_.out_of_memory = bool(memory_limit), True
+        if process := self._process:
+            with closing(process):
+                lease.on_change = lambda: process.set_deadline(lease.state.deadline, self._grace_seconds())
+                lease.on_change()
+                try:
+                    process.wait(self.shipper.write, self._on_event, tick, self._lock)
+                finally:
+                    self._process = state.root_pid = None
+        assert state.process and state.process.exit
+        return self._outcome(state.process.exit)
+
+    def _outcome(self, exit_: Exit) -> Outcome:
+        lease, state, most = self._lease, self._state, self._most_processes
+        if state.out_of_memory:
+            exit_.over_limit, exit_.out_of_memory = bool(state.memory_limit), True
         if exit_.overdue:
             lease.request_stop(_CUT_OFF)
         if exit_.over_limit:
-            message = f"It used more than the {format_bytes(memory_limit or 0)} of memory that it asked for."
-            found = failure("out_of_memory", f"{message} {program.memory_advice}".rstrip())
+            message = f"It used more than the {format_bytes(state.memory_limit or 0)} of memory that it asked for."
+            found = failure("out_of_memory", f"{message} {state.memory_advice}".rstrip())
             lease.request_stop(StopRequest(reason="over_limit", failure=found))
         if exit_.too_many:
             message = f"It had more than {most:,} processes at once, which is the worker's GPUYARD_MAX_PROCESSES."
             lease.request_stop(StopRequest(reason="over_limit", failure=failure("too_large", message)))
         tail = self.shipper.tail.decode(errors="replace")
-        return Outcome(exit_, self._report, tail, on_gpu=bool(lease.booking.gpus), folder=self._folder)
+        return Outcome(exit_, state.report, tail, on_gpu=bool(lease.booking.gpus), folder=self._folder)
 
     def pids(self) -> set[int]:
         with suppress(psutil.Error):
-            if root := self._root_pid:
+            if root := self._state.root_pid:
                 return {root, *(child.pid for child in psutil.Process(root).children(recursive=True))}
-            if (process := self._process) and process.reaper:
-                return {child.pid for child in psutil.Process(process.reaper).children(recursive=True)}
+            if (process := self._process) and process.state.reaper:
+                return {child.pid for child in psutil.Process(process.state.reaper).children(recursive=True)}
         return set()
 
     @contextmanager
     def paused(self) -> Iterator[bool]:
         """Stops the job's processes for a while. Gives whether all of them have stopped."""
-        self._is_paused, pause = True, Pause(self.pids)
-        try:
-            # Its reaper may be the one that has stopped them, and may let them go on at any moment.
-            yield not self._lease.is_overdue and pause.hold()
-        finally:
-            # Its reaper has found them stopped, and takes them to stay so.
-            while self._lease.is_overdue and self._process:
-                time.sleep(0.05)
-            pause.release()
-            self._is_paused = False
+        with self._pausing:
+            self._is_paused, pause = True, Pause(self.pids)
+            try:
+                # Its reaper may be the one that has stopped them, and may let them go on at any moment.
+                yield not self._lease.is_overdue and pause.hold()
+            finally:
+                # Its reaper has found them stopped, and takes them to stay so.
+                while self._lease.is_overdue and self._process:
+                    time.sleep(0.05)
+                pause.release()
+                self._is_paused = False
+
+    def never_pause_again(self) -> None:
+        """The worker's next instance would not know that it had stopped the job."""
+        self._pausing.acquire()
 
     def pids_meant_to_run(self) -> set[int]:
         return set() if self._is_paused or self._lease.is_overdue else self.pids()
@@ -138,15 +183,16 @@ class Supervisor:
         return self._grace if stop.grace_seconds is None else stop.grace_seconds
 
     def _on_event(self, event: Event) -> None:
-        self._lease.progress = event.progress or self._lease.progress
-        self._lease.record(event.points)
+        lease, state = self._lease, self._state
+        lease.state.progress = event.progress or lease.state.progress
+        lease.record(event.points)
         # Of several processes, the first to fail has the cause.
-        if not (self._report and self._report.failure):
-            self._report = event.report or self._report
+        if not (state.report and state.report.failure):
+            state.report = event.report or state.report
         if event.variant:
-            self.variants.add(event.variant)
-        self._out_of_memory |= event.out_of_memory
-        self._root_pid = event.root_pid or self._root_pid
+            state.variants.add(event.variant)
+        state.out_of_memory |= event.out_of_memory
+        state.root_pid = event.root_pid or state.root_pid
 
 
 def _has_files_open(pid: int) -> bool:

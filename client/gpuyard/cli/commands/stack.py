@@ -16,6 +16,7 @@ from gpuyard.errors import UsageError
 from gpuyard.sdk.spec_fields import Field
 from gpuyard.stack import programs, sockets
 from gpuyard.stack.health_checks import server_problem, worker_problem
+from gpuyard.stack.restart import restart as restart_running
 
 app = typer.Typer()
 kernels = typer.Typer(help="Work with the CUDA kernels.", no_args_is_help=True)
@@ -98,6 +99,16 @@ def worker(**values: Any) -> None:
     programs.require("worker")
     find_server()
     _exec(programs.worker(fill({}, WORKER_FIELDS, values)))
+
+
+@app.command()
+def restart(
+    only: Annotated[str | None, typer.Argument(help="`server`, `worker`, or a worker's name. By default, all.")] = None,
+) -> None:
+    """Restart the servers and workers in GPUYARD_HOME on newly installed code. Running scripts go on."""
+    programs.require()
+    for sentence in restart_running(only):
+        say(sentence)
 
 
 @app.command()

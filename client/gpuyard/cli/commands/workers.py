@@ -64,6 +64,13 @@ def undrain(worker: WorkerName, as_json: Json = False) -> None:
     terminal.print_json(found) if as_json else print(f"{worker} is {found['state']}.")
 
 
+@app.command()
+def forget(worker: WorkerName) -> None:
+    """Declare a silent or offline worker dead, so that its jobs are queued again at once. Only an admin may."""
+    Client().forget(worker)
+    print(f"{worker} is forgotten, and its jobs are queued again.")
+
+
 def _row(worker: dict[str, Any]) -> tuple[object, ...]:
     name, state = terminal.worker_name(worker), terminal.state(worker["state"])
     return name, state, worker["cpus"], format_bytes(worker["memory"]), _cards(worker), assignments(worker["labels"])
@@ -86,4 +93,5 @@ def _problems(worker: dict[str, Any]) -> list[str]:
         problem for card in worker["gpus"] for problem in (card["problem"], *card["cannot"].values(), *card["notes"])
     )
     own = worker["unavailable"] or worker["driver_problem"]
-    return [f"{worker['name']}: {each}" for each in dict.fromkeys([own, *of_cards]) if each]
+    drained = "stays drained when it is back." if worker.get("drained") and worker["state"] != "draining" else None
+    return [f"{worker['name']}: {each}" for each in dict.fromkeys([own, drained, *of_cards]) if each]

@@ -1,8 +1,16 @@
 -- A rank's processes are gone. running -> succeeded once every rank has succeeded; the first failure ends the attempt.
--- Preludes: content, even_if_full
+-- Preludes: content, even_if_full, lease
 local lease = held_lease()
 if not lease then return false end
+charge(lease)
 release(args.lease, lease)
+-- Linux has closed their connections to this rank, so they are dead, and their reapers have ended their jobs.
+for rank = 0, #args.dead_workers > 0 and (call('HGET', key('job', lease.job), 'ranks') or 0) - 1 or -1 do
+  local other = table.concat({lease.job, lease.attempt, rank}, '.')
+  for _, name in ipairs(args.dead_workers) do
+    if call('HGET', key('lease', other), 'worker') == name then mark_dead(other) end
+  end
+end
 if args.keep_partial and was_cancelled(lease) then call('HSET', key('job', lease.job), 'committed', lease.attempt) end
 if not is_current(lease) then return false end
 

@@ -1,6 +1,6 @@
 -- A rank posts something for the others of its attempt, unless one has already and it is not to be replaced.
 -- Returns all that has been posted.
--- Preludes: even_if_full
+-- Preludes: even_if_full, lease
 local lease = held_lease()
 if not lease or not is_current(lease) then return false end
 

@@ -1,6 +1,6 @@
 -- Shows an attempt's progress, and adds to its job's metrics.
 -- From where an attempt takes a series up, it takes the place of what earlier ones left.
--- Preludes: even_if_full
+-- Preludes: even_if_full, lease
 local lease = held_lease()
 if not lease or not is_current(lease) then return false end
 

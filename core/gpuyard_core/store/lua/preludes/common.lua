@@ -5,6 +5,8 @@ local clock = call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local USAGE_HALF_LIFE, DAY = 3600 * 1000, 86400 * 1000
 local EVENTS_KEPT = 100000
+-- A worker sends a heartbeat every two seconds, and renews its leases every four.
+local SILENT_AFTER, CLAIM_WITHIN = 7000, 15000
 
 local function key(...)
   return 'gy:' .. table.concat({...}, ':')
@@ -81,7 +83,8 @@ local function move(id, state)
   index(id, 'state:' .. state, true)
   if state == 'queued' then
     call('HDEL', key('job', id), 'progress')
-    if not job.blocked then enqueue(id) end
+    -- While a rank of its last attempt may still be running, it must not start again.
+    if not job.blocked and job.leases == '0' then enqueue(id) end
   elseif state ~= 'running' then
     call('HSET', key('job', id), 'ended_at', now)
     for _, dependant in ipairs(call('SMEMBERS', key('dependants', id))) do review(dependant) end
@@ -92,12 +95,6 @@ local function move(id, state)
     announce('events:' .. scope)
   end
   announce(id)
-end
-
--- The lease that the caller names, unless it is gone or another's. The store's word for a worker's instance is `boot`.
-local function held_lease()
-  local lease = load('lease', args.lease)
-  return lease and lease.boot == args.instance and lease or nil
 end
 
 -- The fence: a lease may change its job only while its attempt is the one that runs.
@@ -112,40 +109,53 @@ local function was_cancelled(lease)
   return state == 'cancelled' and attempt == lease.attempt and not ended
 end
 
-local function show_progress(lease, progress)
-  if lease.rank ~= '0' then return end
-  if progress then call('HSET', key('job', lease.job), 'progress', progress) else call('HDEL', key('job', lease.job), 'progress') end
-end
-
 local function usage_of(owner)
   local used, at = string.match(call('HGET', key('usage'), owner) or '0 0', '(%S+) (%S+)')
   return used * 0.5 ^ (math.max(0, now - at) / USAGE_HALF_LIFE)
-end
-
--- Adds the time since the last charge to the owner's recent usage, and to the day's account.
-local function charge(lease_id, lease)
-  local held = math.max(0, now - lease.charged_at)
-  call('HSET', key('usage'), lease.owner, usage_of(lease.owner) + lease.weight * held / 1000 .. ' ' .. now)
-  for _, unit in ipairs({'cards', 'cores'}) do
-    local amount = string.format('%d', lease[unit] * held)
-    if amount ~= '0' then call('HINCRBY', key('held', math.floor(now / DAY)), unit .. ' ' .. lease.owner, amount) end
-  end
-  call('HSET', key('lease', lease_id), 'charged_at', now)
 end
 
 local function is_alive(instance)
   return tonumber(call('ZSCORE', key('boots'), instance) or 0) > now
 end
 
+local function is_online(instance, name)
+  return is_alive(instance) and now - (call('ZSCORE', key('seen'), name) or 0) < SILENT_AFTER
+end
+
+-- When the holder of a lease was last heard from, if that is a while ago.
+local function silent_since(lease)
+  local is_its_name = call('HGET', key('worker', lease.worker), 'boot') == lease.boot
+  local heard = math.max(lease.charged_at, is_its_name and call('ZSCORE', key('seen'), lease.worker) or 0)
+  return now - heard >= math.min(SILENT_AFTER, lease_ms()) and heard or nil
+end
+
+local function grant(lease_id, instance, id, booking, ms)
+  call('ZADD', key('leases'), now + ms, lease_id)
+  call('HSET', key('bookings'), lease_id, booking)
+  call('SADD', key('boot-leases', instance), lease_id)
+  call('HINCRBY', key('job', id), 'leases', 1)
+end
+
+-- Gives a lease a full term from now. Its worker may count on a longer one that it has been given.
+local function extend(lease_id, extra_ms)
+  call('ZADD', key('leases'), 'GT', now + lease_ms() + (extra_ms or 0), lease_id)
+end
+
+-- Its job is paused there, and may go on if that instance comes back.
+local function keep_expired(instance, lease_id, lease)
+  call('HSET', key('expired', instance), lease_id, lease)
+  call('PEXPIRE', key('expired', instance), 30 * DAY)
+end
+
 -- Frees what a rank has booked.
 local function release(lease_id, lease)
-  charge(lease_id, lease)
   call('DEL', key('lease', lease_id))
   call('ZREM', key('leases'), lease_id)
   call('ZREM', key('unclaimed'), lease_id)
   call('HDEL', key('bookings'), lease_id)
   call('SREM', key('boot-leases', lease.boot), lease_id)
-  if call('EXISTS', key('job', lease.job)) == 1 then call('HINCRBY', key('job', lease.job), 'leases', -1) end
+  local state = call('HGET', key('job', lease.job), 'state')
+  if state and call('HINCRBY', key('job', lease.job), 'leases', -1) == 0 and state == 'queued' then enqueue(lease.job) end
   announce(lease.job)
   wake_dispatcher()
 end
@@ -178,13 +188,20 @@ local function fail_attempt(lease, report, retry, counts)
   return again
 end
 
--- Takes an instance offline and deletes its Celery queue. The leases that no process can be using expire at the next sweep.
+-- For a lease that no process can be using. It expires at the dispatcher's next look.
+local function mark_dead(lease_id)
+  call('HSET', key('lease', lease_id), 'dead', 1)
+  call('ZADD', key('leases'), 0, lease_id)
+end
+
+-- Takes an instance offline and deletes its Celery queue.
 local function end_instance(instance, processes_gone)
   call('ZREM', key('boots'), instance)
   call('DEL', key('celery', instance))
   for _, lease_id in ipairs(call('SMEMBERS', key('boot-leases', instance))) do
-    if processes_gone or call('ZSCORE', key('unclaimed'), lease_id) then call('ZADD', key('leases'), 0, lease_id) end
+    if processes_gone or call('ZSCORE', key('unclaimed'), lease_id) then mark_dead(lease_id) end
   end
+  if processes_gone then call('DEL', key('expired', instance)) end
   wake_dispatcher()
 end
 
@@ -193,12 +210,15 @@ local function forget_worker(name)
   call('DEL', key('worker', name))
 end
 
--- Each known worker's name, state, last heartbeat and the digest of its status; and the declared pools.
+-- For each known worker its name, its state, its last heartbeat, the digest of its status, whether it is drained, and
+-- whether it is away and expected back. Then the declared pools.
 local function list_workers()
   local seen, workers = call('ZRANGE', key('seen'), 0, -1, 'WITHSCORES'), {}
   for i = 1, #seen, 2 do
-    local instance, drained, digest = unpack(call('HMGET', key('worker', seen[i]), 'boot', 'drained', 'digest'))
-    table.insert(workers, {seen[i], not is_alive(instance) and 'offline' or drained and 'draining' or 'online', seen[i + 1], digest})
+    local instance, drained, digest, expected_until = unpack(call('HMGET', key('worker', seen[i]), 'boot', 'drained', 'digest', 'expected_until'))
+    local away = not is_alive(instance) and 'offline' or now - seen[i + 1] >= SILENT_AFTER and 'silent'
+    local is_expected = away and not drained and tonumber(expected_until or 0) > now
+    table.insert(workers, {seen[i], away or drained and 'draining' or 'online', seen[i + 1], digest, drained ~= false, is_expected})
   end
   return {workers, call('HVALS', key('pools'))}
 end
