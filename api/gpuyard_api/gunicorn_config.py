@@ -31,6 +31,8 @@ def when_ready(arbiter: Any) -> None:
         # Requests wait in this socket meanwhile.
         os.set_inheritable(listener := os.dup(arbiter.LISTENERS[0].fileno()), True)
         arbiter.stop()
+        for killed in arbiter.WORKERS:
+            os.waitpid(killed, 0)
         os.execv(sys.executable, [sys.executable, "-P", "-m", "gpuyard_api", "--socket", str(listener)])
 
     arbiter.handle_usr2 = restart

@@ -55,8 +55,8 @@ def assert_whole(job, state="succeeded"):
     count = job.data["result"]["count"]
     assert (job.state, len(job.data["attempts"])) == (state, 1)
     assert lines[1:] == [f"line {number}" for number in range(count + 1)]
-    assert {each["name"] for each in job.checkpoints} == {"first", "last"}
-    assert {each["name"] for each in job.outputs} == {"result.json", "work/made"}
+    assert set(job.checkpoints) == {"first", "last"}
+    assert set(job.outputs) == {"result.json", "work/made"}
 
 
 def is_cleared(yard, name):
@@ -87,10 +87,10 @@ def test_script_never_notices_two_restarts_of_up_and_a_built_in_job_is_handed_ba
 
 def test_adopted_script_can_be_cancelled_and_one_that_ends_meanwhile_is_committed(stack, tmp_path):
     (cancelled, process), (ending, other) = (start_counting(stack, tmp_path / name) for name in ("never", "go"))
-    restarts = stack.output_of("up").count("Restarting, with")
+    restarts, worker = stack.output_of("up").count("Restarting, with"), stack.part("gpuyard_worker")[0]
     command = stack.start("restart", "restart", "worker")
     eventually(lambda: stack.output_of("up").count("Restarting, with") > restarts, 120, longest_pause=0.01)
-    with frozen(stack.part("gpuyard_worker")[:1]):
+    with frozen([worker]):
         (tmp_path / "go").write_text("0")
         eventually(lambda: is_gone(other))
     assert command.wait(120) == 0
