@@ -26,8 +26,9 @@ x-worker: &worker
     GPUYARD_WORKER_REDIS_URL: redis://redis:6379/0
     GPUYARD_SHARED_HOST: /run/gpuyard-host
     GPUYARD_GRACE_SECONDS: ${GPUYARD_GRACE_SECONDS:-30}
-  # The two parts add up: time to checkpoint, and time for the last uploads.
-  stop_grace_period: ${GPUYARD_GRACE_SECONDS:-30}s45s
+    GPUYARD_FINISH_SECONDS: ${GPUYARD_FINISH_SECONDS:-0}
+  # The parts add up: time to finish, time to checkpoint, and time for the last uploads.
+  stop_grace_period: ${GPUYARD_FINISH_SECONDS:-0}s${GPUYARD_GRACE_SECONDS:-30}s45s
   # PyTorch's data loaders and NCCL outgrow the default 64 MiB. Only what is used takes memory.
   shm_size: ${GPUYARD_SHM_SIZE:-8g}
   depends_on:

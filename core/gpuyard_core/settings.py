@@ -151,7 +151,7 @@ class WorkerSettings(Settings):
     """A folder. Workers that are given the same one divide their host's cores and memory by their numbers of cards."""
     grace_seconds: Duration = 10
     """The grace period: how long a job that is being stopped has between SIGTERM and SIGKILL."""
-    finish_seconds: Duration | None = None
+    finish_seconds: float = Field(0, ge=0, allow_inf_nan=False)
     """How long a worker that is told to stop lets its jobs finish, before it hands them back."""
     quarantine_seconds: Duration = 60
     """How long a quarantined card waits before it is first tested again."""

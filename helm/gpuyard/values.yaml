@@ -45,6 +45,8 @@ poolDefaults:
   isolate: false
   # From SIGTERM to SIGKILL: how long a job has to checkpoint when its pod goes.
   graceSeconds: 60
+  # Before that, how long a pod that is to go lets its jobs finish. It takes no new ones meanwhile.
+  finishSeconds: 0
   # During an upgrade. Below 100%, pods that wait for a card can stall it.
   maxUnavailable: 100%
   cacheSize: 20Gi

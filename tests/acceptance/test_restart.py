@@ -1,7 +1,7 @@
 """A job outlives the restart of its server and of its worker."""
 
 import signal
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -13,7 +13,7 @@ from tests.support.tcp_relay import Relay
 # It counts until it is released, and then exits with the status that it finds in that file.
 COUNTING = """
     import itertools, json, os, pathlib, signal, sys, time
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGCONT):
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda number, _: print("signal", number))
     release, checkpoints = pathlib.Path(sys.argv[1]), pathlib.Path(os.environ["GPUYARD_CHECKPOINTS"])
     (checkpoints / "first").write_text("1")
@@ -31,7 +31,6 @@ COUNTING = """
     pathlib.Path(os.environ["GPUYARD_OUTPUTS"], "result.json").write_text(json.dumps({"count": count}))
     sys.exit(int(release.read_text()))
 """
-ONCE = [(["w"], None)]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +52,7 @@ def start_counting(yard, release, **more):
 def assert_whole(job, state="succeeded"):
     lines = job.wait(60).logs().splitlines()
     count = job.data["result"]["count"]
-    assert (job.state, len(job.data["attempts"])) == (state, 1)
+    assert (job.state, len(job.data["attempts"])) == (state, 1), job.data
     assert lines[1:] == [f"line {number}" for number in range(count + 1)]
     assert set(job.checkpoints) == {"first", "last"}
     assert set(job.outputs) == {"result.json", "work/made"}
@@ -64,40 +63,53 @@ def is_cleared(yard, name):
     return not [*(folder / "scratch").iterdir(), *(folder / "records").iterdir()]
 
 
-def test_script_never_notices_two_restarts_of_up_and_a_built_in_job_is_handed_back(stack, tmp_path):
+def start_built_in(yard, worker, **more):
+    """Gives the job and its process, which is stopped."""
+
+    def find():
+        with suppress(psutil.Error):
+            servers = [each for each in worker.children() if "preloading_server" in each.cmdline()[3]]
+            return [process for server in servers for reaper in server.children() for process in reaper.children()]
+
+    job = slow_job(yard.client, max_attempts=1, **more)
+    (process,) = eventually(find, longest_pause=0.01)
+    process.suspend()
+    return job, process
+
+
+def test_scripts_never_notice_two_restarts_of_up_and_a_built_in_job_is_handed_back(stack, tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code" / "unchanged.py").touch()
-    job, _ = start_counting(stack, tmp_path / "go", code=tmp_path / "code")
-    built_in = slow_job(stack.client, max_attempts=1, resources={"cpus": 1})
-    eventually(lambda: built_in.refresh().data["progress"])
-    for only in ([], ["w"]):
-        (before,), server = stack.client.workers(), stack.part("gunicorn")[1]
-        done = stack.cli("restart", *only)
-        assert done.returncode == 0, done.stderr
-        assert (stack.client.workers()[0]["boot"] != before["boot"], is_gone(server)) == (True, not only)
-    (tmp_path / "go").write_text("0")
-    assert_whole(job)
-    (series,) = stack.http.get(f"/v1/jobs/{job.id}/metrics").json()["items"]
-    assert [step - 1 for step in series["steps"]] == series["values"]
-    assert series["values"][-1] == job.data["result"]["count"]
-    assert (built_in.wait(120).state, story(built_in)[0]) == ("succeeded", (["w"], "worker_lost"))
-    assert "ended with status" not in stack.output_of("up")
-    eventually(lambda: is_cleared(stack, "w"))
+    (worker, *_), server = stack.part("gpuyard_worker"), stack.part("gunicorn")[1]
+    lasting, _ = start_counting(stack, tmp_path / "last", code=tmp_path / "code")
+    cancelled, of_cancelled = start_counting(stack, tmp_path / "never")
+    ending, of_ending = start_counting(stack, tmp_path / "end")
+    built_in, _ = start_built_in(stack, worker)
 
-
-def test_adopted_script_can_be_cancelled_and_one_that_ends_meanwhile_is_committed(stack, tmp_path):
-    (cancelled, process), (ending, other) = (start_counting(stack, tmp_path / name) for name in ("never", "go"))
-    restarts, worker = stack.output_of("up").count("Restarting, with"), stack.part("gpuyard_worker")[0]
-    command = stack.start("restart", "restart", "worker")
-    eventually(lambda: stack.output_of("up").count("Restarting, with") > restarts, 120, longest_pause=0.01)
+    # One job ends while no worker watches it.
+    command = stack.start("restart", "restart")
+    eventually(lambda: "Restarting, with" in stack.output_of("up"), 120, longest_pause=0.01)
     with frozen([worker]):
-        (tmp_path / "go").write_text("0")
-        eventually(lambda: is_gone(other))
-    assert command.wait(120) == 0
+        (tmp_path / "end").write_text("0")
+        eventually(lambda: is_gone(of_ending))
+    assert (command.wait(120), is_gone(server)) == (0, True)
     assert_whole(ending)
+    assert story(built_in.refresh())[0] == (["w"], "worker_lost")
+    built_in.cancel()
     cancelled.cancel()
     await_line(cancelled, f"signal {signal.SIGTERM:d}")
-    eventually(lambda: is_gone(process) and is_cleared(stack, "w"))
+    eventually(lambda: is_gone(of_cancelled))
+
+    (before,), server = stack.client.workers(), stack.part("gunicorn")[1]
+    assert (stack.cli("restart", "w").returncode, is_gone(server)) == (0, False)
+    assert stack.client.workers()[0]["boot"] != before["boot"]
+    (tmp_path / "last").write_text("0")
+    assert_whole(lasting)
+    (series,) = stack.http.get(f"/v1/jobs/{lasting.id}/metrics").json()["items"]
+    assert [step - 1 for step in series["steps"]] == series["values"]
+    assert series["values"][-1] == lasting.result["count"]
+    assert "ended with status" not in stack.output_of("up")
+    eventually(lambda: is_cleared(stack, "w"))
 
 
 @pytest.mark.parametrize("part", ["server", "worker"])
@@ -125,9 +137,9 @@ def test_jobs_that_end_in_an_outage_are_committed_by_the_workers_next_instance(s
     with stack.borrow(tmp_path) as yard, closing(Relay(stack.port)) as link:
         worker, far = start_worker(), {"labels": {"is": "far"}, "cpus": 1}
         good, bad = (start_counting(yard, tmp_path / name, resources=far)[0] for name in ("good", "bad"))
-        built_in = slow_job(yard.client, max_attempts=1, resources=far)
-        eventually(lambda: built_in.refresh().data["progress"])
+        built_in, process = start_built_in(yard, psutil.Process(worker.pid), resources=far)
         with link.cut():
+            process.resume()
             (tmp_path / "good").write_text("0")
             (tmp_path / "bad").write_text("3")
             eventually(lambda: len(list((yard.home / "workers" / "far" / "records").glob("*.1.0"))) == 3, 120)
@@ -146,7 +158,7 @@ def test_jobs_that_end_in_an_outage_are_committed_by_the_workers_next_instance(s
 def test_worker_that_may_finish_takes_no_new_job_and_hands_none_back(stack, tmp_path):
     with stack.borrow(tmp_path) as yard:
         worker, own = (
-            yard.add_worker("pod", "--label", "is=pod", GPUYARD_FINISH_SECONDS="1h"),
+            yard.add_worker("pod", "--label", "is=pod", GPUYARD_FINISH_SECONDS="3600"),
             {"labels": {"is": "pod"}},
         )
         job, _ = start_counting(yard, tmp_path / "go", resources=own)

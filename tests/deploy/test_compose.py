@@ -102,11 +102,11 @@ def test_workers_are_root_only_when_set_to_isolate():
 
 
 def test_workers_have_names_and_volumes_of_their_own_and_time_to_hand_jobs_back():
-    found = workers(GPUYARD_GRACE_SECONDS="300")
+    found = workers(GPUYARD_GRACE_SECONDS="300", GPUYARD_FINISH_SECONDS="3600")
     written = [each["source"] for worker in found for each in worker["volumes"] if each["target"] == "/var/lib/gpuyard"]
     assert len({worker["hostname"] for worker in found}) == len(set(written)) == len(written) == len(found)
     periods = {(worker["environment"]["GPUYARD_GRACE_SECONDS"], worker["stop_grace_period"]) for worker in found}
-    assert periods == {("300", "5m45s")}
+    assert periods == {("300", "1h5m45s")}
 
 
 def test_systemd_accepts_the_workers_unit(tmp_path):

@@ -10,7 +10,7 @@ from gpuyard import Client, RefusedError
 from gpuyard_worker.runtimes.docker.image_cache import ImageCache
 from tests.docker.engine import engine
 from tests.docker.registry import Registry
-from tests.support import Yard, await_line, eventually, family_of, frozen, kill, story
+from tests.support import Yard, await_line, eventually, family_of, kill, story
 from tests.support.programs import need_root
 from tests.support.tcp_relay import Relay
 
@@ -151,9 +151,9 @@ def test_cancel_gives_the_container_its_grace_and_then_removes_it(yard, on_term)
     eventually(lambda: job.refresh().outputs == ["last.txt"] * bool(on_term))
 
 
-def test_container_is_paused_with_its_lease_when_its_worker_freezes_and_another_resumes(yard):
+def test_container_is_paused_with_its_lease_when_its_worker_freezes_and_goes_on_if_nobody_else_has_its_job(yard):
     script = f"""
-        cd $GPUYARD_CHECKPOINTS; [ $GPUYARD_ATTEMPT = 1 ] || {{ echo found *; exit; }}
+        cd $GPUYARD_CHECKPOINTS
         exec 3> open; echo half >&3; echo whole > closed; {HOLD}
     """
     job = run(yard, script)
@@ -165,16 +165,8 @@ def test_container_is_paused_with_its_lease_when_its_worker_freezes_and_another_
         assert [each.status for each in containers_of(job)] == ["paused"]
     finally:
         yard.workers["w1"].send_signal(signal.SIGCONT)
-    assert (job.wait(60).state, await_line(job, "found")) == ("succeeded", ["found", "closed"])
-
-
-def test_container_goes_on_after_an_outage_of_the_server_that_outlasts_its_lease(yard):
-    job = run(yard, HOLD)
-    await_line(job, "holding")
-    with frozen(yard.part("gunicorn")):
-        eventually(lambda: [each.status for each in containers_of(job)] == ["paused"])
     eventually(lambda: [each.status for each in containers_of(job)] == ["running"])
-    assert len(job.refresh().data["attempts"]) == 1
+    assert (story(job.refresh()), job.checkpoints) == ([(["w1"], None)], ["closed"])
     job.cancel()
     eventually(lambda: not containers_of(job))
 

@@ -103,6 +103,11 @@ def test_loss_of_a_whole_worker_stops_the_other_long_before_a_lease_runs_out(yar
     assert (words in cause, names[0] in cause) == (True, True), cause
     assert survivors
     assert all(map(is_gone, survivors))
+    # A frozen worker's rank may still run, so the job does not start anywhere else.
+    is_held = fault == signal.SIGSTOP
+    eventually(
+        lambda: job.why()["summary"].startswith(f"It waits for its last attempt to stop on {names[0]}.") == is_held
+    )
     job.cancel()
     kill(family)
 
@@ -117,6 +122,18 @@ def test_gang_goes_on_after_its_host_stood_still_for_longer_than_the_silence(yar
         time.sleep(0.5)
     (tmp_path / "go").touch()
     assert [code for _, code in story(job.wait(60))] == [None]
+
+
+def test_gang_never_notices_that_one_of_its_workers_restarts_however_long_that_takes(yard, steady, tmp_path):
+    job, workers = cued(yard, steady, tmp_path / "go", "print('done')", "print('done')")
+    name = job.data["attempts"][0]["workers"][0]
+    command = yard.start("restart", "restart", name)
+    eventually(lambda: "Restarting, with" in yard.output_of(name), 120, longest_pause=0.01)
+    with frozen(workers[:1]):
+        time.sleep(5.5)
+    assert command.wait(120) == 0
+    (tmp_path / "go").touch()
+    assert ([code for _, code in story(job.wait(60))], job.logs().count("done")) == ([None], 2)
 
 
 def test_rank_that_has_failed_stays_the_cause_when_another_then_falls_silent(yard, steady, tmp_path):

@@ -31,7 +31,9 @@ SPEC_FIELDS = [
     Field("wait_for_hardware", bool, "Wait, in place of being refused, if no known worker could run the job."),
     Field("resume", str, "Start from this job's last checkpoint.", metavar="JOB"),
     Field("follow_links", bool, "Where a link leads out of a folder, send what it leads to."),
-    Field("resources.device", str, "auto takes a GPU if an online worker has one that fits.", metavar="auto|gpu|cpu"),
+    Field(
+        "resources.device", str, "auto takes a GPU if a worker in service has one that fits.", metavar="auto|gpu|cpu"
+    ),
     Field("resources.gpus", int, "How many cards the job needs on each worker."),
     Field("resources.nodes", int, "How many workers the job needs. They start together."),
     Field("resources.gpu_memory", str, "Memory on each card, such as 8GiB.", metavar="SIZE"),

@@ -10,6 +10,7 @@ gpuyard/pool: {{ (last .).name | quote }}
 - {name: GPUYARD_URL, value: {{ include "gpuyard.url" $ | quote }}}
 {{ include "gpuyard.fromSecret" (list "GPUYARD_TOKEN" (include "gpuyard.secret" $) "worker-token") }}
 - {name: GPUYARD_GRACE_SECONDS, value: "{{ int $pool.graceSeconds }}"}
+- {name: GPUYARD_FINISH_SECONDS, value: "{{ int $pool.finishSeconds }}"}
 - {name: GPUYARD_CACHE_SIZE, value: {{ $pool.cacheSize }}}
 {{- if not $pool.scratch }}
 {{- /* By default a kubelet evicts pods when less than 15% of the disk that holds its images is free. */}}
@@ -47,8 +48,8 @@ spec:
   {{- include "gpuyard.pod" . | nindent 2 }}
   serviceAccountName: {{ include "gpuyard.name" $ }}-unprivileged
   automountServiceAccountToken: false
-  {{- /* The jobs' grace, 40 s for their last uploads, and a margin. */}}
-  terminationGracePeriodSeconds: {{ add (int $pool.graceSeconds) 40 15 }}
+  {{- /* The jobs' time to finish, their grace, 40 s for their last uploads, and a margin. */}}
+  terminationGracePeriodSeconds: {{ add (int $pool.finishSeconds) (int $pool.graceSeconds) 40 15 }}
   {{- if $pool.isolate }}
   {{- /* No fsGroup: it would open the secrets to a group, and a job joins the groups of its cards' devices. */}}
   securityContext:

@@ -104,7 +104,7 @@ class Node:
     def quit(self, status: int = 2) -> NoReturn:
         """Hands its jobs back, and ends the process."""
         self._leaving.acquire()
-        finishing = 0 if status else self._services.settings.finish_seconds or 0
+        finishing = 0 if status else self._services.settings.finish_seconds
         plan = f"giving {counted(len(self.attempts), 'job')} {format_seconds(finishing)} to finish"
         log.info("Stopping, and %s.", plan if finishing else f"handing back {counted(len(self.attempts), 'job')}")
         self._leave(finishing, keeping_scripts=False)
