@@ -33,7 +33,7 @@ def when_ready(arbiter: Any) -> None:
         arbiter.stop()
         for killed in arbiter.WORKERS:
             os.waitpid(killed, 0)
-        os.execv(sys.executable, [sys.executable, "-P", "-m", "gpuyard_api", "--socket", str(listener)])
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "gpuyard_api", str(listener)])
 
     arbiter.handle_usr2 = restart
     report()
