@@ -66,7 +66,7 @@ def _command_for(client: Client, spec: dict[str, Any]) -> typer.Typer:
 
     positional = {name: each for name, each in kind["inputs"].items() if each["required"] or each.get("usual")}
     metavar = " ".join(name if each["required"] else f"[{name}]" for name, each in positional.items()).upper()
-    in_order = typer.Argument(metavar=metavar, help="These inputs need no flags.", show_default=False)
+    in_order = typer.Argument(metavar=metavar, help="The input files, in this order.", show_default=False)
 
     @flags.with_flags(fields, *SUBMIT_FLAGS)
     def submit_kind(
