@@ -115,7 +115,7 @@ def test_loss_of_a_whole_worker_stops_the_other_long_before_a_lease_runs_out(yar
 def test_gang_goes_on_after_its_host_stood_still_for_longer_than_the_silence(yard, steady, tmp_path):
     job, workers = cued(yard, steady, tmp_path / "go", "", "")
     with frozen(workers[:1]):
-        # The other reads the last pulse. It is also the first to wake, to a long silence.
+        # The other reads the last heartbeat. It is also the first to wake, to a long silence.
         time.sleep(0.6)
         with frozen(workers[1:]):
             time.sleep(5.5)

@@ -100,7 +100,7 @@ def ranked(kind, trials, by=None):
         (["accumulated", "mapped"], None),
     ],
 )
-def test_most_telling_figure_ranks_by_default(names, chosen):
+def test_default_ranking_goes_by_the_names_of_the_figures(names, chosen):
     assert ranked("script", [({"x": 1}, dict.fromkeys(names, 1.0))]).ranked_by == chosen
 
 

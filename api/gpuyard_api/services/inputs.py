@@ -21,7 +21,7 @@ from gpuyard_core.failures import failure
 from gpuyard_core.fleet import Worker
 from gpuyard_core.formatting import suggest
 from gpuyard_core.job import Stored, Tree
-from gpuyard_core.kinds import Input, InputFiles, blaming, find_kind
+from gpuyard_core.kinds import Input, InputFiles, checking_input, find_kind
 from gpuyard_core.log_format import JobLog
 from gpuyard_core.needs import Needs, round_up
 from gpuyard_core.spec import S3, TREE, Spec
@@ -60,7 +60,7 @@ def pin(server: Server, spec: Spec) -> None:
     for name, references in spec.references().items():
         files: list[str] = []
         for reference in references:
-            with blaming(name):
+            with checking_input(name):
                 found = server.files.s3_inputs.pin(reference) if reference.startswith(S3) else reference
             each = [found] if isinstance(found, str) else found
             files += each
@@ -98,7 +98,7 @@ def find_inputs(
     inputs, sources, in_folders = dict[str, list[Stored]](), dict[str, list[Source]](), 0
     for name, references in spec.references().items():
         inputs[name], sources[name] = [], []
-        with blaming(name):
+        with checking_input(name):
             urls = [each for each in references if each.startswith(S3)]
             linked = server.files.s3_inputs.find(urls) if urls else {}
             for reference, file in [(each, found) for each in references if (found := find(name, each))]:

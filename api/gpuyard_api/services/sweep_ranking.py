@@ -12,7 +12,7 @@ from gpuyard_core.failures import Failure
 from gpuyard_core.formatting import assignments, suggest
 from gpuyard_core.job import Job, State
 from gpuyard_core.kinds import KINDS
-from gpuyard_core.sweeps.figures import most_telling
+from gpuyard_core.sweeps.figures import default_ranking
 
 # How far below the straight line between its ends a curve must lie to have a faint elbow, and a clear one.
 _FAINT, _CLEAR = math.log(1.1), math.log(1.5)
@@ -67,7 +67,7 @@ def rank(newest_first: Iterable[Job], rank_by: str | None) -> Sweep | None:
     if asked[4:] in names:
         ranked_by = asked
     else:
-        ranked_by = "elbow" if elbow else most_telling(differing) or most_telling(names) or ""
+        ranked_by = "elbow" if elbow else default_ranking(differing) or default_ranking(names) or ""
         if done and asked not in ("", "elbow"):
             remark = f"No result has the number {asked[4:]}; {suggest(asked[4:], names)} "
     if ranked_by == "elbow":

@@ -27,7 +27,7 @@ class InputFiles(dict[str, Sequence[Source]]):
 
     def read_input(self, name: str, read: Callable[[Sequence[Source], *Arguments], T], *arguments: *Arguments) -> T:
         """As `read_once`, with an input's files as the first argument. Bad data is that input's fault."""
-        with blaming(name):
+        with checking_input(name):
             return self.read_once(read, self[name], *arguments)
 
     def read_once(self, read: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
@@ -54,7 +54,7 @@ def reading_fields(params: Options, *more: str) -> Options:
 
 
 @contextmanager
-def blaming(input_name: str) -> Iterator[None]:
+def checking_input(input_name: str) -> Iterator[None]:
     """Reports bad data found at submit as a fault of the input's field."""
     try:
         yield

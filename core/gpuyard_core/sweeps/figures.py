@@ -14,8 +14,8 @@ def direction(name: str) -> str | None:
     return "min" if _has(name, _LOW) else "max" if _has(name, _HIGH) else None
 
 
-def most_telling(names: Iterable[str]) -> str | None:
-    """Speed and the training set say little, and choosing by a test set would spoil it."""
+def default_ranking(names: Iterable[str]) -> str | None:
+    """Prefers a figure on held-out data. Speed and the training set say little, and a test set would be spoilt."""
 
     def demerit(name: str) -> tuple[bool, ...]:
         held_out = _has(name, "val|valid|validation|eval|dev|held")

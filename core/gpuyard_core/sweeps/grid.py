@@ -70,7 +70,7 @@ class SweepSpec(Spec):
     sweep: Annotated[dict[_Name, _Values], Field(min_length=1, max_length=8), AfterValidator(_checked)]
     """For each parameter, a list of values or a text such as 2..20. A script has them in place of {name}."""
     rank_by: RankBy | None = None
-    """A number in the jobs' results, as in accuracy, min:loss or max:f1. By default the most telling one."""
+    """A number in the jobs' results, as in accuracy, min:loss or max:f1. By default one is chosen by its name."""
 
     def points(self) -> list[dict[str, Any]]:
         return [dict(zip(self.sweep, values, strict=True)) for values in product(*self.sweep.values())]

@@ -15,7 +15,7 @@ from gpuyard_core.data.options import TableOptions
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError, InvalidError
 from gpuyard_core.formatting import counted
-from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, blaming
+from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, checking_input
 from gpuyard_core.kinds.input_files import reading_fields
 from gpuyard_core.validation import Request
 from gpuyard_kinds.shared.networks import schema as networks
@@ -47,12 +47,12 @@ def read_labelled(
     """`name` is `data`, or `test` with the shape that it is to be `like`."""
     labels, options = sources.get(_LABELS[name]), params.for_other_inputs() if like else params
     how = ImageOptions(options, preview, params.target, required=not like, shape=like or params.shape)
-    with blaming(name) if preview else nullcontext():
+    with checking_input(name) if preview else nullcontext():
         images = read_images(sources[name], replace(how, target=None) if labels and not like else how)
         if not (labels or images.target):
             choices = f"give {_LABELS[name]}, name their column in target, or put each class in a folder of its own"
             raise BadInputError(f"{images.file} has no labels; {choices}")
-    with blaming(_LABELS[name] if labels else name) if preview else nullcontext():
+    with checking_input(_LABELS[name] if labels else name) if preview else nullcontext():
         images = with_labels(images, labels, how) if labels else images
         if images.target and not like:
             images.target.check(whole=images.exact and len(images.target.cells or ()) == images.count)

@@ -5,7 +5,7 @@ from pydantic import Field
 from gpuyard_core.data.datasets.corpus import preview_text
 from gpuyard_core.errors import BadInputError
 from gpuyard_core.formatting import counted
-from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, blaming
+from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, checking_input
 from gpuyard_core.kinds.input_files import files_of
 from gpuyard_core.validation import Request
 from gpuyard_kinds.shared.networks import schema as networks
@@ -44,7 +44,7 @@ def check_text(file: str, length: int, different: int, params: LstmParams) -> No
 
 
 def _examine(params: LstmParams, sources: InputFiles) -> Estimate:
-    with blaming("data"):
+    with checking_input("data"):
         preview = sources.read_once(preview_text, sources["data"])
         if preview.whole:
             check_text(files_of(sources["data"]), preview.length, len(set(preview.start)), params)

@@ -13,7 +13,7 @@ from gpuyard_core.data.source import Source
 from gpuyard_core.data.tables.categories import MOST_CATEGORIES
 from gpuyard_core.data.tables.columns import fold
 from gpuyard_core.errors import BadInputError
-from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, blaming
+from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, checking_input
 from gpuyard_core.kinds.input_files import reading_fields
 from gpuyard_core.validation import Request
 from gpuyard_kinds.shared.models import Activation, RbmModel, read_model
@@ -95,9 +95,9 @@ def read_test(
 
 def _examine(params: MlpParams, sources: InputFiles) -> Estimate:
     reading = reading_fields(params, "target", "types")
-    with blaming("pretrained"):
+    with checking_input("pretrained"):
         pretrained = read_pretrained(sources)
-    with blaming("data"):
+    with checking_input("data"):
         examples, target = sources.read_once(read_training, sources["data"], reading, pretrained, True)
         # The first rows may not show every class, so only too many are certain.
         if len(target.classes()) > 2:

@@ -16,7 +16,7 @@ from gpuyard_core.data.source import Source
 from gpuyard_core.data.tables.matrix import Matrix
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.formatting import listed
-from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, Seeded, blaming
+from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, Seeded, checking_input
 from gpuyard_core.kinds.input_files import reading_fields
 from gpuyard_core.validation import Request
 from gpuyard_kinds.cnn import schema as cnn
@@ -78,7 +78,7 @@ def _preview_points(sources: Sequence[Source], params: PredictParams, model: Kme
 
 
 def _examine(params: PredictParams, sources: InputFiles) -> Estimate:
-    with blaming("model"):
+    with checking_input("model"):
         model = read_model(file := sources["model"][0])
     if params.threshold and not (isinstance(model, Classifier) and len(model.classes or ()) == 2):
         raise InvalidError({"params.threshold": f"is only for a model of two classes, and {file.name} is none"})

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from gpuyard_core.data.formats.code_archive import unpacked_size
 from gpuyard_core.errors import InvalidError
 from gpuyard_core.formatting import command_line, format_value
-from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, blaming
+from gpuyard_core.kinds import Estimate, Input, InputFiles, Kind, checking_input
 from gpuyard_core.needs import Feature
 from gpuyard_core.units import Image
 from gpuyard_core.validation import Request, validate
@@ -75,7 +75,7 @@ class ScriptParams(Request):
 
 
 def _examine(params: ScriptParams, sources: InputFiles) -> Estimate:
-    with blaming("code"):
+    with checking_input("code"):
         return Estimate(disk=sum(sources.read_once(unpacked_size, code) for code in sources.get("code", ())))
 
 

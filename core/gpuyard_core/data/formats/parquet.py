@@ -37,7 +37,7 @@ def _read(source: Source, file: Any, options: TableOptions, preview: bool) -> Ma
     per_row = max(1, sum(group.column(index).num_values for index in range(group.num_columns)) // group.num_rows)
     batches = partial(_batches, file, partitions := partitions_of(source.name))
     sample = next(batches(max(20, min(_SAMPLE_ROWS, _SAMPLE_VALUES // per_row))))
-    by_column = [as_cells(_telling(cells)) for cells in sample.columns]
+    by_column = [as_cells(_type_sample(cells)) for cells in sample.columns]
     names = [name.strip() for name in sample.column_names]
     columns = infer_columns(names, by_column, options, _declared(file, sample.schema, partitions))
     # Spark's vector is a group of its `values` and of how they are stored.
@@ -65,7 +65,7 @@ def _read(source: Source, file: Any, options: TableOptions, preview: bool) -> Ma
     return read_until_types_settle(source.name, columns, options, preview, read)
 
 
-def _telling(cells: Any) -> Any:
+def _type_sample(cells: Any) -> Any:
     """Enough cells to show a column's type. One fraction shows that it neither is empty nor counts the rows."""
     first = cells[:3]
     return first if pa.types.is_floating(cells.type) and any(x and x % 1 > 0 for x in first.to_pylist()) else cells

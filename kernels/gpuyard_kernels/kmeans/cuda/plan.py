@@ -9,7 +9,7 @@ from gpuyard_kernels.arrays import round_up
 
 @dataclass(frozen=True)
 class Needs:
-    """Bytes for each row, but for the first and the last three."""
+    """What one shard has to hold. `raw`, `state` and `packed` are bytes for each row."""
 
     rows: int
     raw: int  # the input, or 0 if it is on the card already
