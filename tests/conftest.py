@@ -16,6 +16,7 @@ SLOW = {
     "need a card": ["gpu"],
     "need root, an engine, a browser or other programs": [
         *("chaos/test_chaos.py", "dashboard", "deploy", "docker", "durability", "gangs", "hosts", "storage"),
+        "isolation",
     ],
     "need PyTorch": ["gpu_check", "training", "kernels/test_net*", "kernels/test_mlp_*", "kernels/test_text_*"],
     "compile kernels": ["emulation", "kernels/test_cuda_build.py", "kernels/test_warm.py"],

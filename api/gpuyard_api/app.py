@@ -28,6 +28,7 @@ from gpuyard_api.routes import (
     job_files,
     jobs,
     monitoring,
+    owners,
     sessions,
     sweeps,
     tokens,
@@ -40,6 +41,7 @@ from gpuyard_core.settings import ServerSettings
 _GROUPS = [
     *(module.routes for module in (jobs, job_files, sweeps, events, files, contents, fleet)),
     fleet.for_admins,
+    owners.routes,
     *(module.routes for module in (tokens, sessions, monitoring, health, backups, worker_calls, attempt_files)),
 ]
 

@@ -14,6 +14,8 @@ class RankAssignment(BaseModel):
     variables: dict[str, str]
     # How long a process waits for the others' part of a sum.
     seconds: float
+    # The group that its processes must have, if the worker's firewall knows them by that.
+    group: int | None = None
 
     def for_scripts(self) -> dict[str, str]:
         """torchrun reads its flags from the PET_ ones."""

@@ -144,9 +144,9 @@ class ServerSettings(Settings):
 
 class WorkerSettings(Settings):
     cache_size: Size = 50 * GIB
-    """The limit of each of the worker's three caches: inputs, environments and pulled images."""
+    """The limit of each of the worker's four caches: inputs, environments, pulled images, and owners' `~/.cache`."""
     keep_free_percent: int = Field(0, ge=0, le=100)
-    """While less of the disk than this is free, the worker removes cached inputs and environments that no job uses."""
+    """While less of the disk than this is free, the worker removes from its caches what no job uses."""
     shared_host: DirectoryPath | None = None
     """A folder. Workers that are given the same one divide their host's cores and memory by their numbers of cards."""
     grace_seconds: Duration = 10
@@ -165,5 +165,7 @@ class WorkerSettings(Settings):
     """How long a gang waits for a rank that sends no heartbeat."""
     collective_seconds: Duration = 300
     """How long a built-in kind in a gang waits for a rank that hangs while its worker still answers."""
+    firewall: bool = True
+    """Whether a worker that is root closes a gang's ports to other users, with nftables rules of its own."""
     sysfs: Path = Path("/sys")
     """Where the worker reads the state of InfiniBand."""

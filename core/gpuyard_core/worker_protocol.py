@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from gpuyard_core.fleet import Booking, Worker
 from gpuyard_core.job import Job, LeaseId, Point, Progress, Report, Stored, Tree
+from gpuyard_core.owners import UnixUser
 from gpuyard_core.placement.retries import FailedAttempt
 from gpuyard_core.stop_request import StopRequest
 from gpuyard_core.units import MIB
@@ -95,6 +96,8 @@ class ClaimedJob(BaseModel):
     saved: dict[int, Tree]
     # The earliest job in its chain of resumed jobs.
     first_job: str
+    # Its owner's ids, which it runs under if it is isolated.
+    user: UnixUser
     booking: Booking
     lease_seconds: float
     max_outputs: int

@@ -174,7 +174,7 @@ PRYING = """
         "cache": lambda: os.listdir(f"{home}/workers/w/cache"),
         "neighbour": lambda: os.listdir(f"/proc/{neighbour}/cwd"),
         "signal": lambda: os.kill(neighbour, 0),
-        "reaper": lambda: open(f"/proc/{os.getppid()}/environ").read(),
+        "reaper": lambda: open(f"/proc/{os.getppid() or 1}/environ").read(),
         "input": lambda: open(data, "w"),
         "packages": lambda: open(tinylib.__file__, "w"),
     }.items():
@@ -198,7 +198,8 @@ def test_users_script_runs_isolated_or_not_at_all(yard, tmp_path):
         with pytest.raises(RefusedError, match="cannot isolate scripts from the `user` role"):
             yard.run("pass", client=user)
         return
-    _, neighbour, _ = await_line(yard.run(HOLD.replace('"]', '"] or "-"'), "never", client=user), "holding")
+    yard.run("import time; time.sleep(600)", client=Client(yard.url, yard.new_token("user")))
+    (neighbour,) = eventually(lambda: [each.pid for each in yard.job_processes("w") if each.uids().real])
     more = {
         "inputs": {"data": library},
         "requirements": ["--no-index", str(library)],
@@ -207,7 +208,7 @@ def test_users_script_runs_isolated_or_not_at_all(yard, tmp_path):
     job = yard.run(PRYING, yard.home, neighbour, client=user, **more).wait(120)
     assert job.state == "succeeded", job.logs()
     assert "reached" not in job.logs()
-    assert int(await_line(job, "uid")[1]) not in (0, psutil.Process(int(neighbour)).uids().real)
+    assert int(await_line(job, "uid")[1]) not in (0, psutil.Process(neighbour).uids().real)
     assert (job.outputs, "'link' is a link that leads outside" in job.notes[-1]) == (["own"], True)
     again = yard.client.job(job.id).retry().wait(60)
     assert (again.state, again.data["owner"], "reached" in again.logs()) == ("succeeded", job.data["owner"], False)

@@ -19,7 +19,7 @@ PEOPLE = {"user", "trusted", "admin"}
 # Stated apart from the code. The first that matches holds, and a route that none matches fails.
 WHO_MAY = {
     r"GET /(healthz|readyz)": None,
-    r"\w+ /v1/tokens.*|POST /v1/workers/{name}/(un)?drain|\w+ /v1/(backup|restore).*": {"admin"},
+    r"\w+ /v1/(tokens|owners).*|POST /v1/workers/{name}/(un)?drain|\w+ /v1/(backup|restore).*": {"admin"},
     r"POST /v1/workers/(join|calls)|GET /v1/workers/cards/.*|\w+ /v1/leases/.*": {"worker", "admin"},
     r"GET /metrics|GET /v1/pools.*": PEOPLE | {"monitor"},
     r"\w+ /v1/(jobs|sweeps|files|uploads|content|trees).*|GET /v1/(events|kinds|workers|usage|job-ids|me)": PEOPLE,

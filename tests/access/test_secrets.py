@@ -96,4 +96,5 @@ def test_users_script_finds_no_env_or_file_of_a_neighbours_and_has_only_so_many_
     paths = [f"{folder}/{name}" for name in ("", "..", "outputs/key", "log")] + [yard.home / "storage" / "jobs"]
     job = yard.run(PRYING, VALUE[::-1], *paths, client=second).wait(60)
     neighbour.cancel()
-    assert job.logs() == "processes 4096 4096\n"
+    said, soft, hard = job.logs().split()
+    assert (said, soft, 4096 <= int(hard) <= 4 * 4096) == ("processes", hard, True)

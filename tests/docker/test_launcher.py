@@ -72,6 +72,18 @@ def test_users_script_gets_its_own_folders_and_nothing_else(yard, tmp_path):
     assert containers_of(job) == []
 
 
+def test_container_has_its_owners_ids_and_a_cache_that_no_other_owner_or_role_gets(yard):
+    stranger = user_of(yard)
+    user, trusted = (
+        Client(yard.url, yard.client.create_token(role, role, "ada")["token"]) for role in ("user", "trusted")
+    )
+    yard.client.set_owner_ids("ada", 41001, 41000)
+    script = "echo $(id -u):$(id -g) $(ls ~/.cache); touch ~/.cache/model"
+    said = [run(yard, script, client=client).wait(60).logs().split() for client in (user, user, trusted, stranger)]
+    assert said[:3] == [["41001:41000"], ["41001:41000", "model"], ["0:0"]]
+    assert "model" not in said[3]
+
+
 def test_inputs_and_mounts_are_read_only(yard, tmp_path):
     (tmp_path / "in.txt").write_text("given")
     script = "cd $GPUYARD_INPUTS; chmod 666 data; touch sets/b; exit 7"

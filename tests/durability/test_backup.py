@@ -56,6 +56,7 @@ def saved(yard, tmp_path_factory):
     folder = tmp_path_factory.mktemp("backups")
     token, revoked = yard.client.create_token("ada")["token"], yard.client.create_token("bob")["token"]
     yard.client.revoke_token("bob")
+    yard.client.set_owner_ids("bob", 1042, 2000)
     ada = Client(yard.url, token)
     (folder / "large.bin").write_bytes(large := os.urandom(9 * 2**20))
     (folder / "set" / "deep").mkdir(parents=True)
@@ -173,6 +174,7 @@ def test_everything_comes_back_by_way_of_s3_and_a_running_job_resumes(on_s3, sav
     with Yard(tmp_path, lease=30).up() as again:
         restore(again.client, tmp_path / "second")
         ada = Client(again.url, saved.token)
+        assert {"name": "bob", "uid": 1042, "gid": 2000} in again.client.owners()
         (done,) = ada.jobs(tag="kept")
         assert done.data == saved.done.data
         assert (done.logs(), done.load("größe.bin")) == (saved.log, bytes(range(256)))

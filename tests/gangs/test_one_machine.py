@@ -71,6 +71,13 @@ def cued(yard, resources, cue, *programs):
     return job, [yard.workers[name] for name in job.refresh().data["attempts"][0]["workers"]]
 
 
+def test_gang_in_the_hosts_own_network_adds_no_firewall_rule(yard, steady, tmp_path):
+    job, _ = cued(yard, steady, tmp_path / "cue", "pass", "pass")
+    assert [list(marks.iterdir()) for marks in yard.home.glob("workers/savers-*/firewall")] == [[], []]
+    (tmp_path / "cue").touch()
+    done(job)
+
+
 def test_network_on_three_cards_has_a_process_for_each_and_follows_one_cards_loss(yard):
     yard.simulate("cards", A100, A100, A100)
     one, three = (done(yard.client.submit("mlp", **TABLE, epochs=2, resources={"gpus": n})) for n in (1, 3))

@@ -80,6 +80,8 @@ class Yard:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("GPUYARD_")}
         # No real card takes part, whatever the host has.
         own = {"GPUYARD_HOME": str(self.home), "GPUYARD_LEASE_SECONDS": str(lease), "CUDA_VISIBLE_DEVICES": ""}
+        # The host's firewall is left alone. A stack in network namespaces of the test's own turns this on.
+        own["GPUYARD_FIREWALL"] = "false"
         self.environment = inherited | own | variables
         self.workers, self.port, self._started = {}, 0, []
 

@@ -28,14 +28,18 @@ class Pair(Yard):
 
 
 @contextmanager
-def pair(folder, lease=60, **variables):
-    """Each worker has one core, and reads its InfiniBand from `sysfs-NAME` in the folder."""
-    with two_machines() as ((_, near), (_, far)), visiting(near), Pair(folder, lease, **DIRECT, **variables) as yard:
+def pair(folder, lease=60, cpus=1, **variables):
+    """Each worker reads its InfiniBand from `sysfs-NAME` in the folder."""
+    variables = DIRECT | {"GPUYARD_FIREWALL": "true"} | variables
+    with two_machines() as ((_, near), (_, far)), visiting(near), Pair(folder, lease, **variables) as yard:
+        yard.near, yard.far = near, far
         yard.up("--host", "0.0.0.0", "--no-worker")
-        yard.launch_worker("near", "--cpus", "1", "--address", FAST_ADDRESSES[0], GPUYARD_SYSFS=f"{folder}/sysfs-near")
-        yard.add_far_worker(
-            "far", far, "--cpus", "1", "--address", FAST_ADDRESSES[1], GPUYARD_SYSFS=f"{folder}/sysfs-far"
-        )
+        flags = {
+            name: ["--cpus", str(cpus), "--address", address, "--label", f"name={name}"]
+            for name, address in zip(("near", "far"), FAST_ADDRESSES, strict=True)
+        }
+        yard.launch_worker("near", *flags["near"], GPUYARD_SYSFS=f"{folder}/sysfs-near")
+        yard.add_far_worker("far", far, *flags["far"], GPUYARD_SYSFS=f"{folder}/sysfs-far")
         for name in yard.workers:
             yard.await_worker(name)
         yield yard

@@ -18,6 +18,7 @@ from gpuyard_core.settings import WorkerSettings
 from gpuyard_core.units import GIB
 from gpuyard_worker.connection.server import ServerConnection
 from gpuyard_worker.files.worker_folder import WorkerFolder
+from gpuyard_worker.gang.firewall import Firewall
 from gpuyard_worker.inventory.monitor import GpuMonitor, choose_hardware
 from gpuyard_worker.options import parse_options
 from gpuyard_worker.processes.launcher import Launcher
@@ -25,7 +26,8 @@ from gpuyard_worker.runtimes.docker.engine import Engine
 from gpuyard_worker.runtimes.isolated_process import Isolation
 
 _LITTLE_DISK = 2 * GIB
-_ISOLATES = "Scripts from the `user` role can run here, each as a user of its own."
+_ISOLATES = "Scripts from the `user` role can run here, each as its owner's user."
+_SHARED_VIEW = "A worker here may not create a PID namespace, so such a script can read other jobs' command lines."
 _REMEDIES = {
     "unusable": "Use it from another worker, or use a newer card.",
     "quarantined": "Look for Xid lines in `dmesg`; reset the card, or reboot.",
@@ -46,14 +48,24 @@ def examine(settings: WorkerSettings) -> Iterator[Finding]:
             yield from _driver(monitor)
             for card in monitor.cards:
                 yield from _card(card)
-            if problem := Isolation(launcher, folder).problem:
-                yield Finding("isolation", "note", f"This host {problem}")
-            else:
-                yield Finding("isolation", "ok", _ISOLATES)
+            yield from _isolation(Isolation(launcher, folder), Firewall(folder.root / "firewall", settings.firewall))
         except GpuyardError as error:
             yield Finding("worker", "fault", str(error), "Correct that, and run this again.")
         finally:
             launcher.close()
+
+
+def _isolation(isolation: Isolation, firewall: Firewall) -> Iterator[Finding]:
+    if isolation.problem:
+        yield Finding("isolation", "note", f"This host {isolation.problem}")
+    elif isolation.has_own_processes:
+        yield Finding("isolation", "ok", _ISOLATES)
+    else:
+        yield Finding("isolation", "note", f"{_ISOLATES} {_SHARED_VIEW}")
+    if firewall.problem:
+        yield Finding("firewall", "note", f"A worker here leaves a gang's ports open, since {firewall.problem}.")
+    else:
+        yield Finding("firewall", "ok", "A worker here closes a gang's ports to other users.")
 
 
 def _driver(monitor: GpuMonitor) -> Iterator[Finding]:

@@ -65,6 +65,7 @@ def _claim(server: Server, leases: Leases, call: ClaimCall) -> ClaimedJob | None
         inputs=record.inputs,
         saved={rank: tree for rank in (0, call.lease.rank) if (tree := record.trees.get(saved_name(rank)))},
         first_job=_first_job(server, record.job),
+        user=server.store.owners.user(record.job.owner),
         booking=booking,
         lease_seconds=seconds,
         max_outputs=server.settings.max_outputs,

@@ -139,6 +139,18 @@ class Client(Connection):
         """Revokes a token by its name. Only an admin may."""
         self.delete(f"/v1/tokens/{_segment(name)}")
 
+    def owners(self) -> list[dict[str, Any]]:
+        """Returns each owner's name, with the `uid` and `gid` of its isolated scripts. Only an admin may."""
+        return list(self.items("/v1/owners", {}))
+
+    def set_owner_ids(self, owner: str, uid: int, gid: int | None = None) -> dict[str, Any]:
+        """Sets the user and group id of an owner's isolated scripts. By default `gid` is `uid`. Only an admin may."""
+        return dict(self.request("PUT", f"/v1/owners/{_segment(owner)}/user", json={"uid": uid, "gid": gid}))
+
+    def reset_owner_ids(self, owner: str) -> None:
+        """Gives an owner its default ids again. Only an admin may."""
+        self.delete(f"/v1/owners/{_segment(owner)}/user")
+
     def _spec(self, kind: str, arguments: dict[str, Any]) -> dict[str, Any]:
         inputs = self.kinds.get(kind, {}).get("inputs", {})
         spec: dict[str, Any] = {"kind": kind, "inputs": dict(arguments.pop("inputs", {})), "params": {}}

@@ -11,6 +11,7 @@ from gpuyard_core.store.jobs import Jobs
 from gpuyard_core.store.leases import Leases
 from gpuyard_core.store.listing import Listing
 from gpuyard_core.store.logs import Logs
+from gpuyard_core.store.owners import Owners
 from gpuyard_core.store.redis_users import RedisUsers
 from gpuyard_core.store.restores import Restores
 from gpuyard_core.store.sessions import Sessions
@@ -31,6 +32,7 @@ class Store:
         self.jobs = Jobs(self.connection)
         self.listing = Listing(self.connection)
         self.logs = Logs(self.connection)
+        self.owners = Owners(self.connection)
         self.redis_users = RedisUsers(self.connection)
         self.restores = Restores(self.connection)
         self.sessions = Sessions(self.connection)

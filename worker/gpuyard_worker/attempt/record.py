@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 
 from gpuyard.config import write_private
 from gpuyard_core.job import Report
+from gpuyard_core.owners import UnixUser
 from gpuyard_core.worker_protocol import FinishCall
 from gpuyard_worker.attempt.script_metrics import Reports
 from gpuyard_worker.checkpoints.saver import CheckpointState
@@ -33,7 +34,7 @@ class AttemptRecord:
     lease: LeaseState
     format: int = FORMAT
     # The job's user, if it has its own.
-    uid: int | None = None
+    user: UnixUser | None = None
     report: Report = field(default_factory=Report)
     log: LogState = field(default_factory=LogState)
     work: WorkState = field(default_factory=WorkState)

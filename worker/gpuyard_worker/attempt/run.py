@@ -165,7 +165,8 @@ class Attempt:
                     heading = f"--- attempt {lease.id.attempt}, on {name} ---\n"
                     shipper.write((heading if prefix else f"\n{heading}").encode())
                 supervisor = Supervisor(services.launcher, settings, lease, shipper, folder, self._recording)
-                with Member(name, settings, services.network, lease, supervisor.pids_meant_to_run) as member:
+                pids = supervisor.pids_meant_to_run
+                with Member(name, settings, services.network, services.firewall, lease, pids) as member:
                     with self._recording:
                         if gang := record.gang:
                             member.adopt(gang, notes)

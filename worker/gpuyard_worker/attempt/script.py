@@ -24,9 +24,9 @@ class ScriptStep(Step):
         job = attempt.lease.claimed.job
         self._params = ScriptParams.model_validate(job.spec.params)
         self._runtime = attempt.services.runtimes.choose(job, self._params)
-        folder = self._runtime.open_folder(job, attempt.folder)
+        folder = self._runtime.open_folder(attempt.lease.claimed, attempt.folder)
         # An admin may have given its owner another id since it started.
-        folder.uid = attempt.record.uid = attempt.record.uid or folder.uid
+        folder.user = attempt.record.user = attempt.record.user or folder.user
         self._work = WorkingDirectory(folder, self._params.work_outputs, attempt.record.work)
         super().__init__(attempt, folder, self._work)
         options, hardware = self._services.options, self._services.monitor.reading
@@ -43,6 +43,7 @@ class ScriptStep(Step):
             # It has only kept the port free for the script's own.
             listener.close()
             program.work.env = ranks.for_scripts() | program.work.env
+            program.work.group = ranks.group
             yield program
 
     def _adopt(self) -> AbstractContextManager[None]:
@@ -59,7 +60,7 @@ class ScriptStep(Step):
         self._folder.hand_over_trees(own)
         self._work.note_code(code)
         self._report.notes += self.checkpoints.restore(self._fetcher)
-        self._folder.admit_job()
+        self._folder.admit_job(self._folder.root)
 
     def _failure(self, outcome: Outcome) -> Failure | None:
         if outcome.report:

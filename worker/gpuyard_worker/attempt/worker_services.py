@@ -8,6 +8,7 @@ from gpuyard.transport.http import Http
 from gpuyard_core.settings import WorkerSettings
 from gpuyard_worker.files.input_cache import InputCache
 from gpuyard_worker.files.worker_folder import WorkerFolder
+from gpuyard_worker.gang.firewall import Firewall
 from gpuyard_worker.gang.network import Network
 from gpuyard_worker.inventory.monitor import GpuMonitor
 from gpuyard_worker.options import WorkerOptions
@@ -29,5 +30,6 @@ class WorkerServices:
     runtimes: Runtimes
     guard: MemoryGuard
     network: Network
+    firewall: Firewall
     # Tells the server at once how the cards stand.
     send_heartbeat: Callable[[], None]

@@ -95,7 +95,7 @@ class Observer:
 
     def writing(self, mapped: bool = False) -> dict[str, WriteMode]:
         """By their paths in the attempt's folder."""
-        return files_being_written(self._supervisor.pids(), self._disk.uid, self._disk.seen_as, mapped)
+        return files_being_written(self._supervisor.pids(), self._disk.user, self._disk.seen_as, mapped)
 
     def _open_outputs(self, writing: Mapping[str, WriteMode]) -> Iterator[tuple[str, Item]]:
         for path, how in writing.items():

@@ -10,6 +10,7 @@ from enum import IntEnum
 from pathlib import Path
 
 from gpuyard.trees.scan import Item
+from gpuyard_core.owners import UnixUser
 from gpuyard_worker.processes.sandbox import inspecting_as
 
 # A file that gains less than this in so long is not a checkpoint on its way to the disk.
@@ -25,11 +26,11 @@ class WriteMode(IntEnum):
 
 
 def files_being_written(
-    pids: Iterable[int], uid: int | None, folder: Path, mapped: bool = False
+    pids: Iterable[int], user: UnixUser | None, folder: Path, mapped: bool = False
 ) -> dict[str, WriteMode]:
     """By their paths from `folder`, which is named as the processes see it. Finding `mapped` files takes longer."""
     found, start = dict[str, WriteMode](), f"{folder}/"
-    with inspecting_as(uid):
+    with inspecting_as(user):
         for pid in pids:
             with suppress(OSError):
                 for path, how in (*_open_in(pid, start), *(_mapped_in(pid, start) if mapped else ())):

@@ -13,6 +13,8 @@ from typing import IO
 
 from gpuyard.trees.scan import Disk, Item, scan
 from gpuyard_core.job import new_id
+from gpuyard_core.owners import UnixUser
+from gpuyard_worker.processes.sandbox import unused_id
 
 FOREIGN = "it is a hard link to another user's file"
 _LINKS, _LINK_PREFIX = Path("/tmp"), "gpuyard-job-"
@@ -22,10 +24,10 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 class JobFolder(Disk):
     """An attempt's folder, in which the job may put a link in the place of any folder at any moment."""
 
-    def __init__(self, root: Path, uid: int | None = None, seen_as: Path | None = None) -> None:
-        """`uid` is the job's user, if it has its own. `seen_as` is the folder's path in the job's container."""
+    def __init__(self, root: Path, user: UnixUser | None = None, seen_as: Path | None = None) -> None:
+        """`user` is the job's, if it has its own. `seen_as` is the folder's path in the job's container."""
         super().__init__(root)
-        self.uid, self.seen_as = uid, seen_as or root
+        self.user, self.seen_as = user, seen_as or root
         # The folder that was last used, and its descriptor.
         self._last: tuple[str, int] | None = None
         self._using = threading.Lock()
@@ -37,21 +39,24 @@ class JobFolder(Disk):
 
     def hand_over(self, *paths: Path | str) -> None:
         """Gives what the worker has made to the job's user."""
-        if self.uid is not None:
+        if self.user:
             for path in paths:
-                os.chown(path, self.uid, self.uid, follow_symlinks=False)
+                os.chown(path, self.user.uid, self.user.gid, follow_symlinks=False)
 
     def hand_over_trees(self, folders: Iterable[Path]) -> None:
         """Only for folders that nobody but the worker has written."""
-        if self.uid is not None:
+        if self.user:
             for folder in folders:
                 self.hand_over(folder, *folder.rglob("*"))
 
-    def admit_job(self) -> None:
-        """The job may enter this folder but not change it, so it cannot swap those inside for links."""
-        if self.uid is not None:
-            os.chown(self.root, -1, self.uid)
-            self.root.chmod(0o750)
+    def admit_job(self, folder: Path) -> None:
+        """The job may enter this folder but not change it, so it cannot swap those inside for links.
+
+        The folder gets a group of its own, since other jobs have the job's user, and other owners may have its group.
+        """
+        if self.user:
+            os.chown(folder, -1, unused_id())
+            folder.chmod(0o750)
 
     def scan(
         self, top: str, on_fault: Callable[[str, str], None], wanted: Callable[[str, bool], bool] = lambda *_: True
@@ -100,7 +105,7 @@ class JobFolder(Disk):
 
     def _checked(self, found: os.stat_result) -> os.stat_result:
         if stat.S_ISREG(found.st_mode):
-            if self.uid not in (None, found.st_uid):
+            if self.user and self.user.uid != found.st_uid:
                 raise PermissionError(errno.EACCES, FOREIGN)
             if not found.st_mode & stat.S_IRUSR and os.geteuid():
                 raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
@@ -144,5 +149,7 @@ def remove(folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
     if folder.exists():
         # A job may leave folders that are read-only, or nested deeper than Python can follow.
-        subprocess.run(["chmod", "-R", "u+rwx", folder], capture_output=True)
+        # Root needs no chmod, which would follow a link that takes a file's place at the right moment.
+        if os.geteuid():
+            subprocess.run(["chmod", "-R", "u+rwx", folder], capture_output=True)
         subprocess.run(["rm", "-rf", folder], capture_output=True)

@@ -3,6 +3,7 @@
 import ctypes
 import fcntl
 import os
+import shutil
 import socket
 import time
 from contextlib import suppress
@@ -10,11 +11,13 @@ from pathlib import Path
 
 from gpuyard_core.errors import ConflictError
 from gpuyard_core.job import new_id
-from gpuyard_core.units import MIB
+from gpuyard_core.units import GIB, MIB
 from gpuyard_worker.files.attempt_folders import AttemptFolders
 
 # With less than this free, the disk is taken for full.
 LEAST_DISK = 4 * MIB
+# Room for an environment with PyTorch and CUDA's libraries.
+_SPARE = 10 * GIB
 
 
 class WorkerFolder:
@@ -55,3 +58,9 @@ class WorkerFolder:
                 return
             time.sleep(0.05)
         raise ConflictError(f"A worker named {name} is already running on this host. Give this one another --name.")
+
+
+def room_wanted(folder: Path, free: int) -> int:
+    """How many bytes the caches should give up, since a disk may be smaller than their limits. `free` may ask more."""
+    disk = shutil.disk_usage(folder)
+    return max(free, min(disk.total // 10, _SPARE)) - disk.free

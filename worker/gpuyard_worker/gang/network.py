@@ -20,6 +20,7 @@ from gpuyard_core.units import GIB
 
 # NCCL pins its buffers, and fails with "Failed to register memory region" under a lower limit.
 _LEAST_LOCKED = GIB
+_MOST_ADDRESSES = 100
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,13 @@ class Network:
         own = [name for name, found in psutil.net_if_addrs().items() if self.address in (a.address for a in found)]
         chosen = {"GLOO_SOCKET_IFNAME": own[0], "NCCL_SOCKET_IFNAME": f"={own[0]}"} if own else {}
         return {name: os.environ.get(name, value) for name, value in chosen.items()}
+
+    def addresses(self) -> list[str]:
+        """Those from which its host may call another: routes and NCCL_SOCKET_IFNAME choose among them."""
+        found = (each for of_link in psutil.net_if_addrs().values() for each in of_link)
+        parsed = (ip_address(each.address) for each in found if each.family in (socket.AF_INET, socket.AF_INET6))
+        others = [str(each) for each in parsed if not (each.is_loopback or each.is_link_local)]
+        return [self.address, *others[:_MOST_ADDRESSES]]
 
     def ports(self) -> dict[str, str]:
         """Each InfiniBand port's state, such as ACTIVE."""

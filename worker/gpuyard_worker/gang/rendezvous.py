@@ -1,6 +1,7 @@
 """One worker's part in an attempt that may have others: from meeting them to settling whose failure came first."""
 
 import re
+import select
 import socket
 import time
 from collections.abc import Callable
@@ -15,13 +16,16 @@ from gpuyard import GpuyardError
 from gpuyard.stack.sockets import bind
 from gpuyard_core.failures import Failure, failure
 from gpuyard_core.job import new_id
+from gpuyard_core.owners import UnixUser
 from gpuyard_core.rank_assignment import RankAssignment
 from gpuyard_core.settings import WorkerSettings
 from gpuyard_core.stop_request import StopRequest
 from gpuyard_worker.connection.lease import HeldLease
 from gpuyard_worker.gang.failure_detector import FOLLOWING, HEARTBEAT_SECONDS, FailureDetector
+from gpuyard_worker.gang.firewall import Firewall
 from gpuyard_worker.gang.network import Network
 from gpuyard_worker.gang.peer_links import GOODBYE, LinkState, PeerLinks
+from gpuyard_worker.processes.sandbox import TRUSTED_GANGS, inspecting_as
 
 # After the grace period, for the others to store their checkpoints and outputs.
 _STORING_SECONDS = 20
@@ -40,6 +44,9 @@ class _RankInfo(BaseModel):
     greeting: str
     has_infiniband: bool
     infiniband_problem: str | None
+    # All of its host's.
+    addresses: list[str]
+    has_firewall: bool
 
 
 @dataclass
@@ -50,11 +57,18 @@ class GangState:
 
 class Member:
     def __init__(
-        self, worker: str, settings: WorkerSettings, network: Network, lease: HeldLease, pids: Callable[[], set[int]]
+        self,
+        worker: str,
+        settings: WorkerSettings,
+        network: Network,
+        firewall: Firewall,
+        lease: HeldLease,
+        pids: Callable[[], set[int]],
     ) -> None:
-        self._worker, self._settings, self._network = worker, settings, network
+        self._worker, self._settings, self._network, self._firewall = worker, settings, network, firewall
         self._lease, self._job, self._pids = lease, lease.claimed.job, pids
         self.rank, self.nodes = lease.id.rank, self._job.needs.nodes
+        self._uid = lease.claimed.user.uid if "isolation" in self._job.needs.features else None
         self._silence = settings.silence_seconds
         self._ranks: list[_RankInfo] = []
         self._notes: list[str] = []
@@ -62,6 +76,8 @@ class Member:
         self._joined: tuple[PeerLinks, FailureDetector] | None = None
 
     def __enter__(self) -> Self:
+        if self.nodes > 1:
+            self._held.callback(self._firewall.open_ports, self._lease.id)
         return self
 
     def __exit__(self, raised: object, *_: object) -> None:
@@ -78,10 +94,12 @@ class Member:
     ) -> tuple[RankAssignment, socket.socket]:
         """Returns once every member is ready and can reach the others. They meet at the leader's socket."""
         network = self._network if self.nodes > 1 else replace(self._network, address="127.0.0.1")
-        listener, self._notes = self._held.enter_context(bind(network.address, 0)), notes
+        group = TRUSTED_GANGS if self.nodes > 1 and not (self._uid or self._firewall.problem) else None
+        with inspecting_as(UnixUser(uid=0, gid=group) if group else None):
+            listener, self._notes = self._held.enter_context(bind(network.address, 0)), notes
         leader, variables = (network.address, listener.getsockname()[1]), network.variables()
         if self.nodes > 1:
-            self._join(leader[1], infiniband_problem)
+            self._join(listener, infiniband_problem)
             leader = (self._ranks[0].address, self._ranks[0].meeting_port)
             if problem := self._infiniband_problem():
                 variables["NCCL_IB_DISABLE"] = "1"
@@ -90,7 +108,7 @@ class Member:
             self._start_detector(self._held.enter_context(closing(PeerLinks(bind(network.address, 0)))))
         seconds = self._settings.collective_seconds
         place = {"leader": leader, "address": network.address, "variables": variables, "seconds": seconds}
-        return RankAssignment(node=self.rank, nodes=self.nodes, processes=processes, **place), listener
+        return RankAssignment(node=self.rank, nodes=self.nodes, processes=processes, group=group, **place), listener
 
     def hand_over(self) -> GangState | None:
         if not self._joined or self._is_leaving:
@@ -149,17 +167,19 @@ class Member:
         places = [(info.worker, info.address) for info in self._ranks]
         return self._held.enter_context(closing(FailureDetector(self._lease, links, places, self._pids, self._silence)))
 
-    def _join(self, meeting_port: int, infiniband_problem: str | None) -> None:
+    def _join(self, listener: socket.socket, infiniband_problem: str | None) -> None:
         network, links = self._network, PeerLinks(bind(self._network.address, 0))
         self._held.callback(links.close)
         own = _RankInfo(
             worker=self._worker,
             address=network.address,
             links_port=links.port,
-            meeting_port=meeting_port,
+            meeting_port=listener.getsockname()[1],
             greeting=new_id(),
             has_infiniband=bool(network.ports()),
             infiniband_problem=infiniband_problem or network.infiniband_problem(),
+            addresses=network.addresses(),
+            has_firewall=not self._firewall.problem,
         )
         ranks = [_RankInfo.model_validate_json(text) for text in self._barrier("ready", own.model_dump_json())]
         others = {rank: info for rank, info in enumerate(ranks) if rank != self.rank}
@@ -173,10 +193,24 @@ class Member:
                     StopRequest(reason="job_fault", failure=found, suspects=(info.worker, info.worker, own.worker))
                 )
                 self._lease.check()
+        if own.has_firewall:
+            self._close_ports(ranks, listener)
         self._barrier("linked", "")
         self._ranks = ranks
         links.expect(self._greetings())
         self._joined = links, self._start_detector(links)
+
+    def _close_ports(self, ranks: list[_RankInfo], listener: socket.socket) -> None:
+        """Before any rank may start."""
+        addresses = {address for info in ranks for address in info.addresses}
+        unlabelled = {address for info in ranks if not info.has_firewall for address in info.addresses}
+        if problem := self._firewall.close_ports(self._lease.id, self._uid, addresses, unlabelled):
+            self._notes.append(f"Worker {self._worker} could not close the job's ports to other jobs: {problem}")
+        # Whoever has connected so far is no rank.
+        waiting = select.poll()
+        waiting.register(listener, select.POLLIN)
+        while waiting.poll(0):
+            listener.accept()[0].close()
 
     def _barrier(self, name: str, value: str) -> list[str]:
         fields, posted = [f"{name}:{rank}" for rank in range(self.nodes)], dict[str, str]()

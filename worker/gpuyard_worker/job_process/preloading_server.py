@@ -34,6 +34,10 @@ def _start(task: Task, pipes: list[int]) -> Iterator[StartedJob]:
 def _become_job(task: Task, output: int, events: int, listener: int | None = None) -> None:
     # A job that signals its own process group must not reach its reaper.
     os.setpgid(0, 0)
+    ranks = task.work.rank_assignment if isinstance(task.work, FunctionTask) else None
+    if ranks and ranks.group:
+        # First, since it undoes the next.
+        os.setgid(ranks.group)
     process_tree.die_with_parent()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])

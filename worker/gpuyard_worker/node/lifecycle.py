@@ -22,6 +22,7 @@ from gpuyard_worker.connection.held_leases import HeldLeases
 from gpuyard_worker.connection.server import ServerConnection
 from gpuyard_worker.files.input_cache import InputCache
 from gpuyard_worker.files.worker_folder import WorkerFolder
+from gpuyard_worker.gang.firewall import Firewall
 from gpuyard_worker.gang.network import Network, allow_locking
 from gpuyard_worker.inventory.host import own_cgroup
 from gpuyard_worker.inventory.monitor import GpuMonitor, choose_hardware
@@ -57,6 +58,8 @@ class Node:
         server = ServerConnection(client, settings, patience)
         self.leases = HeldLeases(server)
         adopted = adopt_leases(server, self.leases, folder, records)
+        firewall = Firewall(folder.root / "firewall", settings.firewall)
+        firewall.clean_up(self.leases.ids)
         # Its jobs need no Redis, and would end with this process.
         if lock is None:
             server.check_redis()
@@ -81,6 +84,7 @@ class Node:
             monitor=monitor,
             runtimes=runtimes,
             network=Network.find(options.address, self.redis.url, settings.sysfs),
+            firewall=firewall,
             guard=MemoryGuard(own_cgroup()),
             send_heartbeat=lambda: self.heartbeat.send(),
         )

@@ -4,11 +4,11 @@ import os
 import shutil
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-from gpuyard_worker.processes import fork_server, limits, process_tree, sandbox
+from gpuyard_worker.processes import fork_server, limits, namespaces, process_tree, sandbox
 from gpuyard_worker.processes.messages import Command, Sandbox, Task
 from gpuyard_worker.processes.reaper import StartedJob
 
@@ -16,11 +16,18 @@ from gpuyard_worker.processes.reaper import StartedJob
 @contextmanager
 def _start(task: Task, pipes: list[int]) -> Iterator[StartedJob]:
     assert isinstance(task.work, Command)
-    own_score = limits.set_oom_score(1000)
-    job = _spawn(task.work, task.gpus, pipes[0])
-    limits.set_oom_score(own_score)
+    box = task.work.sandbox
+    with ExitStack() as starting:
+        try:
+            if box and box.namespaces and box.namespaces.has_own_processes:
+                starting.enter_context(namespaces.starting_in_pid_namespace())
+        except OSError as error:
+            job = _fail(f"The job's namespaces could not be made: {error}", 126, pipes[0])
+        else:
+            starting.callback(limits.set_oom_score, limits.set_oom_score(1000))
+            job = _spawn(task.work, task.gpus, pipes[0])
     with process_tree.killing_at_exit(job):
-        yield StartedJob(job, task.work.sandbox.uid if task.work.sandbox else None)
+        yield StartedJob(job, box.user if box else None)
 
 
 def _spawn(command: Command, gpus: list[str], output: int) -> int:
@@ -34,6 +41,7 @@ def _spawn(command: Command, gpus: list[str], output: int) -> int:
             stderr=output,
             # A job that signals its own process group must not reach its reaper.
             process_group=0,
+            group=command.group,
             preexec_fn=partial(_enter, command.sandbox, command.folder) if command.sandbox else None,
         )
     except (OSError, ValueError) as error:
@@ -41,11 +49,16 @@ def _spawn(command: Command, gpus: list[str], output: int) -> int:
         name = command.argv[0]
         missing = not shutil.which(command.folder / name if "/" in name else name, os.F_OK, command.env["PATH"])
         words = "command not found" if missing else f"cannot be run: {error}"
-        os.write(output, f"{name[:1000]}: {words[:1000]}\n".encode(errors="replace"))
-        return process_tree.fork(partial(os._exit, 127 if missing else 126), [])
+        return _fail(f"{name[:1000]}: {words[:1000]}", 127 if missing else 126, output)
     # The reaper waits for it, and so Popen must not.
     process.returncode = 0
     return process.pid
+
+
+def _fail(message: str, status: int, output: int) -> int:
+    """Starts a process that stands for a job which could not start."""
+    os.write(output, f"{message}\n".encode(errors="replace"))
+    return process_tree.fork(partial(os._exit, status), [])
 
 
 def _enter(box: Sandbox, folder: Path) -> None:

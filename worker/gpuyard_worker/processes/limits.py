@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from gpuyard_core.owners import UnixUser
 from gpuyard_worker.processes import process_tree
 from gpuyard_worker.processes.sandbox import inspecting_as
 
@@ -21,15 +22,15 @@ class ProcessLimit:
         return tasks - self._fewest > self._most / 2 and len(process_tree.descendants()) > self._most
 
 
-def uses_more_than(limit: int, uid: int | None) -> bool:
+def uses_more_than(limit: int, user: UnixUser | None) -> bool:
     """Counts memory that no file backs. The quick sum counts shared pages more than once, so a slow one confirms it.
 
-    `uid` is the job's, if it is isolated.
+    `user` is the job's, if it is isolated.
     """
     processes = process_tree.descendants()
     if sum(map(_resident, processes)) <= limit:
         return False
-    with inspecting_as(uid):
+    with inspecting_as(user):
         return sum(_sum(each, "smaps_rollup", "Pss_(?:Anon|Shmem)") or _resident(each) for each in processes) > limit
 
 

@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from gpuyard_core.job import Point, Progress, Report
+from gpuyard_core.owners import UnixUser
 from gpuyard_kinds.task import FunctionTask
 
 LONGEST_MESSAGE = 1 << 16
@@ -19,11 +20,19 @@ def now() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
-class Sandbox(BaseModel):
-    uid: int
-    groups: list[int]
-    # Folders to make reachable through a mount namespace, if the worker can make one.
+class Namespaces(BaseModel):
+    # The folder that becomes its /tmp.
+    tmp: Path
+    # Folders that it must be able to reach, wherever they lie.
     exposed: list[Path]
+    has_own_processes: bool
+
+
+class Sandbox(BaseModel):
+    user: UnixUser
+    groups: list[int]
+    # None if the worker may make none.
+    namespaces: Namespaces | None
     processes: int = 4096
 
 
@@ -32,6 +41,8 @@ class Command(BaseModel):
     env: dict[str, str]
     folder: Path
     sandbox: Sandbox | None
+    # In place of the worker's own, for one with no sandbox.
+    group: int | None = None
 
 
 class Pull(BaseModel):
@@ -63,6 +74,8 @@ class Container(BaseModel):
     shared_memory: int
     # For a job on several nodes, whose processes must reach each other.
     host_network: bool = False
+    # In place of the one in `user`.
+    group: int | None = None
 
 
 class SelfTest(BaseModel):

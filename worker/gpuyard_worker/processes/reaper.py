@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpuyard_core.owners import UnixUser
 from gpuyard_worker.processes import limits, process_tree
 from gpuyard_worker.processes.messages import LONGEST_MESSAGE, Deadline, Exit, Task, now
 from gpuyard_worker.processes.pausing import Pause
@@ -26,10 +27,10 @@ class StartedJob:
 
     pid: int
     # Its user, if it has its own.
-    uid: int | None = None
+    user: UnixUser | None = None
 
     def uses_more_than(self, limit: int) -> bool:
-        return limits.uses_more_than(limit, self.uid)
+        return limits.uses_more_than(limit, self.user)
 
     def set_paused(self, paused: bool) -> bool:
         """For what a signal to the descendants does not reach. Returns whether that could be done."""

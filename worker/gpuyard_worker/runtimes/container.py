@@ -8,18 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from gpuyard_core.failures import failure
-from gpuyard_core.job import Job, Report
+from gpuyard_core.job import Report
 from gpuyard_core.needs import Feature
 from gpuyard_core.settings import WorkerSettings
+from gpuyard_core.worker_protocol import ClaimedJob
 from gpuyard_worker.files.job_files import JobFolder
+from gpuyard_worker.files.owner_caches import OwnerCaches
 from gpuyard_worker.files.worker_folder import WorkerFolder
 from gpuyard_worker.inventory.host import host_memory
 from gpuyard_worker.processes.messages import Bind, Container, Pull
-from gpuyard_worker.processes.sandbox import unused_id
 from gpuyard_worker.runtimes.docker.driver_requirements import unmet_requirement
 from gpuyard_worker.runtimes.docker.engine import Engine, remove_container
 from gpuyard_worker.runtimes.docker.image_cache import ImageCache
-from gpuyard_worker.runtimes.interface import OWN_FOLDERS, LeaseIds, Runtime, Script
+from gpuyard_worker.runtimes.interface import CACHE, OWN_FOLDERS, LeaseIds, Runtime, Script
 from gpuyard_worker.supervision.supervisor import Program
 
 # The attempt's folder, as the job sees it.
@@ -30,11 +31,11 @@ _PULL_SECONDS = 3600
 class ContainerRuntime(Runtime):
     infiniband_problem = "runs the script in a container"
 
-    def __init__(self, folder: WorkerFolder, settings: WorkerSettings, simulated: bool) -> None:
+    def __init__(self, folder: WorkerFolder, settings: WorkerSettings, caches: OwnerCaches, simulated: bool) -> None:
         """No engine is asked for a card that is `simulated`."""
         self._engine = Engine(folder.identity)
         self._images = ImageCache(self._engine.variables, folder.root / "images.json", settings.cache_size)
-        self._shared_images, self._simulated = settings.shared_images, simulated
+        self._caches, self._shared_images, self._simulated = caches, settings.shared_images, simulated
 
     def lacks(self) -> dict[Feature, str | None]:
         return {"engine": self._engine.problem, "engine_gpus": None if self._simulated else self._engine.gpu_problem}
@@ -42,19 +43,19 @@ class ContainerRuntime(Runtime):
     def clean_up(self, held: LeaseIds) -> None:
         self._engine.remove_leftovers(held)
 
-    def open_folder(self, job: Job, path: Path) -> JobFolder:
+    def open_folder(self, claimed: ClaimedJob, path: Path) -> JobFolder:
         # A worker that cannot change its user isolates by the container alone.
-        has_own_user = "isolation" in job.needs.features and os.geteuid() == 0
-        return JobFolder(path, unused_id() if has_own_user else None, _INSIDE)
+        has_own_user = "isolation" in claimed.job.needs.features and os.geteuid() == 0
+        return JobFolder(path, claimed.user if has_own_user else None, _INSIDE)
 
     @contextmanager
     def prepare(self, script: Script) -> Iterator[Program[Container]]:
         reference = script.params.image or ""
-        with self._images.using(reference) as note_pulled:
+        with self._images.using(reference) as note_pulled, script.using_cache(self._caches) as cache:
             image = self._pull(script, reference)
             note_pulled()
             _check_driver(script, image["variables"] | script.params.env)
-            container = self._container(script, image["id"])
+            container = self._container(script, image["id"], cache)
             try:
                 yield Program(container, [] if self._simulated else script.lease.booking.gpus)
             finally:
@@ -63,7 +64,7 @@ class ContainerRuntime(Runtime):
 
     def _pull(self, script: Script, reference: str) -> dict[str, Any]:
         is_shared = any(fnmatchcase(reference, pattern) for pattern in self._shared_images)
-        public = "isolation" in script.job.needs.features and not is_shared
+        public = script.is_isolated and not is_shared
         pull = Pull(engine=self._engine.variables, reference=reference, public=public)
         outcome = script.supervisor.run(Program(pull), _PULL_SECONDS)
         script.lease.check()
@@ -73,9 +74,11 @@ class ContainerRuntime(Runtime):
         script.notes.extend(pulled.notes)
         return pulled.result
 
-    def _container(self, script: Script, image: str) -> Container:
+    def _container(self, script: Script, image: str, cache: Path) -> Container:
         engine, folder = self._engine, script.folder.root
         binds = [Bind(source=folder / name, target=_INSIDE / name, read_only=False) for name in OWN_FOLDERS]
+        (folder / CACHE).mkdir()
+        binds.append(Bind(source=cache, target=_INSIDE / CACHE, read_only=False))
         # Inputs are hard links into the cache, which other jobs read.
         binds.append(Bind(source=folder / "inputs", target=_INSIDE / "inputs", read_only=True))
         for name, path in script.mounts.items():
@@ -90,7 +93,7 @@ class ContainerRuntime(Runtime):
             env=script.variables() | script.own_home() | script.params.env,
             folder=_INSIDE / "work",
             binds=binds,
-            user=engine.user(script.folder.uid),
+            user=engine.user(script.folder.user),
             host_users=engine.remaps_users,
             host_network=script.job.needs.nodes > 1,
             # PyTorch's data loaders die in the engine's default of 64 MiB.

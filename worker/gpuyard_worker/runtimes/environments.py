@@ -3,18 +3,15 @@
 import hashlib
 import json
 import os
-import shutil
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpuyard_core.units import GIB
 from gpuyard_worker.files import job_files
+from gpuyard_worker.files.worker_folder import room_wanted
 
-# Room for one with PyTorch and CUDA's libraries.
-_SPARE = 10 * GIB
 # In an attempt's folder, the name of the environment that it uses.
 _NOTE = "environment"
 
@@ -71,7 +68,7 @@ class Environments:
             marks = sorted(self._folder.glob("*.ready"), key=lambda mark: mark.stat().st_mtime_ns)
             sizes = [int(mark.read_text() or 0) for mark in marks]
             in_use = {key for user, key in self._users.items() if user.exists()}
-            excess = max(sum(sizes) - self._limit, _room_wanted(self._folder, free))
+            excess = max(sum(sizes) - self._limit, room_wanted(self._folder, free))
             for mark, size in zip(marks, sizes, strict=True):
                 if excess > 0 and mark.stem not in in_use:
                     mark.unlink()
@@ -88,12 +85,6 @@ def _build_in(home: Path, build: Callable[[Path], None]) -> None:
     except BaseException:
         job_files.remove(home)
         raise
-
-
-def _room_wanted(folder: Path, free: int) -> int:
-    """A disk may be smaller than the limit."""
-    disk = shutil.disk_usage(folder)
-    return max(free, min(disk.total // 10, _SPARE)) - disk.free
 
 
 def _size(home: Path) -> int:

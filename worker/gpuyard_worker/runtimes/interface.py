@@ -11,9 +11,11 @@ from gpuyard_core.failures import Failure
 from gpuyard_core.job import Job, LeaseId
 from gpuyard_core.needs import Feature
 from gpuyard_core.stop_request import StopRequest
+from gpuyard_core.worker_protocol import ClaimedJob
 from gpuyard_kinds.script.schema import ScriptParams
 from gpuyard_worker.connection.lease import HeldLease, StoppedError
 from gpuyard_worker.files.job_files import JobFolder
+from gpuyard_worker.files.owner_caches import OwnerCaches
 from gpuyard_worker.inventory.readings import Reading
 from gpuyard_worker.options import WorkerOptions
 from gpuyard_worker.processes.messages import Command, Container
@@ -21,7 +23,7 @@ from gpuyard_worker.supervision.supervisor import Program, Supervisor
 
 # The folders that a script may write, within its attempt's.
 OWN_FOLDERS = ("work", "outputs", "checkpoints", "home", "tmp")
-METRICS = "home/.gpuyard-metrics.jsonl"
+METRICS, CACHE = "home/.gpuyard-metrics.jsonl", "home/.cache"
 # Gives the leases that the worker holds at that moment.
 LeaseIds = Callable[[], Collection[LeaseId]]
 
@@ -42,6 +44,10 @@ class Script:
     @property
     def job(self) -> Job:
         return self.lease.claimed.job
+
+    @property
+    def is_isolated(self) -> bool:
+        return "isolation" in self.job.needs.features
 
     @property
     def mounts(self) -> dict[str, Path]:
@@ -68,6 +74,11 @@ class Script:
         """The variables of a script that does not share the worker's home."""
         return {"HOME": str(self.folder.seen_as / "home"), "USER": "job", "LOGNAME": "job"}
 
+    def using_cache(self, caches: OwnerCaches) -> AbstractContextManager[Path]:
+        """A cache may hold code, so what an isolated script has written serves no trusted one."""
+        user = self.folder.user
+        return caches.using([self.job.owner, self.is_isolated, user and user.uid], self.lease.id, self.folder)
+
     def fail(self, found: Failure) -> NoReturn:
         self.lease.request_stop(StopRequest(reason="job_fault", failure=found))
         raise StoppedError
@@ -84,7 +95,7 @@ class Runtime(ABC):
         """For each feature that it stands for, why the worker cannot offer that, or None if it can."""
 
     @abstractmethod
-    def open_folder(self, job: Job, path: Path) -> JobFolder:
+    def open_folder(self, claimed: ClaimedJob, path: Path) -> JobFolder:
         """Settles which user the script runs as, and at which path it sees its attempt's folder."""
 
     @abstractmethod

@@ -4,14 +4,15 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
 from gpuyard_core.failures import failure
-from gpuyard_core.job import Job
 from gpuyard_core.needs import Feature
+from gpuyard_core.worker_protocol import ClaimedJob
 from gpuyard_worker.files.job_files import JobFolder, remove_links_into, short_link
+from gpuyard_worker.files.leftovers import Leftovers
 from gpuyard_worker.processes import inherited_variables
 from gpuyard_worker.processes.messages import Command, Sandbox
 from gpuyard_worker.runtimes.environments import Environments
@@ -28,8 +29,9 @@ class ProcessRuntime(Runtime):
     # Installing runs the packages' own code, so what an isolated job has built serves no trusted one.
     _is_trusted = True
 
-    def __init__(self, environments: Environments) -> None:
-        self._environments = environments
+    def __init__(self, environments: Environments, leftovers: Leftovers | None) -> None:
+        """`leftovers` is given where the worker is to remove what scripts leave in shared memory."""
+        self._environments, self._leftovers = environments, leftovers
 
     def lacks(self) -> dict[Feature, str | None]:
         return {"conda": None if _find_conda() else _NO_CONDA}
@@ -37,14 +39,14 @@ class ProcessRuntime(Runtime):
     def free_disk(self, wanted: int) -> None:
         self._environments.evict(wanted)
 
-    def open_folder(self, job: Job, path: Path) -> JobFolder:
+    def open_folder(self, claimed: ClaimedJob, path: Path) -> JobFolder:
         return JobFolder(path)
 
     @contextmanager
     def prepare(self, script: Script) -> Iterator[Program[Command]]:
         for name, path in script.mounts.items():
             (script.folder.root / "inputs" / name).symlink_to(path)
-        with short_link(script.folder.root / "tmp") as tmp:
+        with self._removing_leftovers(script), self._lay_out(script) as tmp:
             command = self._command(script, self._variables(script) | {"TMPDIR": str(tmp)})
             yield Program(command, script.lease.booking.gpus)
 
@@ -52,9 +54,18 @@ class ProcessRuntime(Runtime):
     def adopt(self, script: Script) -> Iterator[None]:
         self._environments.adopt(script.folder.root)
         try:
-            yield
+            with self._removing_leftovers(script):
+                yield
         finally:
             remove_links_into(script.folder.root)
+
+    def _removing_leftovers(self, script: Script) -> AbstractContextManager[None]:
+        uid = script.folder.user.uid if script.folder.user else os.geteuid()
+        return self._leftovers.removing(uid) if self._leftovers else nullcontext()
+
+    def _lay_out(self, script: Script) -> AbstractContextManager[Path]:
+        """Gives its TMPDIR."""
+        return short_link(script.folder.root / "tmp")
 
     def _variables(self, script: Script) -> dict[str, str]:
         return inherited_variables.inherited() | script.variables()

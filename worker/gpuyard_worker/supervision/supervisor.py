@@ -1,5 +1,6 @@
 """Runs an attempt's processes one after another, each bound to its lease and its limits."""
 
+import re
 import socket
 import threading
 import time
@@ -197,6 +198,7 @@ class Supervisor:
 
 def _has_files_open(pid: int) -> bool:
     with suppress(OSError):
-        # Linux frees a process's memory before it closes its files.
-        return not Path(f"/proc/{pid}/statm").read_text().startswith("0 ")
+        status = Path(f"/proc/{pid}/status").read_bytes()
+        # Linux frees a process's memory before it closes its files. A namespace's init is not the job, and outlives it.
+        return b"\nVmSize:" in status and not re.search(rb"\nNSpid:.*\t1\n", status)
     return False

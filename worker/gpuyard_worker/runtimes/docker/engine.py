@@ -14,6 +14,7 @@ from docker.errors import APIError, DockerException, NotFound
 from gpuyard_core.errors import GpuyardError
 from gpuyard_core.failures import Failure, failure
 from gpuyard_core.job import LeaseId
+from gpuyard_core.owners import UnixUser
 from gpuyard_worker.processes.messages import Container
 
 log = logging.getLogger("gpuyard.worker")
@@ -45,10 +46,10 @@ class Engine:
     def labels(self, lease: LeaseId) -> dict[str, str]:
         return {_WORKER: self._identity, _LEASE: str(lease)}
 
-    def user(self, uid: int | None) -> str:
+    def user(self, own: UnixUser | None) -> str:
         """Who owns the job's folders. To a rootless engine, the worker's own user is 0."""
-        if uid is not None:
-            return f"{uid}:{uid}"
+        if own:
+            return f"{own.uid}:{own.gid}"
         return "0:0" if self._rootless else f"{os.geteuid()}:{os.getegid()}"
 
     def remove_leftovers(self, held: Callable[[], Collection[LeaseId]]) -> None:

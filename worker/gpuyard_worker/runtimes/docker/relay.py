@@ -95,7 +95,7 @@ def _settings(api: Any, work: Container, task: Task) -> dict[str, Any]:
         "command": work.argv[1:],
         "environment": work.env | own,
         "working_dir": str(work.folder),
-        "user": work.user,
+        "user": f"{work.user.partition(':')[0]}:{work.group}" if work.group else work.user,
         "labels": work.labels,
         "healthcheck": {"test": ["NONE"]},
         "host_config": host,
