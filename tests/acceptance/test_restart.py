@@ -31,6 +31,14 @@ COUNTING = """
     pathlib.Path(os.environ["GPUYARD_OUTPUTS"], "result.json").write_text(json.dumps({"count": count}))
     sys.exit(int(release.read_text()))
 """
+NEXT_PROTOCOL = """
+import os
+if "GPUYARD_LEASE_SECONDS" in os.environ:
+    from gpuyard_core import worker_protocol
+    worker_protocol.VERSION += 1
+    worker_protocol.Welcome.model_fields["protocol"].default += 1
+    worker_protocol.Welcome.model_rebuild(force=True)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +108,11 @@ def test_scripts_never_notice_two_restarts_of_up_and_a_built_in_job_is_handed_ba
     await_line(cancelled, f"signal {signal.SIGTERM:d}")
     eventually(lambda: is_gone(of_cancelled))
 
+    # The second release has another protocol, so the worker cannot go first, and then keeps its job in the meantime.
+    (stack.folder / "site" / "sitecustomize.py").write_text(NEXT_PROTOCOL)
+    assert "so upgrade gpuyard on the server" in stack.cli("restart", "w").stderr
+    assert stack.cli("restart", "server").returncode == 0
+    eventually(lambda: "so upgrade gpuyard on this worker. Taking no jobs" in stack.output_of("up"), 60)
     (before,), server = stack.client.workers(), stack.part("gunicorn")[1]
     assert (stack.cli("restart", "w").returncode, is_gone(server)) == (0, False)
     assert stack.client.workers()[0]["boot"] != before["boot"]

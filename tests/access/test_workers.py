@@ -132,7 +132,7 @@ def test_worker_of_another_protocol_is_told_what_to_upgrade(yard, other, version
     for path in ("/v1/workers/join?boot=a", "/v1/workers/calls", "/v1/leases/a.1.0/log?offset=0"):
         refusal = other.http.post(path, headers={VERSION_HEADER: str(version)} if version else {})
         assert (refusal.status_code, refusal.json()["detail"]) == (
-            403,
+            409,
             f"This worker speaks protocol {version or 1} and its server speaks {VERSION},"
             f" so upgrade gpuyard on {older}.",
         )

@@ -1,6 +1,7 @@
 """A worker whose calls a test makes itself. It runs nothing."""
 
 import secrets
+from functools import partial
 
 import redis
 from redis.backoff import NoBackoff
@@ -30,9 +31,11 @@ class ManualWorker:
     def heartbeat(self, name=None, **more):
         status = {"name": name or self.instance_id, "boot": "", "cpus": 4096, "memory": 2**44, "disk": 2**44}
         status |= {"kinds": ["script", "kmeans"], **self.resources, **more}
-        return self.call("heartbeat", status=status, folder_id=self.instance_id)["outcome"]
+        self._heartbeat = partial(self.call, "heartbeat", status=status, folder_id=self.instance_id)
+        return self._heartbeat()["outcome"]
 
     def claim(self, job):
         """Waits for the job's first attempt, and returns the URL of its lease."""
-        eventually(lambda: self.call("claim", lease=[job.id, 1, 0], nonce="nonce"))
+        # It has fallen silent if its last heartbeat was some seconds ago.
+        eventually(lambda: self._heartbeat() and self.call("claim", lease=[job.id, 1, 0], nonce="nonce"))
         return f"/v1/leases/{job.id}.1.0"
