@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
-_KERNELS = str(Path(__file__).parents[1] / "kernels")
-if _KERNELS not in sys.path:
-    sys.path.insert(0, _KERNELS)
+# The kernels use two modules of the core, which need only NumPy.
+for _root in (str(Path(__file__).parents[1] / name) for name in ("core", "kernels")):
+    if _root not in sys.path:
+        sys.path.insert(0, _root)

@@ -217,7 +217,7 @@ class Launcher:
     def await_warm(self) -> None:
         self._for_commands.await_warm()
         self._for_kinds.await_warm(
-            lambda: log.info("Compiling the kernels for this processor. Only the first start does this.")
+            lambda: log.info("Loading the kernels. At the first start they are compiled, which takes a while.")
         )
 
     def launch(
