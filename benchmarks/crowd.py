@@ -4,8 +4,10 @@ import base64
 import json
 import random
 import time
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import cycle
+from typing import Any
 
 from gpuyard_api.auth.workers import instance_id_of
 from gpuyard_core.celery_transport import RedisAddress
@@ -28,41 +30,58 @@ _BEAT_SECONDS, _RENEWAL_SECONDS = 2, 4
 # The store charges no more than has passed.
 _YEAR = 365 * 86400
 _MODELS = [("Tesla T4", "7.5", 15), ("Tesla V100", "7.0", 32), ("NVIDIA A100", "8.0", 40), ("NVIDIA H100", "9.0", 80)]
-# Each owner submits jobs of two of these shapes.
-_SHAPES = [
+# A shape is one of these, with an amount of host memory that no other shape has.
+_CARD_NEEDS = [
     *({"gpu_memory": size * GIB} for size in (2, 4, 8, 12, 24, 36, 64)),
     {"min_capability": "8.0"},
     {"gpu_model": ["A100", "H100"]},
     {"gpu_model": ["V100"]},
     {"gpus": 2},
     {"gpus": 4, "min_capability": "8.0"},
+    {},
 ]
+# In seconds. Half of the jobs have none.
+_TIMEOUTS = [None, None, None, 600, 4 * 3600, 24 * 3600]
+# The newest jobs are submitted one by one, so that a page of them has many owners.
+_BATCH, _NEWEST = 200, 200
 
 
 class Crowd:
-    def __init__(self, yard: Yard, cards: int = CARDS) -> None:
+    def __init__(self, yard: Yard, cards: int = CARDS, shapes: int = 2 * OWNERS) -> None:
         self._store, self._random = Store(RedisAddress(yard.redis_url)), random.Random(0)
         self._redis = self._store.connection.redis
         self._workers = [_worker(number, yard.token) for number in range(cards // _PER_WORKER)]
-        self._shapes = {f"owner-{number}": self._random.sample(_SHAPES, 2) for number in range(OWNERS)}
+        self._jobs: dict[str, list[NewJob]] = {f"owner-{number}": [] for number in range(OWNERS)}
+        for number, owner in zip(range(shapes), cycle(self._jobs)):
+            resources = self._random.choice(_CARD_NEEDS) | {"memory": GIB + number * 48 * GIB // shapes}
+            self._jobs[owner] += [_job(resources, timeout) for timeout in _TIMEOUTS]
         self.running: list[LeaseId] = []
 
-    def queue(self, jobs: int) -> int:
-        """Submits jobs until so many wait, and returns how many that took."""
-        missing = jobs - int(self._redis.zcard("gy:index:*:state:queued"))
+    def queue(self, jobs: int) -> None:
+        """Submits jobs until so many wait."""
+        left = missing = jobs - int(self._redis.zcard("gy:index:*:state:queued"))
         # Only to fill it sooner: the dispatcher rests, and Redis does not wait for the disk.
         self._redis.set("gy:leader", "crowd")
         self._redis.config_set("appendfsync", "no")
-        for _ in range(missing):
-            owner = self._random.choice(list(self._shapes))
-            shape = self._random.choice(self._shapes[owner])
-            spec = Spec(kind="script", params={"command": ["python", "train.py"]}, resources=shape)
-            caller = Token(name=owner, role="trusted", owner=owner, created_at=datetime.now(UTC))
-            needs = Needs(kind="script", built_in=False, device="gpu", **shape)
-            self._store.jobs.submit(caller, [NewJob(spec, needs, {}, "python train.py")])
+        for owner in cycle(self._jobs):
+            if left <= 0:
+                break
+            batch = self._random.choices(self._jobs[owner], k=max(1, min(_BATCH, missing // OWNERS, left - _NEWEST)))
+            self._submit(owner, batch)
+            left -= len(batch)
         self._redis.config_set("appendfsync", "always")
         self._redis.delete("gy:leader")
-        return missing
+
+    def fan_in(self, jobs: int, each: int) -> None:
+        """Submits jobs that each wait for so many of the oldest in the queue."""
+        for owner in list(self._jobs)[:jobs]:
+            after = [job.decode() for job in self._redis.zrange("gy:index:*:state:queued", 0, each - 1)]
+            job = self._jobs[owner][0]
+            self._submit(owner, [replace(job, spec=job.spec.model_copy(update={"after": after}), inputs=None)])
+
+    def _submit(self, owner: str, jobs: list[NewJob]) -> None:
+        caller = Token(name=owner, role="trusted", owner=owner, created_at=datetime.now(UTC))
+        self._store.jobs.submit(caller, [replace(job, id=new_id()) for job in jobs])
 
     def keep_alive(self) -> None:
         """Beats, with ever new readings, and renews the oldest leases. It never returns."""
@@ -97,6 +116,9 @@ class Crowd:
     def _holder(self, lease: LeaseId) -> Leases:
         return self._store.leases_of((self._redis.hget(f"gy:lease:{lease}", "boot") or b"").decode())
 
+    def submitted(self) -> int:
+        return int(self._redis.get("gy:seq"))
+
     def lanes(self) -> int:
         return int(self._redis.hlen("gy:lanes"))
 
@@ -104,11 +126,18 @@ class Crowd:
         return int(self._redis.info("memory")["used_memory"])
 
 
+def _job(resources: dict[str, Any], timeout: float | None) -> NewJob:
+    spec = Spec(kind="script", params={"command": ["python", "train.py"]}, resources=resources, timeout=timeout)
+    needs = Needs(kind="script", built_in=False, device=spec.resources.device, **resources)
+    return NewJob(spec, needs, {}, "python train.py")
+
+
 def _worker(number: int, token: str) -> Worker:
     name, capability, gibibytes = _MODELS[number % len(_MODELS)]
     card = {"name": name, "capability": capability, "memory": gibibytes * GIB, "kinds": list(KINDS)}
     cards = [Card(uuid=f"GPU-{number:08x}-0000-0000-0000-{index:012x}", **card) for index in range(_PER_WORKER)]
-    host = {"cpus": 64, "memory": 512 * GIB, "disk": 2048 * GIB, "kinds": list(KINDS), "simulated": True}
+    # As on real workers, no two have the same free disk.
+    host = {"cpus": 64, "memory": 512 * GIB, "disk": (2048 - number) * GIB, "kinds": list(KINDS), "simulated": True}
     own = f"node-{number:03}"
     return Worker(name=own, instance_id=instance_id_of(token, _key_of(own)), gpus=cards, **host)
 

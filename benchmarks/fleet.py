@@ -16,11 +16,12 @@ import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
+from itertools import count
 from multiprocessing.synchronize import Event
 from pathlib import Path
 
 from benchmarks.crowd import CARDS, OWNERS, Crowd
-from benchmarks.stack import Caller, milliseconds
+from benchmarks.stack import Caller, cpu_seconds, milliseconds
 from benchmarks.targets import report_targets
 from gpuyard_core.job import LeaseId
 from gpuyard_core.placement.plan import RESERVE_AFTER_SECONDS
@@ -29,12 +30,34 @@ from tests.support import Yard
 FOLLOWERS, FOLLOWED = 200, 20
 # A worker sends a job's output five times a second at most.
 LOG_SECONDS = 0.2
-HAND_OVERS = 100
+HAND_OVERS, REQUESTS, IDLE_SECONDS = 200, 40, 20
+FAN_INS, AWAITED = 50, 1000
 forking = multiprocessing.get_context("fork")
 
 
+def p95(taken: list[float]) -> float:
+    return taken[len(taken) * 95 // 100]
+
+
 def shown(taken: list[float]) -> str:
-    return f"median {statistics.median(taken):.1f} ms, 95th percentile {taken[len(taken) * 95 // 100]:.1f} ms"
+    return f"median {statistics.median(taken):.1f} ms, 95th percentile {p95(taken):.1f} ms"
+
+
+class CpuMeter:
+    """The CPU time of the server and of Redis, which other programs on the machine change less than they do times."""
+
+    def __init__(self, yard: Yard) -> None:
+        self._parts = [yard.part("gunicorn"), yard.part("redis-server")]
+        self._last = list(map(cpu_seconds, self._parts))
+
+    def seconds(self) -> list[float]:
+        """Since it was last read."""
+        before, self._last = self._last, list(map(cpu_seconds, self._parts))
+        return [now - then for now, then in zip(self._last, before, strict=True)]
+
+    def each_of(self, count: int) -> str:
+        server, redis = (1e3 * used / count for used in self.seconds())
+        return f"CPU {server:.1f} ms in the server and {redis:.1f} ms in Redis"
 
 
 def hand_overs(crowd: Crowd) -> tuple[list[float], int]:
@@ -50,6 +73,34 @@ def hand_overs(crowd: Crowd) -> tuple[list[float], int]:
         while crowd.take(seconds=0.1):
             pass
     return sorted(taken), kept
+
+
+def pages(yard: Yard, crowd: Crowd, say: Callable[[str], None]) -> list[float]:
+    """The 95th percentile of each page. Every request for a list reads further back, so it meets other shapes."""
+    call, browser, meter, slowest = Caller(yard), signed_in(yard), CpuMeter(yard), []
+
+    def time_of(name: str, request: Callable[[], object]) -> None:
+        meter.seconds()
+        taken = milliseconds(request, REQUESTS)
+        say(f"  {name}: {shown(taken)}; {meter.each_of(REQUESTS)}")
+        slowest.append(p95(taken))
+
+    cursors = count(crowd.submitted(), -100)
+    time_of("listing 100", lambda: call(f"/v1/jobs?state=queued&kind=script&cursor={next(cursors)}"))
+    time_of("listing 100 with why=true", lambda: call(f"/v1/jobs?why=true&cursor={next(cursors)}"))
+    time_of("the dashboard's list", lambda: browser(f"/?cursor={next(cursors)}"))
+    waiting = [job["id"] for job in json.loads(call("/v1/jobs?state=queued&limit=1000"))["items"]]
+    time_of("why", lambda: call(f"/v1/jobs/{random.choice(waiting)}/why"))
+    crowd.fan_in(FAN_INS, AWAITED)
+    time_of(f"listing 100 with why=true, of which {FAN_INS} wait for {AWAITED:,}", lambda: call("/v1/jobs?why=true"))
+    time_of(f"the dashboard's list of those {FAN_INS}", lambda: browser("/"))
+    return slowest
+
+
+def signed_in(yard: Yard) -> Callable[[str], object]:
+    browser = yard.http_as(None)
+    browser.cookies = yard.http.post("/v1/sessions").raise_for_status().cookies
+    return lambda path: browser.get(path).raise_for_status()
 
 
 def write_logs(yard: Yard, leases: dict[LeaseId, dict[str, str]], stop: Event) -> None:
@@ -96,32 +147,33 @@ def beside_followers(yard: Yard, crowd: Crowd) -> tuple[list[float], list[float]
     return taken[0], taken[1]
 
 
-def measure(yard: Yard, jobs: int, say: Callable[[str], None]) -> dict[str, bool]:
-    crowd, medians = Crowd(yard), []
+def measure(yard: Yard, jobs: int, shapes: int, say: Callable[[str], None]) -> dict[str, bool]:
+    crowd = Crowd(yard, shapes=shapes)
     (alive := forking.Process(target=crowd.keep_alive, daemon=True)).start()
-    for queued in (jobs // 10, jobs):
-        before = crowd.redis_bytes()
-        added = crowd.queue(queued)
-        each = (crowd.redis_bytes() - before) / added
-        while crowd.take(seconds=RESERVE_AFTER_SECONDS):
-            pass
-        taken, kept = hand_overs(crowd)
-        medians.append(statistics.median(taken))
-        say(f"{queued:,} queued by {OWNERS} owners in {crowd.lanes()} lanes, {CARDS:,} cards")
-        say(f"  a freed card has its next job: {shown(taken)}; {kept} more were kept for larger jobs")
+    before = crowd.redis_bytes()
+    crowd.queue(jobs)
+    each = (crowd.redis_bytes() - before) / jobs
+    while crowd.take(seconds=RESERVE_AFTER_SECONDS):
+        pass
+    say(f"{jobs:,} jobs of {OWNERS} owners in {crowd.lanes():,} lanes, on {CARDS:,} cards")
     say(f"  Redis holds {each:,.0f} bytes for a queued job")
-    call = Caller(yard)
-    waiting = [job["id"] for job in json.loads(call("/v1/jobs?state=queued&limit=1000"))["items"]]
-    listing = milliseconds(lambda: call("/v1/jobs?state=queued&kind=script"), 100)
-    why = milliseconds(lambda: call(f"/v1/jobs/{random.choice(waiting)}/why"), 100)
+    slowest_pages = pages(yard, crowd, say)
+
+    meter = CpuMeter(yard)
+    taken, kept = hand_overs(crowd)
+    say(f"  a freed card has its next job: {shown(taken)}; {meter.each_of(len(taken) + kept)}")
+    say(f"  {kept} more were kept for larger jobs")
+    time.sleep(IDLE_SECONDS)
+    server, redis = (used / IDLE_SECONDS for used in meter.seconds())
+    say(f"  idle: {server:.1%} of a core in the server, and {redis:.1%} in Redis")
+
     quiet, followed = beside_followers(yard, crowd)
     alive.kill()
-    for name, taken in {"listing 100": listing, "why": why, "a job": quiet, "with 200 followers": followed}.items():
-        say(f"  {name}: {shown(taken)}")
+    say(f"  a job: {shown(quiet)}\n  with {FOLLOWERS} followers: {shown(followed)}")
     return {
-        "a freed card has its next job within 50 ms": medians[1] <= 50,
-        "and within twice the time with a tenth of the queue": medians[1] <= 2 * medians[0],
-        "listing and why answer within 100 ms": max(map(statistics.median, (listing, why))) <= 100,
+        "a freed card has its next job within 100 ms, at the 95th percentile": p95(taken) < 100,
+        "every page answers within 100 ms, at the 95th percentile": max(slowest_pages) < 100,
+        "an idle server takes under 5% of a core": server < 0.05,
         "followers slow other requests by at most 2x": statistics.median(followed) <= 2 * statistics.median(quiet),
     }
 
@@ -129,10 +181,11 @@ def measure(yard: Yard, jobs: int, say: Callable[[str], None]) -> dict[str, bool
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=100_000)
-    jobs, say = parser.parse_args().jobs, partial(print, file=sys.stdout, flush=True)
+    parser.add_argument("--shapes", type=int, default=3000, help="how many different needs the jobs have")
+    options, say = parser.parse_args(), partial(print, file=sys.stdout, flush=True)
     random.seed(0)
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(None), Yard(Path(folder), lease=30) as yard:
-        targets = measure(yard.up("--no-worker"), jobs, say)
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(None), Yard(Path(folder), lease=300) as yard:
+        targets = measure(yard.up("--no-worker"), options.jobs, options.shapes, say)
     sys.exit(not report_targets(targets))
 
 

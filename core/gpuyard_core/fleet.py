@@ -109,8 +109,15 @@ class Booking(BaseModel):
     threads: int = 1
     memory: int = 0
     disk: int = 0
-    # Held for a job that still waits. These exist only within one pass over the queue.
-    reserved: bool = False
+    timeout: float | None = None
+    # Whether it took what was reserved for another job, since its timeout ends before that job could start.
+    backfilled: bool = False
+    # For a reservation, when its job could start. Reservations exist only within one pass over the queue.
+    expected_start: float | None = None
+
+    @property
+    def reserved(self) -> bool:
+        return self.expected_start is not None
 
     @property
     def weight(self) -> float:
@@ -123,7 +130,7 @@ class Fleet:
     workers: Sequence[Worker]
     bookings: Sequence[Booking] = ()
     now: float = 0
-    # What `match` said of each worker in the last pass. The store hands it on, since few workers change between two.
+    # What the last pass worked out about workers and needs. The store hands it on, since little changes between two.
     matched: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def bookings_on(self, worker: Worker) -> list[Booking]:

@@ -91,9 +91,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
-def listed(names: Iterable[object], most: int = 12) -> str:
+def listed(names: Iterable[object], most: int = 12, total: int = 0) -> str:
+    """`total` is how many there are, if `names` has only the first."""
     words = [str(name) for name in names]
-    return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
+    more = max(total, len(words)) - len(words[:most])
+    return ", ".join(words[:most]) + (f" and {more:,} more" if more else "")
 
 
 def natural_order(name: str) -> str:

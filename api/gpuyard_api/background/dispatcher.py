@@ -18,6 +18,8 @@ from gpuyard_core.placement.plan import plan
 
 log = logging.getLogger("gpuyard.dispatcher")
 _MOST_DEPTH = 32
+# Time alone changes workers' states and reservations, so a pass is made this often even if nothing wakes it.
+_IDLE_PASS_SECONDS = 1
 
 
 class Dispatcher:
@@ -30,12 +32,15 @@ class Dispatcher:
         self._lead_seconds = min(2.0, server.settings.lease_seconds / 2)
         self._tick = self._lead_seconds / 4
         self._admitting = False
-        # How many jobs of each lane the next pass reads: few on a full fleet, more while they keep starting.
+        # How many jobs of each changed lane the next pass reads: few on a full fleet, more while they keep starting.
         self._depth = 1
 
     def run(self) -> None:
         leading, next_tick, reachable = False, 0.0, True
+        next_pass = 0.0
         while True:
+            if self._woken.is_set() or not leading:
+                next_pass = 0
             self._woken.clear()
             try:
                 if time.monotonic() >= next_tick:
@@ -48,7 +53,9 @@ class Dispatcher:
                     # If one is lost, the worker learns of the stop at its next renewal.
                     for instance_id in to_stop:
                         self._send(instance_id, RENEW_TASK)
-                    self._place()
+                    if time.monotonic() >= next_pass:
+                        next_pass = time.monotonic() + _IDLE_PASS_SECONDS - self._tick / 2
+                        self._place()
                 reachable = True
             except (RedisError, OperationalError) as error:
                 if reachable:
@@ -66,7 +73,11 @@ class Dispatcher:
             self._admitting = True
             threading.Thread(target=self._admit, args=[unblocked], daemon=True).start()
         planned = plan(snapshot.fleet, snapshot.queue, snapshot.usage)
-        if planned and any(waiting.hides_others for waiting in snapshot.queue if waiting.job == planned[-1].job):
+        if any(booking.backfilled for assignment in planned for _, booking in assignment.ranks):
+            # The next shortest job of its lane was not read.
+            self._woken.set()
+        started = {assignment.job for assignment in planned}
+        if started and any(waiting.hides_others for waiting in snapshot.queue if waiting.job in started):
             self._depth = min(2 * self._depth, _MOST_DEPTH)
             self._woken.set()
         else:

@@ -1,20 +1,20 @@
 """Answers `why` for a stored job, and for one that is only proposed."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
 
 from gpuyard_api.server import Server
-from gpuyard_core.errors import NotFoundError
 from gpuyard_core.formatting import format_moment, listed
-from gpuyard_core.job import Job, State
+from gpuyard_core.job import Job
 from gpuyard_core.needs import Needs
 from gpuyard_core.placement.plan import Queued
 from gpuyard_core.placement.why import Why, explain, in_brief, refusal
 from gpuyard_core.spec import Spec
-from gpuyard_core.store.jobs import Holder, JobRecord, order_of_newest
+from gpuyard_core.store.jobs import Awaited, Holder, JobRecord, order_of_newest
 from gpuyard_core.store.tokens import Token
+
+_MOST_NAMED = 12
 
 
 def of_job(server: Server, record: JobRecord, caller: Token) -> Why:
@@ -37,27 +37,26 @@ def of_job(server: Server, record: JobRecord, caller: Token) -> Why:
 def of_proposal(server: Server, spec: Spec, needs: Needs, caller: Token) -> Why:
     if not spec.wait_for_hardware and (why := refusal(needs, server.store.workers.placeable())):
         return why
-    return _in_queue(server, Queued("", caller.owner, needs, order_of_newest(spec.priority)), spec, caller, is_new=True)
+    job = Queued("", caller.owner, needs, order_of_newest(spec.priority), timeout=spec.timeout)
+    return _in_queue(server, job, spec, caller, is_new=True)
 
 
 def fill_in(server: Server, jobs: Sequence[Job]) -> None:
     """Gives each queued job its reason in brief. Jobs of one lane have that of the first of them."""
     if not (queued := [job for job in jobs if job.state == "queued"]):
         return
-    snapshot, reasons = server.store.dispatch.snapshot(depth=1), dict[tuple[str, str], str]()
-    heads = {(head.owner, head.needs.model_dump_json()): head for head in snapshot.queue}
+    awaited = server.store.jobs.awaited_by([job.id for job in queued], _MOST_NAMED)
+    snapshot = server.store.dispatch.snapshot(depth=1)
+    firsts = {job.id: snapshot.first_job(job.owner, job.needs) for job in queued if job.id not in awaited}
+    heads = {first.job: first for first in firsts.values() if first}
+    reasons = dict(zip(heads, in_brief([*heads.values()], snapshot.fleet, snapshot.queue, snapshot.usage), strict=True))
     for job in queued:
-        lane = (job.owner, job.needs.model_dump_json())
-        # It may have ended since it was read, and what it waited for been deleted.
-        with suppress(NotFoundError):
-            if awaited := _awaited(server, job.spec):
-                job.why = _waits_for(awaited)
-            elif job.attempts and (left := [each.worker for each in snapshot.fleet.bookings if each.job == job.id]):
-                job.why = _waits_to_stop(left)
-            elif lane in heads:
-                if lane not in reasons:
-                    reasons[lane] = in_brief(heads[lane], snapshot.fleet, snapshot.queue, snapshot.usage)
-                job.why = reasons[lane]
+        if job.id in awaited:
+            job.why = _waits_for(awaited[job.id])
+        elif job.attempts and (left := [each.worker for each in snapshot.fleet.bookings if each.job == job.id]):
+            job.why = _waits_to_stop(left)
+        elif first := firsts[job.id]:
+            job.why = reasons[first.job]
 
 
 def _silence(holder: Holder, since: datetime) -> str:
@@ -77,15 +76,12 @@ def _in_queue(server: Server, job: Queued, spec: Spec, caller: Token, is_new: bo
     if is_new:
         job = replace(job, since=snapshot.fleet.now)
     why = explain(job, snapshot.fleet, snapshot.queue, snapshot.usage, snapshot.lanes, caller.sees)
-    if awaited := _awaited(server, spec):
-        why.waits_for, why.summary = list(awaited), _waits_for(awaited)
+    states = server.store.jobs.states(spec.awaited())
+    if awaited := {job_id: state for job_id, state in states.items() if state != "succeeded"}:
+        why.waits_for, why.summary = list(awaited), _waits_for(Awaited(awaited, len(awaited)))
     return why
 
 
-def _awaited(server: Server, spec: Spec) -> dict[str, State]:
-    others = (server.store.jobs.get(job_id).job for job_id in spec.awaited())
-    return {other.id: other.state for other in others if other.state != "succeeded"}
-
-
-def _waits_for(awaited: Mapping[str, State]) -> str:
-    return f"It waits for {listed(f'job {job_id} ({state})' for job_id, state in awaited.items())} to succeed."
+def _waits_for(awaited: Awaited) -> str:
+    names = (f"job {job_id} ({state})" for job_id, state in awaited.first.items())
+    return f"It waits for {listed(names, _MOST_NAMED, awaited.count)} to succeed."

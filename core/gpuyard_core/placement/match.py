@@ -1,6 +1,6 @@
 """Whether one worker can run one job: now, later or never. Dispatch, `why`, dry runs and refusals all ask this."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpuyard_core.fleet import Booking, Card, Worker
@@ -40,8 +40,10 @@ class Fit:
         )
 
 
-def match(needs: Needs, worker: Worker, booked: Sequence[Booking], shun: Collection[str] = ()) -> Fit | Misfit:
-    """`needs.device` must be settled: see `settle_device`. Cards in `shun` are taken only for want of others."""
+def match(
+    needs: Needs, worker: Worker, booked: Sequence[Booking], shun: Mapping[str, int] | None = None
+) -> Fit | Misfit:
+    """`needs.device` must be settled: see `settle_device`. The higher a card is in `shun`, the later it is taken."""
     able = able_cards(needs, worker)
     if isinstance(able, Misfit):
         return able
@@ -52,12 +54,12 @@ def match(needs: Needs, worker: Worker, booked: Sequence[Booking], shun: Collect
         return Misfit("busy", "quarantined", " ".join(dict.fromkeys(card.problem or "" for card in resting)))
     able = [card for card in able if card.state == "ok"]
     shares = bool(able) and _shares(needs, able)
-    room = {card.uuid: _room(card, booked, shares) for card in able}
+    room = {card.uuid: room_on(card, booked, shares) for card in able}
     free = [card for card in able if room[card.uuid] >= _wanted(needs, card)]
     if able and len(free) < needs.gpus:
         return _cards_busy(needs, able, free, booked, max(room.values()))
     waste = {card.uuid: _waste(needs, room[card.uuid] - context_excess(needs, card)) for card in free}
-    cards = tuple(sorted(free, key=lambda card: (card.uuid in shun, waste[card.uuid]))[: needs.gpus])
+    cards = tuple(sorted(free, key=lambda card: ((shun or {}).get(card.uuid, 0), waste[card.uuid]))[: needs.gpus])
     here = [booking for booking in booked if booking.worker == worker.name]
     free_cpus = max(0, worker.cpus - sum(booking.cpus for booking in here))
     # A card never idles for want of cores, unless the job asks for a number of them.
@@ -118,7 +120,7 @@ def _shares(needs: Needs, cards: Sequence[Card]) -> bool:
     return needs.share and needs.gpu_memory > 0 and (needs.built_in or all(card.sees_processes for card in cards))
 
 
-def _room(card: Card, booked: Sequence[Booking], sharing: bool) -> float:
+def room_on(card: Card, booked: Sequence[Booking], sharing: bool) -> float:
     shares = [booking.gpu_share for booking in booked if card.uuid in booking.gpus]
     if shares and (None in shares or not sharing):
         return -1
@@ -131,7 +133,7 @@ def _cards_busy(
     taken = {card.uuid for card in able} - {card.uuid for card in free}
     holders = tuple(booking for booking in booked if taken & set(booking.gpus))
     for card in able:
-        if _room(card, (), False) < _wanted(needs, card):
+        if room_on(card, (), False) < _wanted(needs, card):
             held = f"{format_bytes(card.used_by_others)} of {card.name}'s {format_bytes(card.memory)}"
             known = needs.gpu_memory or needs.ruled_out.gpu_memory_up_to
             wanted = f", and the job needs {format_bytes(_wanted(needs, card))}" if known else ""

@@ -1,19 +1,27 @@
 """Which queued jobs start now, and where."""
 
 import heapq
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from operator import attrgetter
 
 from gpuyard_core.fleet import Booking, Fleet
 from gpuyard_core.job import CardUsed, Placement
 from gpuyard_core.needs import Needs
-from gpuyard_core.placement.fleet_state import FleetState, SharedNeeds
-from gpuyard_core.placement.match import Fit
+from gpuyard_core.placement.backfill import expected_start
+from gpuyard_core.placement.fleet_state import FleetState, choose_workers
+from gpuyard_core.placement.host import Host
+from gpuyard_core.placement.match import Fit, settle_device
 from gpuyard_core.placement.rules import Misfit
+from gpuyard_core.placement.shapes import Shape, Shapes
 
 # A job that has waited this long keeps what it needs from those behind it, or small jobs would starve it.
 RESERVE_AFTER_SECONDS = 10
+# So many of those jobs reserve even on a full worker. For a long queue to reserve a whole fleet would take seconds.
+RESERVING_ANYWHERE = 16
 # What an owner holds counts as this many seconds of use, so that owners alternate before any time has passed.
 _HOLDING_SECONDS = 60
 
@@ -26,7 +34,8 @@ class Queued:
     # Among an owner's jobs, smaller starts first: priority, then age.
     order: float
     since: float = 0
-    # Its lane has more jobs than were read. Once it has started they may be next, so the pass can go no further.
+    timeout: float | None = None
+    # Its lane has more jobs than were read. Once it has started, the pass must end before its owner's next turn.
     hides_others: bool = False
 
 
@@ -42,41 +51,47 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Decision:
-    """What `match` said of each worker when a job's turn came, and what followed."""
+    """The fleet as it stood when a job's turn came, and what followed."""
 
     waiting: Queued
-    outcomes: list[Fit | Misfit]
+    shape: Shape
+    hosts: list[Host]
+    fits: list[Fit]
+    # When its timeout would end.
+    end: float
     assignment: Assignment | None
+    shapes: Shapes
+
+    def outcome(self, host: Host) -> Fit | Misfit:
+        unreserved = host.outcome(self.shape.needs)
+        return unreserved if isinstance(unreserved, Fit) else host.for_job_ending_at(self.end).outcome(self.shape.needs)
 
 
 def plan(fleet: Fleet, queue: Sequence[Queued], usage: Mapping[str, float]) -> list[Assignment]:
     """Goes through the queue by fair share, then priority, then age. A job that cannot start blocks no other."""
     current, made = _Pass(fleet, queue, usage), []
-    fleet_state = current.fleet_state
-    left = Counter(fleet_state.shared(waiting.needs) for waiting in queue)
-    may_start = list(left)
-    for waiting in current.turns():
-        while may_start and not (left[may_start[-1]] and fleet_state.free_workers(may_start[-1])):
-            may_start.pop()
-        if not may_start:
+    # The lowest standing of an owner whose next job may be one that was not read.
+    unread = math.inf
+    for waiting in current.turns_while_any(queue, current.free_workers):
+        if current.standing[waiting.owner] >= unread:
             break
-        left[fleet_state.shared(waiting.needs)] -= 1
         if assignment := current.take_turn(waiting):
             made.append(assignment)
             if waiting.hides_others:
-                break
+                unread = min(unread, current.standing[waiting.owner])
     return made
 
 
-def decide(job: Queued, fleet: Fleet, queue: Sequence[Queued], usage: Mapping[str, float]) -> Decision:
-    """The pass that `plan` makes, as far as it bears on one job, which `queue` need not hold."""
-    current = _Pass(fleet, [job, *(other for other in queue if other.job != job.job)], usage)
-    shared = current.fleet_state.shared(job.needs)
-    for waiting in current.turns():
-        if waiting is job or not current.fleet_state.fits(shared):
-            break
-        current.take_turn(waiting)
-    return Decision(job, current.fleet_state.outcomes(shared), current.take_turn(job))
+def decide(jobs: Sequence[Queued], fleet: Fleet, queue: Sequence[Queued], usage: Mapping[str, float]) -> list[Decision]:
+    """The pass that `plan` makes, as far as it bears on some jobs, which `queue` need not hold."""
+    asked, decisions = {job.job for job in jobs}, {}
+    current = _Pass(fleet, [*jobs, *(other for other in queue if other.job not in asked)], usage)
+    for waiting in current.turns_while_any(jobs, current.fits):
+        if waiting.job in asked:
+            decisions[waiting.job] = replace(current.prospect(waiting), assignment=current.take_turn(waiting))
+        else:
+            current.take_turn(waiting)
+    return [decisions.get(job.job) or current.prospect(job) for job in jobs]
 
 
 def standings(fleet: Fleet, usage: Mapping[str, float]) -> defaultdict[str, float]:
@@ -89,45 +104,89 @@ def standings(fleet: Fleet, usage: Mapping[str, float]) -> defaultdict[str, floa
 
 class _Pass:
     def __init__(self, fleet: Fleet, queue: Sequence[Queued], usage: Mapping[str, float]) -> None:
-        self.fleet_state = FleetState(fleet, (waiting.needs for waiting in queue))
-        self._queue, self._now, self._standing = queue, fleet.now, standings(fleet, usage)
+        self._state = FleetState(fleet, [waiting.needs for waiting in queue])
+        self._fleet, self._queue, self._usage, self._now = fleet, queue, usage, fleet.now
+        self._shape_of = self._state.shapes.of
         # The lanes whose first job could not start.
-        self._stuck: set[tuple[str, SharedNeeds]] = set()
+        self._stuck: set[tuple[str, Shape]] = set()
+        self._overdue = 0
 
-    def turns(self) -> Iterator[Queued]:
+    def turns_while_any(self, jobs: Sequence[Queued], has_room: Callable[[Queued], object]) -> Iterator[Queued]:
+        """The queue in order, until none of `jobs` is left that has room. A turn only ever takes room away."""
+        hopeful, served, turns = list(jobs), set[str](), self._turns()
+        while hopeful:
+            if hopeful[-1].job in served or not has_room(hopeful[-1]):
+                hopeful.pop()
+            else:
+                yield (waiting := next(turns))
+                served.add(waiting.job)
+
+    def fits(self, waiting: Queued) -> list[Fit]:
+        """Those that take nothing reserved come first."""
+        shape = self._shape_of(waiting.needs)
+        fits = self._state.fits(shape)
+        return fits + self._state.backfill_fits(shape, self._end_of(waiting)) if waiting.timeout else fits
+
+    def free_workers(self, waiting: Queued) -> list[Fit]:
+        fits = self.fits(waiting)
+        return choose_workers(waiting.needs, fits) if fits else []
+
+    def prospect(self, waiting: Queued) -> Decision:
+        shape, hosts = self._shape_of(waiting.needs), list(self._state.hosts.values())
+        return Decision(waiting, shape, hosts, self.fits(waiting), self._end_of(waiting), None, self._state.shapes)
+
+    def take_turn(self, waiting: Queued) -> Assignment | None:
+        shape = self._shape_of(waiting.needs)
+        if fits := self.free_workers(waiting):
+            return self._start(waiting, shape, fits)
+        if (waiting.owner, shape) not in self._stuck and self._now - waiting.since >= RESERVE_AFTER_SECONDS:
+            self._reserve(waiting, shape)
+        self._stuck.add((waiting.owner, shape))
+        return None
+
+    @cached_property
+    def standing(self) -> defaultdict[str, float]:
+        return standings(self._fleet, self._usage)
+
+    def _turns(self) -> Iterator[Queued]:
         lines: defaultdict[str, deque[Queued]] = defaultdict(deque)
-        for waiting in sorted(self._queue, key=lambda waiting: waiting.order):
+        for waiting in sorted(self._queue, key=attrgetter("order")):
             lines[waiting.owner].append(waiting)
         # Between owners who stand equal the older job goes first: priority orders only an owner's own.
-        turns = [(self._standing[owner], line[0].since, owner) for owner, line in lines.items()]
+        turns = [(self.standing[owner], line[0].since, owner) for owner, line in lines.items()]
         heapq.heapify(turns)
         while turns:
             _, _, owner = heapq.heappop(turns)
             yield lines[owner].popleft()
             if lines[owner]:
-                heapq.heappush(turns, (self._standing[owner], lines[owner][0].since, owner))
+                heapq.heappush(turns, (self.standing[owner], lines[owner][0].since, owner))
 
-    def take_turn(self, waiting: Queued) -> Assignment | None:
-        shared = self.fleet_state.shared(waiting.needs)
-        if (waiting.owner, shared) in self._stuck:
-            return None
-        if fits := self.fleet_state.free_workers(shared):
-            ranks = [
-                (fit.worker.instance_id, fit.booking(waiting.job, waiting.owner, shared.needs, self._now))
-                for fit in fits
-            ]
-            for _, booking in ranks:
-                self.fleet_state.book(booking)
-                self._standing[waiting.owner] += _HOLDING_SECONDS * booking.weight
-            needs = shared.needs if fits[0].cards else waiting.needs
-            return Assignment(waiting.job, _placement(fits, shared.note), ranks, needs)
-        self._stuck.add((waiting.owner, shared))
-        if self._now - waiting.since >= RESERVE_AFTER_SECONDS:
-            for fit in self.fleet_state.nearest_workers(shared):
-                booking = fit.booking(waiting.job, waiting.owner, shared.needs, waiting.since)
-                booking.reserved, booking.cpus = True, shared.needs.cpus or (0 if fit.cards else 1)
-                self.fleet_state.book(booking)
-        return None
+    def _end_of(self, waiting: Queued) -> float:
+        return self._now + (waiting.timeout or math.inf)
+
+    def _start(self, waiting: Queued, shape: Shape, fits: Sequence[Fit]) -> Assignment:
+        ranks, unreserved = [], {fit.worker.name for fit in self._state.fits(shape)}
+        for fit in fits:
+            booking = fit.booking(waiting.job, waiting.owner, shape.needs, self._now)
+            booking.timeout, booking.backfilled = waiting.timeout, fit.worker.name not in unreserved
+            ranks.append((fit.worker.instance_id, booking))
+            self._state.book(booking)
+            self.standing[waiting.owner] += _HOLDING_SECONDS * booking.weight
+        if shape.on_cards:
+            return Assignment(waiting.job, _placement(fits, None), ranks, shape.needs)
+        _, note = settle_device(waiting.needs, self._fleet.workers)
+        return Assignment(waiting.job, _placement(fits, note), ranks, waiting.needs)
+
+    def _reserve(self, waiting: Queued, shape: Shape) -> None:
+        self._overdue += 1
+        if not (fits := self._state.nearest_workers(shape, anywhere=self._overdue <= RESERVING_ANYWHERE)):
+            return
+        needs, hosts = shape.needs, self._state.hosts
+        start = max(expected_start(needs, fit.worker, hosts[fit.worker.name].booked, self._now) for fit in fits)
+        for fit in fits:
+            booking = fit.booking(waiting.job, waiting.owner, needs, waiting.since)
+            booking.expected_start, booking.cpus = start, needs.cpus or (0 if fit.cards else 1)
+            self._state.book(booking)
 
 
 def _placement(fits: Sequence[Fit], note: str | None) -> Placement:

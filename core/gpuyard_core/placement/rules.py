@@ -94,6 +94,11 @@ def _check_host(needs: Needs, worker: Worker) -> Misfit | None:
             return _never(feature, worker.lacks[feature])
     if needs.cpus and needs.cpus > worker.cpus:
         return _never("cpus", f"needs {needs.cpus} cores; it has {worker.cpus}.")
+    return check_size(needs, worker)
+
+
+def check_size(needs: Needs, worker: Worker) -> Misfit | None:
+    """The rules in which two workers of one make may differ."""
     for code, wanted, has in (
         ("memory", needs.memory_on(worker.memory), worker.memory),
         ("disk", needs.disk, worker.disk),

@@ -1,7 +1,8 @@
 """Why a job waits, from the very decision that the dispatcher makes about it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -10,6 +11,7 @@ from gpuyard_core.fleet import Booking, Fleet, Worker
 from gpuyard_core.formatting import counted, format_seconds, listed
 from gpuyard_core.needs import Needs
 from gpuyard_core.placement.gangs import divide, most_together
+from gpuyard_core.placement.host import Host
 from gpuyard_core.placement.match import Fit, match, settle_device
 from gpuyard_core.placement.plan import Decision, Queued, decide, standings
 from gpuyard_core.placement.rules import Misfit, able_cards, remoteness
@@ -50,7 +52,8 @@ def refusal(needs: Needs, workers: Sequence[Worker]) -> Why | None:
     verdicts = [_verdict(worker, match(settled, worker, ()), Fleet(workers), None) for worker in workers]
     if workers and all(verdict.verdict == "never" for verdict in verdicts):
         return Why(summary=_no_worker(verdicts), workers=verdicts)
-    if workers and (too_few := _too_few(needs, workers, verdicts)):
+    able = [worker for worker, found in zip(workers, verdicts, strict=True) if found.verdict != "never"]
+    if workers and (too_few := _too_few(needs, able)):
         return Why(summary=too_few, workers=verdicts)
     return None
 
@@ -64,19 +67,20 @@ def explain(
     sees: str | None,
 ) -> Why:
     """`sees` is the owner whose jobs may be named, or None for everyone's."""
-    decision = decide(job, fleet, queue, usage)
-    outcomes = zip(fleet.workers, decision.outcomes, strict=True)
-    verdicts = [_verdict(worker, outcome, fleet, sees) for worker, outcome in outcomes]
-    ahead = 0 if decision.assignment else _ahead(job, fleet, usage, lanes, verdicts)
-    return Why(summary=_summary(decision, fleet.workers, verdicts, ahead), workers=verdicts, ahead=ahead)
+    (decision,) = decide([job], fleet, queue, usage)
+    verdicts = {host: _verdict(host.worker, decision.outcome(host), fleet, sees) for host in decision.hosts}
+    ahead = 0 if decision.assignment else _ahead(decision, standings(fleet, usage), lanes)
+    return Why(summary=_summary(decision, verdicts.__getitem__, ahead), workers=list(verdicts.values()), ahead=ahead)
 
 
-def in_brief(job: Queued, fleet: Fleet, queue: Sequence[Queued], usage: Mapping[str, float]) -> str:
-    """The summary of `explain`, without the jobs that hold the cards or come first."""
-    decision = decide(job, fleet, queue, usage)
-    outcomes = (each if isinstance(each, Fit) else replace(each, holders=()) for each in decision.outcomes)
-    verdicts = [_verdict(worker, outcome, fleet, None) for worker, outcome in zip(fleet.workers, outcomes, strict=True)]
-    return _summary(decision, fleet.workers, verdicts, ahead=0)
+def in_brief(jobs: Sequence[Queued], fleet: Fleet, queue: Sequence[Queued], usage: Mapping[str, float]) -> list[str]:
+    """For each job the summary of `explain`, without the jobs that hold the cards or come first."""
+
+    def verdict(decision: Decision, host: Host) -> Verdict:
+        outcome = decision.outcome(host)
+        return _verdict(host.worker, outcome if isinstance(outcome, Fit) else replace(outcome, holders=()), fleet, None)
+
+    return [_summary(each, partial(verdict, each), ahead=0) for each in decide(jobs, fleet, queue, usage)]
 
 
 def _verdict(worker: Worker, outcome: Fit | Misfit, fleet: Fleet, sees: str | None) -> Verdict:
@@ -89,6 +93,9 @@ def _verdict(worker: Worker, outcome: Fit | Misfit, fleet: Fleet, sees: str | No
             _holder(booking, fleet.now, sees) for booking in outcome.holders if booking.reserved == reserved
         ]:
             message += f" {lead} {listed(holders, 8)}."
+    starts = [booking.expected_start for booking in outcome.holders if booking.expected_start is not None]
+    if starts and (window := int(min(starts) - fleet.now)) > 0:
+        message += f" A job with a timeout under {format_seconds(window)} may use what is reserved."
     return Verdict(worker=worker.name, verdict=outcome.verdict, code=outcome.code, message=message)
 
 
@@ -98,48 +105,46 @@ def _holder(booking: Booking, now: float, sees: str | None) -> str:
     return f"{name} of {booking.owner} ({'waiting' if booking.reserved else 'running'} for {age})"
 
 
-def _ahead(
-    job: Queued, fleet: Fleet, usage: Mapping[str, float], lanes: Sequence[Lane], verdicts: Sequence[Verdict]
-) -> int:
-    wanted = [worker for worker, found in zip(fleet.workers, verdicts, strict=True) if found.verdict != "never"]
-    device, standing, count = settle_device(job.needs, fleet.workers)[0].device, standings(fleet, usage), 0
-
-    def is_rival(asked: Needs) -> bool:
-        needs, _ = settle_device(asked, fleet.workers)
-        return needs.device == device and any(not isinstance(able_cards(needs, worker), Misfit) for worker in wanted)
-
-    rivals = {key for key, needs in {id(lane.needs): lane.needs for lane in lanes}.items() if is_rival(needs)}
+def _ahead(decision: Decision, standing: Mapping[str, float], lanes: Sequence[Lane]) -> int:
+    own, count = decision.shape, 0
+    wanted = list(filter(own.can_run_on, decision.hosts))
     for lane in lanes:
-        if id(lane.needs) in rivals:
-            lead = standing[job.owner] - standing[lane.owner]
-            count += lane.size if lead > 0 else lane.before if lead == 0 else 0
+        lead = standing[decision.waiting.owner] - standing[lane.owner]
+        if earlier := lane.size if lead > 0 else lane.before if lead == 0 else 0:
+            rival = decision.shapes.of(lane.needs)
+            if rival.on_cards == own.on_cards and any(map(rival.can_run_on, wanted)):
+                count += earlier
     return count
 
 
-def _summary(decision: Decision, workers: Sequence[Worker], verdicts: Sequence[Verdict], ahead: int) -> str:
+def _summary(decision: Decision, verdict_of: Callable[[Host], Verdict], ahead: int) -> str:
+    """It asks for few verdicts, since a list of jobs has a summary for each."""
     if decision.assignment:
         placement = decision.assignment.placement
         hardware = listed(card.name for card in placement.gpus) or counted(placement.cpus, "core")
         return " ".join([f"It can start now on {listed(placement.workers)} ({hardware}).", *placement.notes])
-    if not verdicts:
+    if not decision.hosts:
         return "It waits for a worker: none has joined yet."
-    busy = sorted((v for v in verdicts if v.verdict == "busy"), key=lambda v: _DISTANCE.get(v.code, 0))
-    needs, free = decision.waiting.needs, [verdict.worker for verdict in verdicts if verdict.verdict == "fits"]
-    if not (busy or free):
+    if not (able := list(filter(decision.shape.can_run_on, decision.hosts))):
+        first_of_each_make = {host.make: host for host in reversed(decision.hosts)}
+        verdicts = [verdict_of(host) for host in decision.hosts if first_of_each_make[host.make] is host]
         return f"It waits for other hardware. {_no_worker(verdicts)}"
-    if too_few := _too_few(needs, workers, verdicts):
+    needs, free = decision.waiting.needs, sorted(fit.worker.name for fit in decision.fits)
+    if needs.nodes > 1 and (too_few := _too_few(needs, [host.worker for host in able])):
         return f"It waits for more workers. {too_few}"
     behind = f", with {counted(ahead, 'job')} ahead of it" if ahead else ""
+    cause = "They see the same cards."
+    if busy := [host for host in able if host.worker.name not in free]:
+        likeliest = verdict_of(min(busy, key=lambda host: _DISTANCE.get(host.worker.state, 0)))
+        cause = f"{likeliest.worker}: {likeliest.message}"
     if needs.nodes > 1:
         there = f"{len(free)} {'is' if len(free) == 1 else 'are'} free" + f" ({listed(free, 4)})" * bool(free)
-        cause = f"{busy[0].worker}: {busy[0].message}" if busy else "They see the same cards."
         return f"It waits for {needs.nodes} workers at once{behind}; {there}. {cause}"
     others = f" or {counted(len(busy) - 1, 'other worker')}" if len(busy) > 1 else ""
-    return f"It waits for {busy[0].worker}{others}{behind}. {busy[0].worker}: {busy[0].message}"
+    return f"It waits for {likeliest.worker}{others}{behind}. {cause}"
 
 
-def _too_few(needs: Needs, workers: Sequence[Worker], verdicts: Sequence[Verdict]) -> str | None:
-    able = [worker for worker, found in zip(workers, verdicts, strict=True) if found.verdict != "never"]
+def _too_few(needs: Needs, able: Sequence[Worker]) -> str | None:
     if (most := most_together(needs, able)) >= needs.nodes:
         return None
     return f"It needs {needs.nodes} workers, and only {most} could run it together.{divide(needs, able)}"

@@ -2,11 +2,9 @@
 
 import json
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
-
-from pydantic import BaseModel
+from typing import Any
 
 from gpuyard_core.failures import failure
 from gpuyard_core.fleet import Booking, Fleet
@@ -16,13 +14,12 @@ from gpuyard_core.needs import Needs
 from gpuyard_core.placement.plan import Assignment, Queued
 from gpuyard_core.placement.why import Lane
 from gpuyard_core.store.connection import PREFIX, Connection
+from gpuyard_core.store.known_lanes import KnownLanes
 from gpuyard_core.store.workers import Workers
 
 log = logging.getLogger("gpuyard.dispatcher")
-# How many jobs a snapshot takes from the head of each lane (jobs with the same owner and needs).
+# How many jobs a snapshot takes from the head of a changed lane (jobs with the same owner and needs).
 _DEPTH = 8
-Text = str | bytes
-Model = TypeVar("Model", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -34,14 +31,16 @@ class Snapshot:
     # How many assignments had ever been made. One that is made on this snapshot holds only if that is still so.
     version: int
     has_unblocked: bool
+    # Finds the first job of the lane with this owner and these needs.
+    first_job: Callable[[str, Needs], Queued | None]
 
 
 class Dispatch:
     def __init__(self, connection: Connection) -> None:
         self._connection, self._workers = connection, Workers(connection)
         # From one snapshot to the next.
-        self._needs: dict[Text, Needs] = {}
-        self._bookings: dict[Text, Booking] = {}
+        self._lanes = KnownLanes()
+        self._bookings: dict[bytes, Booking] = {}
         self._matched: dict[str, Any] = {}
 
     def lead(self, dispatcher: str, seconds: float) -> bool:
@@ -49,20 +48,21 @@ class Dispatch:
         return bool(self._connection.call("dispatch/elect_leader", dispatcher=dispatcher, ms=round(seconds * 1000)))
 
     def snapshot(self, about: Queued | None = None, depth: int = _DEPTH) -> Snapshot:
-        """Takes `depth` jobs from each lane. With `about`, it has what `explain` needs to know of that job's place."""
-        asked = {"owner": about.owner, "before": f"{about.order:.0f}"} if about else {}
-        (version, now, unblocked), state, booked = self._connection.call("dispatch/snapshot", depth=depth, **asked)
-        workers, found, usage = json.loads(state)
-        self._needs = known = _parse(Needs, [lane[1] for lane in found], self._needs)
-        self._bookings = bookings = _parse(Booking, booked.splitlines(), self._bookings)
-        queue, lanes = [], []
-        for owner, needs, heads, size, before in found:
-            lanes.append(Lane(owner, known[needs], size, before))
-            for place, (job, order, since) in enumerate(heads, 1):
-                queue.append(Queued(job, owner, known[needs], float(order), int(since) / 1000, size > place == depth))
-        held = [bookings[text] for text in booked.splitlines()]
+        """Has the first job of each lane, and up to `depth` of a lane that has changed since the last snapshot.
+
+        With `about`, it has what `explain` needs to know of that job's place.
+        """
+        known = self._lanes
+        asked = {"since": known.cursor(), "depth": depth, "before": about and f"{about.order:.0f}"}
+        (version, now, unblocked), state, booked = self._connection.call("dispatch/snapshot", **asked)
+        workers, changes, before, usage = json.loads(state)
+        self._lanes, queue = known.updated(*changes)
+        lanes, first_job = self._lanes.counted(before or {}), self._lanes.first_job
+        earlier = self._bookings
+        self._bookings = {text: earlier.get(text) or Booking.model_validate_json(text) for text in booked.splitlines()}
+        held = [self._bookings[text] for text in booked.splitlines()]
         fleet = Fleet(self._workers.placeable(workers), held, now / 1000, self._matched)
-        return Snapshot(fleet, queue, lanes, usage, version, bool(unblocked))
+        return Snapshot(fleet, queue, lanes, usage or {}, version, bool(unblocked), first_job)
 
     def bookings(self) -> list[Booking]:
         return list(map(Booking.model_validate_json, self._connection.redis.hvals(f"{PREFIX}bookings")))
@@ -80,7 +80,10 @@ class Dispatch:
         ]
         decided = {"placement": assignment.placement, "needs": assignment.needs, "ranks": ranks}
         attempt = self._connection.call("dispatch/assign", job=assignment.job, version=version, **decided)
-        return [LeaseId(assignment.job, attempt, rank) for rank in range(len(ranks))] if attempt else None
+        if not attempt:
+            self._lanes = self._lanes.doubted()
+            return None
+        return [LeaseId(assignment.job, attempt, rank) for rank in range(len(ranks))]
 
     def expire_overdue(self, dispatcher: str) -> list[tuple[str, LeaseId]]:
         """Ends overdue instances and leases. Returns the assignments to send again, each with its instance id."""
@@ -91,7 +94,3 @@ class Dispatch:
             if self._connection.call("dispatch/expire", lease=lease.decode(), report=report):
                 JobLog(log, *LeaseId.parse(lease.decode())[:2]).warning("worker %s %s.", worker.decode(), what)
         return [(instance_id.decode(), LeaseId.parse(lease.decode())) for instance_id, lease in unclaimed]
-
-
-def _parse(model: type[Model], texts: Iterable[Text], earlier: Mapping[Text, Model]) -> dict[Text, Model]:
-    return {text: earlier.get(text) or model.model_validate_json(text) for text in set(texts)}

@@ -1,5 +1,6 @@
 """Jobs: making, reading and cancelling them."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -19,6 +20,7 @@ from gpuyard_core.job import (
     Point,
     Progress,
     Report,
+    State,
     Stored,
     SweepPoint,
     Tree,
@@ -82,6 +84,14 @@ class Holder:
     worker: str
     silent_since: datetime | None
     lease_ends_at: datetime
+
+
+@dataclass(frozen=True)
+class Awaited:
+    """The jobs that one waits for, and that have not succeeded."""
+
+    first: Mapping[str, State]
+    count: int
 
 
 def order_of_newest(priority: int) -> int:
@@ -160,6 +170,16 @@ class Jobs:
         found = self._connection.call("jobs/list_holders", job=job_id)
         return [Holder(name.decode(), moment(since) if since else None, moment(end)) for name, since, end in found]
 
+    def states(self, job_ids: Sequence[str]) -> dict[str, State]:
+        """Of those that exist, in the order given."""
+        found = json.loads(self._connection.call("jobs/states", jobs=job_ids)) if job_ids else []
+        return {job_id: state for job_id, state in zip(job_ids, found, strict=True) if state}
+
+    def awaited_by(self, job_ids: Sequence[str], most: int) -> dict[str, Awaited]:
+        """For those that wait for other jobs. It takes no longer for one that waits for many."""
+        found = json.loads(self._connection.call("jobs/awaited", jobs=job_ids, most=most)) if job_ids else []
+        return {job_id: Awaited(dict(first), count) for job_id, first, count in found}
+
     def points(self, job_id: str) -> list[Point]:
         """By series, then by step."""
         found = self._redis.hgetall(f"{PREFIX}metrics:{job_id}")
@@ -178,6 +198,7 @@ def _as_stored(job: NewJob, owner: str) -> dict[str, object]:
         "needs": job.needs,
         "inputs": dump_inputs(job.inputs or {}),
         "max_attempts": spec.max_attempts,
+        "timeout": spec.timeout,
         "title": job.title,
         # What a search looks in. Never the spec, whose `env` an admin could then guess letter by letter.
         "words": " ".join([job.title, spec.kind, owner, *spec.tags, *sweeps, values]).casefold(),
@@ -262,5 +283,11 @@ def parse_record(job_id: str, raw: dict[bytes, bytes]) -> JobRecord:
         role=cast(Role, fields["role"]),
         blocked="blocked" in fields,
         is_stopping=job.state == "cancelled" and bool(attempts) and fields.get("leases", "0") != "0",
-        queued=Queued(job_id, job.owner, job.needs, float(fields["order"]), int(fields.get("queued_at", 0)) / 1000),
+        queued=as_queued(job_id, job.owner, job.needs, *map(fields.get, ("order", "queued_at", "timeout"))),
     )
+
+
+def as_queued(job_id: str, owner: str, needs: Needs, *stored: str | None) -> Queued:
+    """`stored` are the job's fields `order`, `queued_at` and `timeout`."""
+    order, queued_at, timeout = (float(text or 0) for text in stored)
+    return Queued(job_id, owner, needs, order, queued_at / 1000, timeout or None)

@@ -1,14 +1,48 @@
--- Reads at one instant the workers, the bookings, the head of each lane, and owners' recent usage, as JSON.
+-- Reads at one instant the workers, the bookings, owners' recent usage, and the lanes that have changed, as JSON.
+-- Those are all of them, unless `since` is a change that is still on record.
 -- With `before`, each lane also counts its jobs of a smaller order than that.
-local lanes, usage = {}, {}
-if args.owner then usage[args.owner] = usage_of(args.owner) end
-for lane, needs in pairs(load('lanes') or {}) do
-  local owner, heads, queue = string.match(lane, '%S+'), {}, key('lane', lane)
-  local found = call('ZRANGE', queue, 0, args.depth - 1, 'WITHSCORES')
-  for i = 1, #found, 2 do table.insert(heads, {found[i], found[i + 1], call('HGET', key('job', found[i]), 'queued_at')}) end
-  local before = args.before and call('ZCOUNT', queue, '-inf', '(' .. args.before) or 0
-  table.insert(lanes, {owner, needs, heads, call('ZCARD', queue), before})
-  usage[owner] = usage[owner] or usage_of(owner)
+local MOST_DEEP_JOBS = 256
+
+local function read_job(id, order)
+  return {id, order, unpack(call('HMGET', key('job', id), 'queued_at', 'timeout'))}
 end
+
+-- Its needs, its size, its first jobs, and the job with the shortest timeout. False for a lane that is gone.
+local function read_lane(lane, depth)
+  local queue, timeouts, first, shortest = key('lane', lane), key('lane-timeouts', lane), {}, false
+  local found = call('ZRANGE', queue, 0, depth - 1, 'WITHSCORES')
+  for i = 1, #found, 2 do table.insert(first, read_job(found[i], found[i + 1])) end
+  repeat
+    local entry = call('ZRANGE', timeouts, 0, 0)[1]
+    local id = entry and string.match(entry, ' (.*)')
+    local order = id and call('ZSCORE', queue, id)
+    -- During an upgrade, a server of the release before takes jobs out of the lane alone.
+    if order then shortest = read_job(id, order) elseif entry then call('ZREM', timeouts, entry) end
+  until shortest or not entry
+  return first[1] ~= nil and {call('HGET', key('lanes'), lane), call('ZCARD', queue), first, shortest}
+end
+
+local changes = args.since and call('XRANGE', key('lane-changes'), args.since, '+') or {}
+local is_whole, names, lanes = not changes[1] or changes[1][1] ~= args.since, {}, {}
+if is_whole then
+  names, changes = call('HKEYS', key('lanes')), call('XREVRANGE', key('lane-changes'), '+', '-', 'COUNT', 1)
+else
+  for i = 2, #changes do
+    local lane = changes[i][2][2]
+    if not lanes[lane] then table.insert(names, lane) end
+    lanes[lane] = true
+  end
+end
+local depth = math.max(1, math.min(args.depth, math.floor(MOST_DEEP_JOBS / math.max(1, #names))))
+for _, lane in ipairs(names) do lanes[lane] = read_lane(lane, depth) end
+
+local before, usage = {}, {}
+for _, lane in ipairs(args.before and call('HKEYS', key('lanes')) or {}) do
+  local count = call('ZCOUNT', key('lane', lane), '-inf', '(' .. args.before)
+  if count > 0 then before[lane] = count end
+end
+for _, owner in ipairs(call('HKEYS', key('usage'))) do usage[owner] = usage_of(owner) end
+
 local counts = {tonumber(call('GET', key('assignments')) or 0), now, call('EXISTS', key('unblocked'))}
-return {counts, cjson.encode({list_workers(), lanes, usage}), table.concat(call('HVALS', key('bookings')), '\n')}
+local changed = {changes[1] and changes[#changes][1] or false, is_whole, lanes}
+return {counts, cjson.encode({list_workers(), changed, before, usage}), table.concat(call('HVALS', key('bookings')), '\n')}

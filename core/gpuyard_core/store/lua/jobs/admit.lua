@@ -4,6 +4,7 @@ call('SREM', key('unblocked'), id)
 if not job or job.state ~= 'queued' or not job.blocked then return false end
 
 call('HDEL', key('job', id), 'blocked')
+call('DEL', key('awaits', id))
 if args.failure then
   call('HSET', key('job', id), 'failure', args.failure)
   move(id, 'failed')

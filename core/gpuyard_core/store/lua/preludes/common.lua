@@ -4,7 +4,7 @@ local call = redis.call
 local clock = call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local USAGE_HALF_LIFE, DAY = 3600 * 1000, 86400 * 1000
-local EVENTS_KEPT = 100000
+local EVENTS_KEPT, LANE_CHANGES_KEPT = 100000, 1000
 -- A worker sends a heartbeat every two seconds, and renews its leases every four.
 local SILENT_AFTER, CLAIM_WITHIN = 7000, 15000
 
@@ -51,34 +51,64 @@ local function lane_of(job)
   return job.owner .. ' ' .. redis.sha1hex(job.needs)
 end
 
+-- Servers remember the lanes, and read again only those that are named here.
+local function note_change(lane)
+  call('XADD', key('lane-changes'), 'MAXLEN', '~', LANE_CHANGES_KEPT, '*', 'lane', lane)
+end
+
+-- A lane's jobs that have a timeout are also sorted by that. Of equal ones, this name puts the first in the lane first.
+local function by_timeout(id, job)
+  return string.format('%017.0f %s', job.order + 2 ^ 52, id)
+end
+
 local function enqueue(id)
   local job = load('job', id)
+  local lane = lane_of(job)
   call('HSET', key('job', id), 'queued_at', now)
-  call('HSET', key('lanes'), lane_of(job), job.needs)
-  call('ZADD', key('lane', lane_of(job)), job.order, id)
+  call('HSET', key('lanes'), lane, job.needs)
+  call('ZADD', key('lane', lane), job.order, id)
+  if job.timeout then call('ZADD', key('lane-timeouts', lane), job.timeout, by_timeout(id, job)) end
+  note_change(lane)
   wake_dispatcher()
 end
 
--- Hands a blocked job to the dispatcher once the jobs that it waits for have all succeeded, or one has not.
+local function dequeue(id, job)
+  local lane = lane_of(job)
+  if call('ZREM', key('lane', lane), id) == 0 then return end
+  if job.timeout then call('ZREM', key('lane-timeouts', lane), by_timeout(id, job)) end
+  if call('EXISTS', key('lane', lane)) == 0 then call('HDEL', key('lanes'), lane) end
+  note_change(lane)
+end
+
+-- Lists the jobs that a blocked job still waits for, and hands it to the dispatcher if none is left or one has failed.
 local function review(id)
-  local blocked, after = unpack(call('HMGET', key('job', id), 'blocked', 'after'))
-  if not blocked then return end
-  local waiting, doomed = false, false
-  for _, other in ipairs(cjson.decode(after)) do
-    if not has_ended(other) then waiting = true else doomed = doomed or call('HGET', key('job', other), 'state') ~= 'succeeded' end
+  local state, blocked = unpack(call('HMGET', key('job', id), 'state', 'blocked'))
+  if state ~= 'queued' or not blocked then return end
+  local awaits, doomed = key('awaits', id), false
+  call('DEL', awaits)
+  for place, other in ipairs(cjson.decode(call('HGET', key('job', id), 'after'))) do
+    local its_state, ended = unpack(call('HMGET', key('job', other), 'state', 'ended_at'))
+    if its_state ~= 'succeeded' then
+      call('ZADD', awaits, place, other)
+      doomed = doomed or ended
+    end
   end
-  if doomed or not waiting then call('SADD', key('unblocked'), id) end
+  if doomed or call('EXISTS', awaits) == 0 then call('SADD', key('unblocked'), id) end
+end
+
+-- One of the jobs that `id` waits for has ended. While the first in its list goes on, the rest need not be read.
+local function review_after(id, other, succeeded)
+  if succeeded then call('ZREM', key('awaits', id), other) end
+  local first = call('ZRANGE', key('awaits', id), 0, 0)[1]
+  local still_waits = succeeded and first and not has_ended(first)
+  if not still_waits and call('SISMEMBER', key('unblocked'), id) == 0 then review(id) end
 end
 
 -- The only writer of a job's state. It keeps the lanes, the indexes and the events in step.
 local function move(id, state)
   local job = load('job', id)
-  local lane = lane_of(job)
   if job.state then index(id, 'state:' .. job.state, false) end
-  if job.state == 'queued' then
-    call('ZREM', key('lane', lane), id)
-    if call('EXISTS', key('lane', lane)) == 0 then call('HDEL', key('lanes'), lane) end
-  end
+  if job.state == 'queued' then dequeue(id, job) end
   call('HSET', key('job', id), 'state', state)
   index(id, 'state:' .. state, true)
   if state == 'queued' then
@@ -87,7 +117,8 @@ local function move(id, state)
     if not job.blocked and job.leases == '0' then enqueue(id) end
   elseif state ~= 'running' then
     call('HSET', key('job', id), 'ended_at', now)
-    for _, dependant in ipairs(call('SMEMBERS', key('dependants', id))) do review(dependant) end
+    if job.state == 'queued' then call('DEL', key('awaits', id)) end
+    for _, dependant in ipairs(call('SMEMBERS', key('dependants', id))) do review_after(dependant, id, state == 'succeeded') end
     wake_dispatcher()
   end
   for _, scope in ipairs({job.owner, '*'}) do

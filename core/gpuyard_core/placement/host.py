@@ -1,0 +1,108 @@
+"""A worker with one set of bookings, and what has been worked out about it."""
+
+import sys
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from gpuyard_core.fleet import Booking, Worker
+from gpuyard_core.needs import Needs
+from gpuyard_core.placement.match import Fit, match, room_on
+from gpuyard_core.placement.rules import Misfit
+
+# What sets a worker apart from others of its make. Of these, only `check_size` reads any to say `never`.
+_INDIVIDUAL: Any = {
+    **dict.fromkeys(["name", "instance_id", "seen_at", "address", "memory", "disk"], True),
+    "gpus": {"__all__": {"uuid", "used", "used_by_others", "utilization"}},
+}
+_MOST_OUTCOMES = 256
+
+
+class Host:
+    """It never changes. A booking makes another."""
+
+    def __init__(self, worker: Worker, booked: Sequence[Booking], make: str = "") -> None:
+        self.worker, self.booked = worker, booked
+        # The same for workers whose hardware, software and state are the same.
+        self.make = make or sys.intern(worker.model_dump_json(exclude=_INDIVIDUAL, serialize_as_any=True))
+        self._outcomes: dict[int, tuple[Needs, Fit | Misfit]] = {}
+        self._lenient: dict[int, Host] = {}
+
+    def with_bookings(self, booked: Sequence[Booking]) -> "Host":
+        return self if booked == self.booked else Host(self.worker, booked, self.make)
+
+    @cached_property
+    def vacated(self) -> "Host":
+        """Once the jobs that run here have ended."""
+        return self.with_bookings([booking for booking in self.booked if booking.reserved])
+
+    @cached_property
+    def without_backfill(self) -> "Host":
+        return self.with_bookings([booking for booking in self.booked if not booking.backfilled])
+
+    def for_job_ending_at(self, end: float) -> "Host":
+        """Without the reservations that would let the job through."""
+        if not (passed := sum(start >= end for start in self.reserved_starts)):
+            return self
+        if passed not in self._lenient:
+            binding = [each for each in self.booked if each.expected_start is None or each.expected_start < end]
+            self._lenient[passed] = self.with_bookings(binding)
+        return self._lenient[passed]
+
+    @cached_property
+    def reserved_starts(self) -> list[float]:
+        return [booking.expected_start for booking in self.booked if booking.expected_start is not None]
+
+    def outcome(self, needs: Needs) -> Fit | Misfit:
+        if id(needs) not in self._outcomes:
+            if len(self._outcomes) >= _MOST_OUTCOMES:
+                self._outcomes.clear()
+            # The needs are kept, so that no others get their id.
+            self._outcomes[id(needs)] = needs, match(needs, self.worker, self.booked)
+        return self._outcomes[id(needs)][1]
+
+    def has_free(self, cards: bool) -> bool:
+        """Whether some of a card is free, or else a core."""
+        return bool(self._shared_rooms) if cards else self._free[0] > 0
+
+    def may_fit(self, needs: Needs) -> bool:
+        """False only where `match` would find no fit. It is some fifty times as fast."""
+        on_cards = needs.device != "cpu"
+        if on_cards:
+            rooms = self._shared_rooms if needs.share else self._whole_rooms
+            if len(rooms) < needs.gpus or rooms[needs.gpus - 1] < needs.gpu_floor:
+                return False
+        cpus, memory, disk = self._free
+        wanted_cpus = needs.cpus or (0 if on_cards else 1)
+        return wanted_cpus <= cpus and needs.memory_on(self.worker.memory) <= memory and needs.disk <= disk
+
+    @cached_property
+    def free_cards(self) -> int:
+        return len(self._shared_rooms)
+
+    @cached_property
+    def _shared_rooms(self) -> list[float]:
+        return self._rooms(sharing=True)
+
+    @cached_property
+    def _whole_rooms(self) -> list[float]:
+        return self._rooms(sharing=False)
+
+    def _rooms(self, sharing: bool) -> list[float]:
+        """The memory that a job could have of each card that has some, the most first."""
+        cards = self.worker.gpus if self.worker.state == "online" else []
+        rooms = (room_on(card, self.booked, sharing) for card in cards if card.state == "ok")
+        return sorted((room for room in rooms if room > 0), reverse=True)
+
+    @cached_property
+    def _free(self) -> tuple[int, int, int]:
+        """Cores, memory and disk."""
+        worker = self.worker
+        if worker.state != "online":
+            return 0, 0, 0
+        here = [booking for booking in self.booked if booking.worker == worker.name]
+        return (
+            max(0, worker.cpus - sum(booking.cpus for booking in here)),
+            max(0, worker.memory - sum(booking.memory for booking in here)),
+            max(0, worker.disk - sum(booking.disk for booking in here)),
+        )

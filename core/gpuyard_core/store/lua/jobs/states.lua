@@ -1,0 +1,4 @@
+-- Each job's state, or false if it does not exist, as JSON.
+local states = {}
+for i, id in ipairs(args.jobs) do states[i] = call('HGET', key('job', id), 'state') end
+return cjson.encode(states)
