@@ -1,6 +1,6 @@
 """Workers and their cards, as they report themselves, and what jobs have booked on them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Annotated, Any, Literal
@@ -132,6 +132,9 @@ class Fleet:
     now: float = 0
     # What the last pass worked out about workers and needs. The store hands it on, since little changes between two.
     matched: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    # For each queued job that has kept something idle, its owner's standing at that time, which decays as usage does.
+    # The job keeps that place in the queue. Else it would lose what it has gathered whenever its owner started another.
+    reservations: Mapping[str, float] = field(default_factory=dict)
 
     def bookings_on(self, worker: Worker) -> list[Booking]:
         return [booking for booking in self.bookings if booking.worker == worker.name]

@@ -185,7 +185,7 @@ def test_card_has_one_job_unless_they_share_and_the_one_past_its_share_is_stoppe
     assert {job.wait(30).state for job in (modest, third, alone)} == {"succeeded"}
 
 
-def test_wide_job_blocks_nobody_at_first_and_is_not_starved(yard, tmp_path):
+def test_wide_job_blocks_nobody_at_first_lets_short_jobs_through_and_is_not_starved(yard, tmp_path):
     yard.simulate("w", T4, T4)
     await_line(yard.run(HOLD, tmp_path / "go", resources={"gpus": 1}), "holding")
     wide = yard.run("pass", resources={"gpus": 2})
@@ -194,6 +194,9 @@ def test_wide_job_blocks_nobody_at_first_and_is_not_starved(yard, tmp_path):
     late = yard.run("pass", resources={"gpus": 1})
     assert late.refresh(wait=0.5).state == "queued"
     assert f"Reserved for job {wide.id}" in late.why()["summary"]
+    short = [yard.run("pass", resources={"gpus": 1}, timeout=60) for _ in range(2)]
+    assert [job.wait(30).state for job in short] == ["succeeded"] * 2
+    assert (wide.refresh().state, late.refresh().state) == ("queued", "queued")
     (tmp_path / "go").touch()
     assert wide.wait(30).data["ended_at"] <= late.wait(30).data["started_at"]
 

@@ -102,6 +102,25 @@ def test_short_jobs_behind_long_ones_of_the_same_needs_are_let_through(store, mo
     assert [lease.job for lease in dispatch(store, depth=1)] == short[:3]
 
 
+def test_job_keeps_its_reservation_when_its_owners_usage_passes_anothers(store, monkeypatch):
+    monkeypatch.setattr(planning, "RESERVE_AFTER_SECONDS", 0)
+    beat(store, "w", cards=4)
+    queue(store, "c")
+    (endless,) = dispatch(store, depth=1)
+    large, _ = queue(store, "a", gpus=4), queue(store, "b")
+    store.connection.redis.hset("gy:usage", "b", f"100 {store.connection.redis.time()[0] * 1000}")
+    store.dispatch.reserve(planned(store.dispatch.snapshot()).new_reservations)
+    short = [queue(store, "a", timeout=5) for _ in range(2)]
+    let_through = dispatch(store, depth=1)
+    assert [lease.job for lease in let_through] == short
+    store.connection.redis.hset("gy:usage", "a", f"200 {store.connection.redis.time()[0] * 1000}")
+    for lease in (*let_through, endless):
+        assert not dispatch(store, depth=1)
+        store.leases_of("w").finish(FinishCall(lease=lease))
+    assert [lease.job for lease in dispatch(store, depth=1)] == [large]
+    assert not store.dispatch.snapshot().fleet.reservations
+
+
 def test_snapshot_reads_only_the_lanes_that_have_changed(store):
     for size in range(100):
         queue(store, gpu_memory=size)

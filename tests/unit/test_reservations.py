@@ -1,6 +1,7 @@
 """What a reservation lets through, that it still keeps its job from starving, and what a pass over a long queue costs."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 from itertools import count
 
@@ -99,29 +100,51 @@ LARGE_AND_SMALL = [
 
 @pytest.mark.parametrize("seed", range(36))
 def test_jobs_that_are_let_through_never_starve_the_large_job(seed, monkeypatch):
-    """It starts within one longest run, for the jobs that were there, and one longest timeout that is let through."""
+    """With one owner, it waits only for the jobs that were there and for the longest timeout that is let through.
+
+    With three, who all submit small jobs without end, the standing that it keeps must first fall below the others'.
+    """
     draw, (large, small) = random.Random(seed), LARGE_AND_SMALL[seed % len(LARGE_AND_SMALL)]
     monkeypatch.setattr(planning, "RESERVING_ANYWHERE", draw.choice([0, RESERVING_ANYWHERE]))
     workers = [worker(f"w{number}", "T4", 4) for number in range(draw.randint(large.nodes, 3))]
-    step, longest, numbers = 300, LEAST_EXPECTED_SECONDS, count(1)
-    arrival, queue, running, let_through = 2 * longest, [], [], []
-    for now in range(0, arrival + 2 * longest + 3 * step, step):
+    owners, step, longest, numbers = draw.choice(["a", "abc"]), 300, LEAST_EXPECTED_SECONDS, count(1)
+    arrival, queue, running, usage, kept = longest, [], [], Counter(), {}
+    for now in range(0, arrival + (2 if owners == "a" else 5) * longest + 2 * step, step):
         queue = [waiting for waiting in queue if waiting.job == "large"]
         if now == arrival:
             queue = [Queued("large", "a", large, 0, now - step)]
-        timeouts = draw.choices([None, step, 2 * step, 5 * step, longest], k=30)
-        queue += [Queued(str(number := next(numbers)), "a", small, number, now, timeout) for timeout in timeouts]
+        for timeout in draw.choices([None, step, 2 * step, 5 * step, longest], k=30):
+            queue.append(Queued(str(number := next(numbers)), draw.choice(owners), small, number, now, timeout))
         running = [(end, booking) for end, booking in running if end > now]
-        for started in plan(Fleet(workers, [booking for _, booking in running], now), queue, {}):
+        made = plan(Fleet(workers, [booking for _, booking in running], now, reservations=kept), queue, usage)
+        for started in made:
             if started.job == "large":
-                assert all(booking.since + booking.timeout <= now + longest for booking in let_through)
                 return
             ((_, booking),) = started.ranks
             most = booking.timeout or longest
             running.append((now + draw.choice([most, draw.uniform(1, most)]), booking))
-            let_through += [booking] if booking.backfilled else []
         assert_not_overbooked(workers, [booking for _, booking in running])
+        for _, booking in running:
+            usage[booking.owner] += step * booking.weight
+        kept |= made.new_reservations
+        for decaying in (usage, kept):
+            for name in decaying:
+                decaying[name] *= 0.5 ** (step / HOUR)
     pytest.fail("the large job was starved")
+
+
+@pytest.mark.parametrize(
+    ("other", "usage", "starts"),
+    [
+        (Queued("other", "b", script(), 2, NOW), {"a": 900, "b": 600}, False),
+        (Queued("other", "b", script(), 2, NOW), {"a": 900, "b": 400}, True),
+        (Queued("other", "a", script(), 0, NOW), {"a": 900}, True),
+    ],
+    ids=["owner who has only now fallen behind", "owner who has used less", "its owner's job of a higher priority"],
+)
+def test_who_may_still_take_what_a_job_has_reserved(other, usage, starts):
+    fleet = Fleet([worker("w", "T4", 4)], [holding("w", 0)], NOW, reservations={"large": 500})
+    assert bool(plan(fleet, [Queued("large", "a", script(gpus=4), 1), other], usage)) == starts
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -73,6 +73,7 @@ class Dispatcher:
             self._admitting = True
             threading.Thread(target=self._admit, args=[unblocked], daemon=True).start()
         planned = plan(snapshot.fleet, snapshot.queue, snapshot.usage)
+        self._dispatch.reserve(planned.new_reservations)
         if any(booking.backfilled for assignment in planned for _, booking in assignment.ranks):
             # The next shortest job of its lane was not read.
             self._woken.set()

@@ -71,6 +71,10 @@ class FleetState:
         busy = (host for name, host in self.hosts.items() if name not in free)
         return choose_workers(needs, [*free.values(), *_claims(shape, busy)])
 
+    def is_open(self, shape: Shape, fit: Fit) -> bool:
+        """Whether its worker has a card free, or for a job without cards a core."""
+        return fit.worker.name in self._open[shape.on_cards]
+
     def book(self, booking: Booking) -> None:
         for name in self._bound_by(booking):
             host = self.hosts[name] = self.hosts[name].with_bookings([*self.hosts[name].booked, booking])

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
@@ -49,6 +49,11 @@ class Assignment:
     needs: Needs
 
 
+class Plan(list[Assignment]):
+    # To be added to `Fleet.reservations`.
+    new_reservations: Mapping[str, float]
+
+
 @dataclass(frozen=True)
 class Decision:
     """The fleet as it stood when a job's turn came, and what followed."""
@@ -67,9 +72,9 @@ class Decision:
         return unreserved if isinstance(unreserved, Fit) else host.for_job_ending_at(self.end).outcome(self.shape.needs)
 
 
-def plan(fleet: Fleet, queue: Sequence[Queued], usage: Mapping[str, float]) -> list[Assignment]:
+def plan(fleet: Fleet, queue: Sequence[Queued], usage: Mapping[str, float]) -> Plan:
     """Goes through the queue by fair share, then priority, then age. A job that cannot start blocks no other."""
-    current, made = _Pass(fleet, queue, usage), []
+    current, made = _Pass(fleet, queue, usage), Plan()
     # The lowest standing of an owner whose next job may be one that was not read.
     unread = math.inf
     for waiting in current.turns_while_any(queue, current.free_workers):
@@ -79,6 +84,7 @@ def plan(fleet: Fleet, queue: Sequence[Queued], usage: Mapping[str, float]) -> l
             made.append(assignment)
             if waiting.hides_others:
                 unread = min(unread, current.standing[waiting.owner])
+    made.new_reservations = current.new_reservations
     return made
 
 
@@ -110,6 +116,7 @@ class _Pass:
         # The lanes whose first job could not start.
         self._stuck: set[tuple[str, Shape]] = set()
         self._overdue = 0
+        self.new_reservations: dict[str, float] = {}
 
     def turns_while_any(self, jobs: Sequence[Queued], has_room: Callable[[Queued], object]) -> Iterator[Queued]:
         """The queue in order, until none of `jobs` is left that has room. A turn only ever takes room away."""
@@ -150,16 +157,25 @@ class _Pass:
 
     def _turns(self) -> Iterator[Queued]:
         lines: defaultdict[str, deque[Queued]] = defaultdict(deque)
-        for waiting in sorted(self._queue, key=attrgetter("order")):
-            lines[waiting.owner].append(waiting)
         # Between owners who stand equal the older job goes first: priority orders only an owner's own.
-        turns = [(self.standing[owner], line[0].since, owner) for owner, line in lines.items()]
+        turns: list[tuple[float, float, str, deque[Queued]]] = []
+        for waiting in sorted(self._queue, key=attrgetter("order")):
+            if waiting.job in self._fleet.reservations and not self._is_overtaken(waiting, lines[waiting.owner]):
+                standing = min(self._fleet.reservations[waiting.job], self.standing[waiting.owner])
+                turns.append((standing, waiting.since, f"job {waiting.job}", deque([waiting])))
+            else:
+                lines[waiting.owner].append(waiting)
+        turns += [(self.standing[owner], line[0].since, owner, line) for owner, line in lines.items() if line]
         heapq.heapify(turns)
         while turns:
-            _, _, owner = heapq.heappop(turns)
-            yield lines[owner].popleft()
-            if lines[owner]:
-                heapq.heappush(turns, (self.standing[owner], lines[owner][0].since, owner))
+            _, _, owner, line = heapq.heappop(turns)
+            yield line.popleft()
+            if line:
+                heapq.heappush(turns, (self.standing[owner], line[0].since, owner, line))
+
+    def _is_overtaken(self, waiting: Queued, ahead: Iterable[Queued]) -> bool:
+        """Whether a newer job of its owner, with a higher priority, could start."""
+        return any(other.since > waiting.since and self.free_workers(other) for other in ahead)
 
     def _end_of(self, waiting: Queued) -> float:
         return self._now + (waiting.timeout or math.inf)
@@ -183,6 +199,8 @@ class _Pass:
             return
         needs, hosts = shape.needs, self._state.hosts
         start = max(expected_start(needs, fit.worker, hosts[fit.worker.name].booked, self._now) for fit in fits)
+        if waiting.job not in self._fleet.reservations and any(self._state.is_open(shape, fit) for fit in fits):
+            self.new_reservations[waiting.job] = self.standing[waiting.owner]
         for fit in fits:
             booking = fit.booking(waiting.job, waiting.owner, needs, waiting.since)
             booking.expected_start, booking.cpus = start, needs.cpus or (0 if fit.cards else 1)

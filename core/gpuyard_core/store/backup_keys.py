@@ -14,7 +14,7 @@ DERIVED = ("index", "lane", "lanes", "lane-timeouts", "unblocked", "awaits", "de
 TRANSIENT = (
     *("format", "storage", "lease_ms", "leader", "led_at", "assignments", "pools", "celery", "upload", "trash"),
     *("worker", "joined", "seen", "boots", "boot-leases", "lease", "leases", "unclaimed", "bookings", "gang", "staged"),
-    *("expired", "backups", "restoring", "restored", "upgrading", "session", "link", "lane-changes"),
+    *("expired", "backups", "restoring", "restored", "upgrading", "session", "link", "lane-changes", "reservations"),
 )
 # Each of these has a key for a job, named by its id. They are read together. Only format 1 has the last.
 OF_A_JOB = ("job", "log", "log-ends", "metrics", "checkpoints")

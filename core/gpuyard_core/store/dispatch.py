@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,13 +55,13 @@ class Dispatch:
         known = self._lanes
         asked = {"since": known.cursor(), "depth": depth, "before": about and f"{about.order:.0f}"}
         (version, now, unblocked), state, booked = self._connection.call("dispatch/snapshot", **asked)
-        workers, changes, before, usage = json.loads(state)
+        workers, changes, before, usage, reservations = json.loads(state)
         self._lanes, queue = known.updated(*changes)
         lanes, first_job = self._lanes.counted(before or {}), self._lanes.first_job
         earlier = self._bookings
         self._bookings = {text: earlier.get(text) or Booking.model_validate_json(text) for text in booked.splitlines()}
         held = [self._bookings[text] for text in booked.splitlines()]
-        fleet = Fleet(self._workers.placeable(workers), held, now / 1000, self._matched)
+        fleet = Fleet(self._workers.placeable(workers), held, now / 1000, self._matched, reservations or {})
         return Snapshot(fleet, queue, lanes, usage or {}, version, bool(unblocked), first_job)
 
     def bookings(self) -> list[Booking]:
@@ -84,6 +84,11 @@ class Dispatch:
             self._lanes = self._lanes.doubted()
             return None
         return [LeaseId(assignment.job, attempt, rank) for rank in range(len(ranks))]
+
+    def reserve(self, standings: Mapping[str, float]) -> None:
+        """Adds to `Fleet.reservations`."""
+        if standings:
+            self._connection.call("dispatch/reserve", standings=standings)
 
     def expire_overdue(self, dispatcher: str) -> list[tuple[str, LeaseId]]:
         """Ends overdue instances and leases. Returns the assignments to send again, each with its instance id."""

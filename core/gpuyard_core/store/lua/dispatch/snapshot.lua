@@ -1,4 +1,4 @@
--- Reads at one instant the workers, the bookings, owners' recent usage, and the lanes that have changed, as JSON.
+-- Reads at one instant the workers, the bookings, the reservations, owners' recent usage, and the lanes that have changed.
 -- Those are all of them, unless `since` is a change that is still on record.
 -- With `before`, each lane also counts its jobs of a smaller order than that.
 local MOST_DEEP_JOBS = 256
@@ -36,13 +36,14 @@ end
 local depth = math.max(1, math.min(args.depth, math.floor(MOST_DEEP_JOBS / math.max(1, #names))))
 for _, lane in ipairs(names) do lanes[lane] = read_lane(lane, depth) end
 
-local before, usage = {}, {}
+local before, usage, reservations = {}, {}, {}
 for _, lane in ipairs(args.before and call('HKEYS', key('lanes')) or {}) do
   local count = call('ZCOUNT', key('lane', lane), '-inf', '(' .. args.before)
   if count > 0 then before[lane] = count end
 end
-for _, owner in ipairs(call('HKEYS', key('usage'))) do usage[owner] = usage_of(owner) end
+for owner, stored in pairs(load('usage') or {}) do usage[owner] = decayed(stored) end
+for id, stored in pairs(load('reservations') or {}) do reservations[id] = decayed(stored) end
 
 local counts = {tonumber(call('GET', key('assignments')) or 0), now, call('EXISTS', key('unblocked'))}
 local changed = {changes[1] and changes[#changes][1] or false, is_whole, lanes}
-return {counts, cjson.encode({list_workers(), changed, before, usage}), table.concat(call('HVALS', key('bookings')), '\n')}
+return {counts, cjson.encode({list_workers(), changed, before, usage, reservations}), table.concat(call('HVALS', key('bookings')), '\n')}

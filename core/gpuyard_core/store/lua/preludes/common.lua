@@ -77,6 +77,7 @@ local function dequeue(id, job)
   if call('ZREM', key('lane', lane), id) == 0 then return end
   if job.timeout then call('ZREM', key('lane-timeouts', lane), by_timeout(id, job)) end
   if call('EXISTS', key('lane', lane)) == 0 then call('HDEL', key('lanes'), lane) end
+  call('HDEL', key('reservations'), id)
   note_change(lane)
 end
 
@@ -140,9 +141,14 @@ local function was_cancelled(lease)
   return state == 'cancelled' and attempt == lease.attempt and not ended
 end
 
-local function usage_of(owner)
-  local used, at = string.match(call('HGET', key('usage'), owner) or '0 0', '(%S+) (%S+)')
+-- What is left now of a usage that was stored with its time.
+local function decayed(stored)
+  local used, at = string.match(stored, '(%S+) (%S+)')
   return used * 0.5 ^ (math.max(0, now - at) / USAGE_HALF_LIFE)
+end
+
+local function usage_of(owner)
+  return decayed(call('HGET', key('usage'), owner) or '0 0')
 end
 
 local function is_alive(instance)
