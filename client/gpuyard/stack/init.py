@@ -1,11 +1,13 @@
 """`gpuyard init`: the secrets and settings of a stack whose parts something else starts, such as compose."""
 
+import sys
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 from gpuyard import config
 from gpuyard.config import Login, read_or_create_secret, write_private
 from gpuyard.errors import UsageError
+from gpuyard.stack import append_only_file
 from gpuyard.stack.redis import configure
 from gpuyard.stack.remote_access import RemoteAccess
 from gpuyard.stack.sockets import host_port
@@ -15,6 +17,8 @@ def init(redis: str, server: str, remote: RemoteAccess | None, port: int, redis_
     """`redis` and `server` are where the parts reach each other. The two ports are those that are published."""
     home = config.home()
     (redis_host, plain_port), (_, own_port) = _split(redis), _split(server)
+    if repaired := append_only_file.repair(home / "redis"):
+        print(repaired, file=sys.stderr)
     listening = redis_host if config.is_loopback(redis_host) else "0.0.0.0"
     password = configure(home / "redis", listening, plain_port, (remote.certificate, redis_port) if remote else None)
     variables = {

@@ -18,6 +18,7 @@ from gpuyard.stack.sockets import bind, host_port
 from gpuyard.transport.tls import context_trusting
 
 _LEAST_VERSION = 7
+_REWRITE_FROM = 64 * 2**20
 _FROM_CONDA = "conda install -c conda-forge redis-server"
 _INSTALL = {
     "apt-get": "sudo apt-get install redis-server",
@@ -62,6 +63,8 @@ def configure(folder: Path, host: str, port: int, tls: tuple[Certificate, int] |
         "appendfsync": "always",
         "maxmemory-policy": "noeviction",
         "save": "",
+        # On a small disk, the usual size would be more than the server keeps free.
+        "auto-aof-rewrite-min-size": min(_REWRITE_FROM, shutil.disk_usage(folder).total // 16 or _REWRITE_FROM),
     }
     if tls:
         own = tls[0].copied_to(folder)
@@ -86,6 +89,17 @@ class LocalRedis:
         self.port = port
         self.url = f"{'rediss' if remote else 'redis'}://:{self._password}@{host_port(*self._reached)}/0"
         self.command = [find_redis(), str(folder / "redis.conf"), "--logfile", self.log.name]
+
+    def last_words(self) -> str:
+        """Why it has exited, as far as its log says."""
+        lines = (
+            self.log.read_text(errors="replace").rpartition("oO0OoO0OoO0Oo")[2].splitlines()
+            if self.log.exists()
+            else []
+        )
+        said = [line.partition(" # ")[2] for line in lines if " # " in line and "WARNING" not in line]
+        advice = " If its files are damaged, restore a backup into an empty home with `gpuyard restore`."
+        return f"It said: {' '.join(said[-3:])} See {self.log}.{advice}" if said else f"See {self.log}."
 
     def answers(self) -> bool:
         """False too while it loads its data."""

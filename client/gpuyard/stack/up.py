@@ -18,7 +18,7 @@ from gpuyard import config
 from gpuyard.config import Login
 from gpuyard.errors import RefusedError, UnreachableError, UsageError
 from gpuyard.sdk.client import Client
-from gpuyard.stack import programs, sockets
+from gpuyard.stack import append_only_file, programs, sockets
 from gpuyard.stack.redis import LocalRedis, find_redis
 from gpuyard.stack.remote_access import RemoteAccess, remote_access_at
 from gpuyard.transport.http import Http
@@ -46,10 +46,10 @@ class Service:
         )
         self.process = self._spawn()
 
-    def await_ready(self, ready: Callable[[], bool], hint: str = "Its message is above.") -> None:
+    def await_ready(self, ready: Callable[[], bool], hint: Callable[[], str] = lambda: "Its message is above.") -> None:
         while not ready():
             if self.process.poll() is not None:
-                raise UsageError(f"The {self.name} did not start. {hint}")
+                raise UsageError(f"The {self.name} did not start. {hint()}")
             time.sleep(0.05)
 
     def restart_if_dead(self) -> None:
@@ -126,9 +126,11 @@ def _start(
     pin = remote.certificate.fingerprint if remote else None
     (home / "client.json").unlink(missing_ok=True)
 
+    if repaired := append_only_file.repair(home / "redis"):
+        say(repaired)
     # An open stack's ports are the same each time, for the sake of firewalls.
     redis = LocalRedis(home / "redis", remote, listening, port + 1) if remote else LocalRedis(home / "redis")
-    start("Redis server", redis.command, pass_fds=[lock.fileno()]).await_ready(redis.answers, f"See {redis.log}.")
+    start("Redis server", redis.command, pass_fds=[lock.fileno()]).await_ready(redis.answers, redis.last_words)
 
     environment = {**os.environ, "GPUYARD_HOME": str(home)}
     of_server = {**environment, "GPUYARD_REDIS_URL": redis.url, **(remote.server_variables(port) if remote else {})}
