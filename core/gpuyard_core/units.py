@@ -1,6 +1,7 @@
 """Field types that take what people write: "8GiB", "2h", 7.0, one name in place of a list."""
 
 import re
+from functools import lru_cache
 from typing import Annotated
 
 from pydantic import (
@@ -76,6 +77,7 @@ def as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+@lru_cache(maxsize=256)
 def version(text: str) -> tuple[int, ...]:
     """A dotted version in a form that compares: 10.0 is newer than 9.0."""
     return tuple(int(part) for part in re.findall(r"\d+", text))

@@ -1,8 +1,14 @@
 """What keeps a pass short must not change what it decides."""
 
 import random
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
+import pytest
+
+from gpuyard_api.background import dispatcher
+from gpuyard_core.celery_transport import RedisAddress
 from gpuyard_core.fleet import Card, Worker
 from gpuyard_core.needs import Needs
 from gpuyard_core.placement import plan as planning
@@ -151,6 +157,27 @@ def test_job_that_an_earlier_release_has_taken_out_of_its_lane_holds_up_no_other
     snapshot = store.dispatch.snapshot()
     assert store.dispatch.assign(planned(snapshot)[0], snapshot.version) is None
     assert [lease.job for lease in dispatch(store, depth=1)] == [kept]
+
+
+def test_dispatcher_that_nothing_wakes_notices_that_a_workers_state_has_changed(store, redis_url, monkeypatch):
+    monkeypatch.setattr(dispatcher, "_IDLE_PASS_SECONDS", 0.3)
+    beat(store, "w")
+    store.workers.drain("w", True)
+    job, ticks = queue(store), iter(range(100))
+    store.connection.redis.delete("gy:leader")
+
+    def wait(seconds):
+        time.sleep(seconds)
+        store.connection.redis.hdel("gy:worker:w", "drained")
+        if store.jobs.get(job).job.state == "running":
+            raise SystemExit
+        next(ticks)
+
+    never_woken = SimpleNamespace(is_set=bool, clear=bool, wait=wait)
+    settings = SimpleNamespace(redis=RedisAddress(redis_url), lease_seconds=1)
+    notifications = SimpleNamespace(dispatch=never_woken, to_stop=set())
+    with pytest.raises(SystemExit):
+        dispatcher.Dispatcher(SimpleNamespace(store=store, settings=settings, notifications=notifications)).run()
 
 
 def test_new_readings_show_and_only_those_that_bear_on_placement_wake_the_dispatcher(store):

@@ -1,4 +1,4 @@
-"""What a reservation lets through, that it still keeps its job from starving, and what a pass over a long queue costs."""
+"""What a reservation lets through, that its job still never starves, and what a pass over a long queue costs."""
 
 import random
 from collections import Counter

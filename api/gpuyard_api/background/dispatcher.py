@@ -19,7 +19,7 @@ from gpuyard_core.placement.plan import plan
 log = logging.getLogger("gpuyard.dispatcher")
 _MOST_DEPTH = 32
 # Time alone changes workers' states and reservations, so a pass is made this often even if nothing wakes it.
-_IDLE_PASS_SECONDS = 1
+_IDLE_PASS_SECONDS = 2
 
 
 class Dispatcher:

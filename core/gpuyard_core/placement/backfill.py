@@ -1,4 +1,4 @@
-"""When a job that has reserved could start. Until then, jobs whose timeouts end earlier may use what it has reserved."""
+"""When a job that has reserved could start. Jobs whose timeouts end by then may use what it has reserved."""
 
 from bisect import bisect_left
 from collections.abc import Sequence

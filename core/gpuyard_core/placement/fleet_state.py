@@ -1,24 +1,50 @@
 """The fleet as it fills up during one pass over the queue."""
 
 import heapq
+import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from gpuyard_core.fleet import Booking, Fleet
 from gpuyard_core.needs import Needs
 from gpuyard_core.placement.gangs import compatible_groups
 from gpuyard_core.placement.host import Host
-from gpuyard_core.placement.match import Fit, match
+from gpuyard_core.placement.match import Fit
 from gpuyard_core.placement.shapes import Shape, Shapes
 
-# A job takes the cards of a reservation in this order, after those that are free.
-_HELD_BY_BACKFILL, _HELD = 1, 2
+
+class _Room:
+    """The hosts that have some of a card free, or else a core. In a large fleet with a queue, these are few."""
+
+    def __init__(self, on_cards: bool, hosts: Mapping[str, Host]) -> None:
+        self._on_cards = on_cards
+        self.vacant = {name: host for name, host in hosts.items() if host.has_free(on_cards)}
+        # Those that would be vacant but for backfill.
+        self.open = {name: host for name, host in hosts.items() if host.without_backfill.has_free(on_cards)}
+        # Those that were vacant when the pass began.
+        self.idle = set(self.vacant)
+        # For those of them that now have a reservation, the latest end with which a job finds something free there.
+        self.reserved: dict[str, float] = {}
+        # No job that would end after this can start.
+        self.latest_end = math.inf if self.vacant else -math.inf
+
+    def update(self, name: str, host: Host) -> None:
+        for hosts, seen_as in ((self.vacant, host), (self.open, host.without_backfill)):
+            if name in hosts and seen_as.has_free(self._on_cards):
+                hosts[name] = host
+            else:
+                hosts.pop(name, None)
+        if name not in self.idle:
+            return
+        if host.reserved_starts:
+            ends = (end for end in host.reserved_starts if host.for_job_ending_at(end).has_free(self._on_cards))
+            self.reserved[name] = max(ends, default=-math.inf)
+        if not self.vacant:
+            self.latest_end = max(self.reserved.values(), default=-math.inf)
 
 
 class FleetState:
-    """Most of a large fleet is full, so it keeps track of the few workers that are not."""
-
     def __init__(self, fleet: Fleet, queued: Collection[Needs]) -> None:
         # Workers in separate containers may see the same card. A booking of it counts for them all.
         self._seen_by: defaultdict[str, list[str]] = defaultdict(list)
@@ -27,8 +53,9 @@ class FleetState:
                 self._seen_by[card.uuid].append(worker.name)
         booked: dict[str, list[Booking]] = {worker.name: [] for worker in fleet.workers}
         for booking in fleet.bookings:
-            for name in self._bound_by(booking) & booked.keys():
-                booked[name].append(booking)
+            for name in self._bound_by(booking):
+                if name in booked:
+                    booked[name].append(booking)
         earlier: dict[str, Host] = fleet.matched.get("hosts", {})
         self.hosts: dict[str, Host] = {}
         for worker in fleet.workers:
@@ -37,24 +64,23 @@ class FleetState:
         fleet.matched["hosts"] = dict(self.hosts)
         self.shapes: Shapes = fleet.matched.setdefault("shapes", Shapes())
         self.shapes.begin_pass(list(self.hosts.values()), queued)
-        # Each of these has the hosts for jobs on cards under True, and those for jobs on cores under False.
-        # Those with something that is neither reserved nor held, other than by backfill.
-        self._open = self._hosts_with_free([host.without_backfill for host in self.hosts.values()])
-        # Those with something that no job held when the pass began, and those of them that now have a reservation.
-        self._idle = self._hosts_with_free(self.hosts.values())
-        self._reserved: dict[bool, dict[str, Host]] = {True: {}, False: {}}
+        kinds = {self.shapes.of(needs).on_cards for needs in queued}
+        # For the jobs on cards under True, and for those on cores under False.
+        self._room = {on_cards: _Room(on_cards, self.hosts if on_cards in kinds else {}) for on_cards in (True, False)}
+
+    def may_have_room(self, shape: Shape, end: float) -> bool:
+        """For a job that would end then. It spares a long queue from asking `fits` of every job."""
+        return end <= self._room[shape.on_cards].latest_end
 
     def fits(self, shape: Shape) -> list[Fit]:
         """The best first."""
-        hosts = self._open[shape.on_cards]
+        hosts = self._room[shape.on_cards].vacant
         return _fits_on(shape, hosts.values()) if hosts else []
 
     def backfill_fits(self, shape: Shape, end: float) -> list[Fit]:
         """Those that only a job which ends by then has, since they take what is reserved. The best first."""
-        if not (hosts := self._reserved[shape.on_cards]):
-            return []
-        lenient = (host.for_job_ending_at(end) for host in hosts.values() if max(host.reserved_starts) >= end)
-        fits = _fits_on(shape, lenient)
+        hosts = [self.hosts[name] for name, latest in self._room[shape.on_cards].reserved.items() if end <= latest]
+        fits = _fits_on(shape, [host.for_job_ending_at(end) for host in hosts if shape.can_run_on(host)])
         return [fit for fit in fits if not isinstance(self.hosts[fit.worker.name].outcome(shape.needs), Fit)]
 
     def nearest_workers(self, shape: Shape, anywhere: bool) -> list[Fit]:
@@ -62,7 +88,7 @@ class FleetState:
 
         Unless `anywhere`, that must include a worker which has a card free, or for a job without cards a core.
         """
-        needs, hosts = shape.needs, self._open[shape.on_cards]
+        needs, hosts = shape.needs, self._room[shape.on_cards].open
         if not anywhere and not any(map(shape.can_run_on, hosts.values())):
             return []
         if needs.nodes == 1:
@@ -72,28 +98,24 @@ class FleetState:
         return choose_workers(needs, [*free.values(), *_claims(shape, busy)])
 
     def is_open(self, shape: Shape, fit: Fit) -> bool:
-        """Whether its worker has a card free, or for a job without cards a core."""
-        return fit.worker.name in self._open[shape.on_cards]
+        """Whether its worker has a card free, or for a job without cards a core. Backfill does not count."""
+        return fit.worker.name in self._room[shape.on_cards].open
+
+    def could_backfill(self, fit: Fit) -> bool:
+        """Whether its worker has something idle of a kind that queued jobs want."""
+        return any(fit.worker.name in room.idle for room in self._room.values())
 
     def book(self, booking: Booking) -> None:
         for name in self._bound_by(booking):
             host = self.hosts[name] = self.hosts[name].with_bookings([*self.hosts[name].booked, booking])
-            for cards in (True, False):
-                if name in self._open[cards]:
-                    self._open[cards][name] = host
-                    if not host.without_backfill.has_free(cards):
-                        del self._open[cards][name]
-                if host.reserved_starts and name in self._idle[cards]:
-                    self._reserved[cards][name] = host
+            for room in self._room.values():
+                room.update(name, host)
 
     def _bound_by(self, booking: Booking) -> set[str]:
-        return {booking.worker, *(name for uuid in booking.gpus for name in self._seen_by[uuid])}
-
-    def _hosts_with_free(self, seen_as: Collection[Host]) -> dict[bool, dict[str, Host]]:
-        return {
-            cards: {host.worker.name: self.hosts[host.worker.name] for host in seen_as if host.has_free(cards)}
-            for cards in (True, False)
-        }
+        names = {booking.worker}
+        for uuid in booking.gpus:
+            names.update(self._seen_by[uuid])
+        return names
 
 
 def choose_workers(needs: Needs, fits: Sequence[Fit]) -> list[Fit]:
@@ -137,9 +159,5 @@ def _claims(shape: Shape, hosts: Iterable[Host]) -> Iterator[Fit]:
         if fit:
             yield fit
             continue
-        held = {uuid: _HELD_BY_BACKFILL for booking in host.booked if booking.backfilled for uuid in booking.gpus}
-        held |= {uuid: _HELD for booking in host.without_backfill.booked for uuid in booking.gpus}
-        if isinstance(claim := match(needs, host.worker, host.vacated.booked, shun=held), Fit):
-            heapq.heappush(
-                line, (sum(held.get(card.uuid) == _HELD for card in claim.cards), bookings, name, host, claim)
-            )
+        if claim := host.claim(needs):
+            heapq.heappush(line, (claim.cards_held, bookings, name, host, claim.fit))

@@ -1,21 +1,32 @@
 """A worker with one set of bookings, and what has been worked out about it."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from gpuyard_core.fleet import Booking, Worker
 from gpuyard_core.needs import Needs
 from gpuyard_core.placement.match import Fit, match, room_on
 from gpuyard_core.placement.rules import Misfit
 
+T = TypeVar("T")
 # What sets a worker apart from others of its make. Of these, only `check_size` reads any to say `never`.
 _INDIVIDUAL: Any = {
     **dict.fromkeys(["name", "instance_id", "seen_at", "address", "memory", "disk"], True),
     "gpus": {"__all__": {"uuid", "used", "used_by_others", "utilization"}},
 }
 _MOST_OUTCOMES = 256
+# A reservation takes cards in this order, after those that are free.
+_HELD_BY_BACKFILL, _HELD = 1, 2
+
+
+class Claim(NamedTuple):
+    """What a job would take once the jobs on its worker have ended."""
+
+    fit: Fit
+    # How many of its cards a job holds, other than by backfill.
+    cards_held: int
 
 
 class Host:
@@ -26,6 +37,7 @@ class Host:
         # The same for workers whose hardware, software and state are the same.
         self.make = make or sys.intern(worker.model_dump_json(exclude=_INDIVIDUAL, serialize_as_any=True))
         self._outcomes: dict[int, tuple[Needs, Fit | Misfit]] = {}
+        self._claims: dict[int, tuple[Needs, Claim | None]] = {}
         self._lenient: dict[int, Host] = {}
 
     def with_bookings(self, booked: Sequence[Booking]) -> "Host":
@@ -54,12 +66,17 @@ class Host:
         return [booking.expected_start for booking in self.booked if booking.expected_start is not None]
 
     def outcome(self, needs: Needs) -> Fit | Misfit:
-        if id(needs) not in self._outcomes:
-            if len(self._outcomes) >= _MOST_OUTCOMES:
-                self._outcomes.clear()
-            # The needs are kept, so that no others get their id.
-            self._outcomes[id(needs)] = needs, match(needs, self.worker, self.booked)
-        return self._outcomes[id(needs)][1]
+        return _remembered(self._outcomes, needs, lambda: match(needs, self.worker, self.booked))
+
+    def claim(self, needs: Needs) -> Claim | None:
+        def find() -> Claim | None:
+            held = {uuid: _HELD_BY_BACKFILL for booking in self.booked if booking.backfilled for uuid in booking.gpus}
+            held |= {uuid: _HELD for booking in self.without_backfill.booked for uuid in booking.gpus}
+            if isinstance(fit := match(needs, self.worker, self.vacated.booked, shun=held), Misfit):
+                return None
+            return Claim(fit, sum(held.get(card.uuid) == _HELD for card in fit.cards))
+
+        return _remembered(self._claims, needs, find)
 
     def has_free(self, cards: bool) -> bool:
         """Whether some of a card is free, or else a core."""
@@ -106,3 +123,12 @@ class Host:
             max(0, worker.memory - sum(booking.memory for booking in here)),
             max(0, worker.disk - sum(booking.disk for booking in here)),
         )
+
+
+def _remembered(known: dict[int, tuple[Needs, T]], needs: Needs, find: Callable[[], T]) -> T:
+    if id(needs) not in known:
+        if len(known) >= _MOST_OUTCOMES:
+            known.clear()
+        # The needs are kept, so that no others get their id.
+        known[id(needs)] = needs, find()
+    return known[id(needs)][1]

@@ -130,9 +130,11 @@ class _Pass:
 
     def fits(self, waiting: Queued) -> list[Fit]:
         """Those that take nothing reserved come first."""
-        shape = self._shape_of(waiting.needs)
+        shape, end = self._shape_of(waiting.needs), self._end_of(waiting)
+        if not self._state.may_have_room(shape, end):
+            return []
         fits = self._state.fits(shape)
-        return fits + self._state.backfill_fits(shape, self._end_of(waiting)) if waiting.timeout else fits
+        return fits + self._state.backfill_fits(shape, end) if waiting.timeout else fits
 
     def free_workers(self, waiting: Queued) -> list[Fit]:
         fits = self.fits(waiting)
@@ -198,7 +200,9 @@ class _Pass:
         if not (fits := self._state.nearest_workers(shape, anywhere=self._overdue <= RESERVING_ANYWHERE)):
             return
         needs, hosts = shape.needs, self._state.hosts
-        start = max(expected_start(needs, fit.worker, hosts[fit.worker.name].booked, self._now) for fit in fits)
+        start = self._now
+        if any(map(self._state.could_backfill, fits)):
+            start = max(expected_start(needs, fit.worker, hosts[fit.worker.name].booked, self._now) for fit in fits)
         if waiting.job not in self._fleet.reservations and any(self._state.is_open(shape, fit) for fit in fits):
             self.new_reservations[waiting.job] = self.standing[waiting.owner]
         for fit in fits:

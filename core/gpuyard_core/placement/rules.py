@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from gpuyard_core.fleet import ANY_MODEL, Booking, Card, Worker
@@ -99,16 +100,14 @@ def _check_host(needs: Needs, worker: Worker) -> Misfit | None:
 
 def check_size(needs: Needs, worker: Worker) -> Misfit | None:
     """The rules in which two workers of one make may differ."""
-    for code, wanted, has in (
-        ("memory", needs.memory_on(worker.memory), worker.memory),
-        ("disk", needs.disk, worker.disk),
-    ):
-        if wanted > has:
-            return _never(code, f"needs {format_bytes(wanted)} of {code}; it has {format_bytes(has)}.")
+    if needs.memory > worker.memory and (wanted := needs.memory_on(worker.memory)) > worker.memory:
+        return _never("memory", f"needs {format_bytes(wanted)} of memory; it has {format_bytes(worker.memory)}.")
+    if needs.disk > worker.disk:
+        return _never("disk", f"needs {format_bytes(needs.disk)} of disk; it has {format_bytes(worker.disk)}.")
     if worker.memory <= needs.ruled_out.memory_up_to:
         ran_out = format_bytes(needs.ruled_out.memory_up_to)
         return _never("memory", f"the job ran out of memory with {ran_out}; it has {format_bytes(worker.memory)}.")
-    if worker.lasting_name in needs.ruled_out.workers:
+    if needs.ruled_out.workers and worker.lasting_name in needs.ruled_out.workers:
         return _never("disk", "the job ran out of disk space here.")
     return None
 
@@ -166,6 +165,7 @@ def _check_code(needs: Needs, card: Card) -> Misfit | None:
     return None
 
 
+@lru_cache(maxsize=256)
 def _is_model(name: str, model: str) -> bool:
     """By whole words, so that A10 is not an A100, nor T4 a T400."""
     parts = re.findall(r"[a-z]+|[0-9]+", model.lower())
