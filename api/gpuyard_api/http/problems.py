@@ -2,7 +2,6 @@
 
 import errno
 import logging
-from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -12,6 +11,7 @@ from redis import RedisError
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
 from gpuyard_api.server import current
+from gpuyard_api.storage.disk_room import NoRoomError
 from gpuyard_core.errors import (
     ConflictError,
     GpuyardError,
@@ -88,14 +88,23 @@ def respond(error: Exception) -> Response:
             log.warning("%s %s: Redis: %s", request.method, request.path, error)
             return _problem(503, "store_unavailable", "The server cannot use Redis just now.")
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
-            with suppress(RedisError):
-                current().store.contents.unpin_idle()
-            return _problem(507, "storage_full", f"The server's file storage is full. {_MAKE_ROOM}")
+            current().garbage_collector.make_room()
+            return _storage_full(error)
         case ConnectionError() | OSError(errno=None):
             # gunicorn raises these when a client hangs up or breaks the chunked encoding.
             return _problem(400, "bad_request", "The request's body was cut short.")
     log.error("%s %s failed.", request.method, request.path, exc_info=error)
     return _problem(500, "internal", "The server met a fault of its own. Its log has the details.")
+
+
+def _storage_full(error: OSError) -> Response:
+    if not isinstance(error, NoRoomError):
+        return _problem(507, "storage_full", f"The server's file storage is full. {_MAKE_ROOM}")
+    advice = "Send less, or have its operator add space." if error.is_hopeless else _MAKE_ROOM
+    response = _problem(507, "storage_full", f"The server's file storage is full. {error.strerror} {advice}")
+    if error.is_hopeless:
+        del response.headers["Retry-After"]
+    return response
 
 
 def _problem(status: int, code: str, detail: str, more: dict[str, Any] | None = None) -> Response:

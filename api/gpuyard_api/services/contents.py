@@ -49,6 +49,10 @@ class Checksums(Request):
     checksums: list[Sha256] = Field(max_length=1000)
     size: int = Field(0, ge=0, lt=2**63)
     """That of all that is about to be sent, which is refused now if it is past the limit."""
+    room: int = Field(0, ge=0, lt=2**63)
+    """How many new bytes are about to be sent, which is refused now if storage has no room for them."""
+    discard: bool = False
+    """First delete those of them that no job, folder or file has, after an upload that cannot be completed."""
 
 
 class MissingContent(BaseModel):
@@ -136,6 +140,10 @@ def check_size(size: int, limit: int, setting: str) -> None:
 def find_missing(scope: str) -> MissingContent:
     server, offered = current(), validate(Checksums, parse_json(read_body()))
     check_size(offered.size, server.settings.max_upload, "GPUYARD_MAX_UPLOAD")
+    if offered.discard:
+        server.garbage_collector.free_now(server.store.contents.discard(scope, offered.checksums))
+    if offered.room:
+        server.storage.check_room(offered.room)
     found = server.store.contents.pin(scope, checksums := offered.checksums)
     if len(found) <= _VERIFIED:
         found = [file if file and server.storage.size_of(file.path) == file.size else None for file in found]

@@ -12,7 +12,7 @@ from typing import Any
 
 from flask import Response
 
-from gpuyard_api.storage.interface import Expect, Storage, inside
+from gpuyard_api.storage.interface import Expect, MeasureRedis, Storage, inside
 from gpuyard_api.storage.s3_client import Client, RefusedByS3Error, locate
 from gpuyard_api.storage.s3_objects import Object
 from gpuyard_core.data.source import Source
@@ -29,10 +29,16 @@ _CHECK_SECONDS, _FIRST_SECONDS = 3, 60
 
 class Bucket(Storage):
     def __init__(
-        self, client: Client, root: str, spool: Path, expect: Expect, wanted: Callable[[], str | None]
+        self,
+        client: Client,
+        root: str,
+        spool: Path,
+        expect: Expect,
+        measure_redis: MeasureRedis,
+        wanted: Callable[[], str | None],
     ) -> None:
         """`root` is an s3:// URL that ends in a slash. `wanted` gives the identity that Redis has on record."""
-        super().__init__(spool, expect)
+        super().__init__(spool, expect, measure_redis)
         self._client, self._files, self._root = client, client.files, root
         self._wanted, self._is_verified = cache(wanted), False
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from flask import Response
 from gevent.monkey import get_original
 
-from gpuyard_api.storage.interface import Expect, Storage, gone, inside, on_disk
+from gpuyard_api.storage.interface import Expect, MeasureRedis, Storage, gone, inside, on_disk
 from gpuyard_api.storage.reading import respond_with
 from gpuyard_api.thread_pool import in_thread
 from gpuyard_core.data.source import Source
@@ -22,9 +22,9 @@ _WRITING_SECONDS = 5
 
 
 class Folder(Storage):
-    def __init__(self, root: Path, expect: Expect) -> None:
+    def __init__(self, root: Path, expect: Expect, measure_redis: MeasureRedis = lambda: None) -> None:
         self._root = root.absolute()
-        super().__init__(self._root / "incoming", expect)
+        super().__init__(self._root / "incoming", expect, measure_redis)
 
     def identity(self, may_be_new: bool) -> str:
         path = self._root / "identity"
@@ -40,6 +40,10 @@ class Folder(Storage):
         super().check()
         with on_disk():
             self._check_mounted()
+
+    def check_room(self, size: int) -> None:
+        with on_disk():
+            self._room.check(size, size)
 
     def source(self, file: Stored) -> Source:
         if self.size_of(file.path) is None:

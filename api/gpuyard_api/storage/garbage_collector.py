@@ -61,6 +61,12 @@ class GarbageCollector:
             if not self._free(due, with_parts=True):
                 return
 
+    def make_room(self) -> None:
+        """Gives up what was sent a while ago and never used, which no user can delete."""
+        with suppress(*_OUTAGES):
+            self._storage.clear_spool(_IDLE_SECONDS, interrupted_seconds=_IDLE_SECONDS)
+            self._store.contents.unpin_idle()
+
     def expire(self, retention: float) -> None:
         trash, restores = self._store.trash, self._store.restores
         # What an old backup brings is wanted, however old it is.

@@ -14,13 +14,16 @@ from typing import IO
 import gevent
 from flask import Response
 
+from gpuyard_api.storage.disk_room import DiskRoom
 from gpuyard_core.data.source import Source
 from gpuyard_core.errors import BadInputError, NotFoundError, StorageUnavailableError
 from gpuyard_core.job import Stored, new_id
+from gpuyard_core.store.connection import RedisFootprint
 from gpuyard_core.units import MIB
 
 # Is told of a path before a file is stored there, so that one that no record comes to name can be removed.
 Expect = Callable[[str], None]
+MeasureRedis = Callable[[], RedisFootprint | None]
 FULL = (errno.ENOSPC, errno.EDQUOT)
 # A file is made before it is locked.
 _UNLOCKED_SECONDS = 600
@@ -57,8 +60,8 @@ class Incoming:
     locked file, and the file itself must be closed to be renamed.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.path, self.size = folder / new_id(), 0
+    def __init__(self, folder: Path, room: DiskRoom) -> None:
+        self.path, self.size, self._room = folder / new_id(), 0, room
         self._hash = hashlib.sha256()
         with ExitStack() as made:
             lock = made.enter_context(_temporary(self.path.with_suffix(_LOCK)))
@@ -78,6 +81,7 @@ class Incoming:
     def write(self, data: bytes) -> None:
         self._hash.update(data)
         with on_disk():
+            self._room.check(len(data), self.size + len(data))
             self._file.write(data)
             self._file.flush()
         self.size += len(data)
@@ -126,15 +130,15 @@ def _temporary(path: Path) -> Iterator[IO[bytes]]:
 
 
 class Storage(ABC):
-    def __init__(self, spool: Path, expect: Expect) -> None:
+    def __init__(self, spool: Path, expect: Expect, measure_redis: MeasureRedis) -> None:
         """`spool` is the folder for files that are being received."""
-        self._spool, self._expect = spool, expect
+        self._spool, self._expect, self._room = spool, expect, DiskRoom(spool, measure_redis)
         spool.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         spool.mkdir(exist_ok=True)
         self.clear_spool()
 
-    def clear_spool(self, idle_seconds: float = 0) -> None:
-        """Removes what killed servers were receiving."""
+    def clear_spool(self, idle_seconds: float = 0, interrupted_seconds: float = _INTERRUPTED_SECONDS) -> None:
+        """Removes what killed servers were receiving, and what interrupted uploads have left."""
         for path in self._spool.iterdir():
             with suppress(OSError):
                 # Another server may share this folder. It holds a lock for each file that it is receiving.
@@ -142,7 +146,7 @@ class Storage(ABC):
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 least = idle_seconds if path.stat().st_size else _UNLOCKED_SECONDS
                 if path.suffix == _INTERRUPTED:
-                    least = _INTERRUPTED_SECONDS
+                    least = interrupted_seconds
                 if not least or path.stat().st_mtime < time.time() - least:
                     path.unlink()
 
@@ -154,7 +158,7 @@ class Storage(ABC):
 
     def receive(self) -> Incoming:
         with on_disk():
-            return Incoming(self._spool)
+            return Incoming(self._spool, self._room)
 
     def keep(self, incoming: Incoming, path: str) -> Stored:
         # A log's pieces are not worth the note: they go with their job's folder.
@@ -168,6 +172,9 @@ class Storage(ABC):
         """Raises if it is down. Full storage passes, since it still serves files, and users must be able to delete."""
         with suppress(OSError):
             self.receive().close()
+
+    def check_room(self, size: int) -> None:  # noqa: B027
+        """Raises if it can tell that so many more bytes would not fit."""
 
     def drop_parts(self, path: str) -> None:  # noqa: B027
         """Removes what an unfinished upload to this path has left outside the spool."""

@@ -30,7 +30,7 @@ class FileLocator:
         place = settings.storage or str(settings.home / "storage")
         if place.startswith(S3) or settings.s3_inputs:
             self._open_s3(settings, place)
-        self.storage: Storage = self._bucket or Folder(Path(place), store.trash.expect)
+        self.storage: Storage = self._bucket or Folder(Path(place), store.trash.expect, store.connection.footprint)
 
     @property
     def s3_inputs(self) -> "S3Inputs":
@@ -71,7 +71,7 @@ class FileLocator:
 
         client = Client(settings.s3_public_endpoint)
         if place.startswith(S3):
-            spool = settings.home / "incoming"
-            self._bucket = Bucket(client, place, spool, self._store.trash.expect, self._store.connection.storage_id)
+            spool, redis = settings.home / "incoming", self._store.connection
+            self._bucket = Bucket(client, place, spool, self._store.trash.expect, redis.footprint, redis.storage_id)
         if settings.s3_inputs:
             self._s3_inputs = S3Inputs(client, settings.s3_inputs, place)

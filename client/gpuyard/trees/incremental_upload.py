@@ -13,25 +13,70 @@ from gpuyard.transport.http import Http
 from gpuyard.transport.multipart_upload import OnProgress, read_chunks
 from gpuyard.trees.pack import Part
 from gpuyard.trees.scan import ChangedError
+from gpuyard_core.formatting import format_bytes
 from gpuyard_core.trees import write_manifest
 
 _PARTS_IN_BATCH, _BYTES_IN_BATCH, _AT_ONCE = 1000, 32 * 2**20, 4
 _TRIES = 3
 
 
+class _StorageFullError(Exception):
+    """Carries the server's refusal past the retries of a single call."""
+
+    def __init__(self, refusal: RefusedError) -> None:
+        self.refusal = refusal
+
+
 class IncrementalUploader:
     def __init__(
-        self, http: Http, file_transfer: FileTransfer, url: str, retrying: Callable[[Callable[[], Any]], Any]
+        self,
+        http: Http,
+        file_transfer: FileTransfer,
+        url: str,
+        retrying: Callable[[Callable[[], Any]], Any],
+        on_full: Callable[[str], None] = lambda _: None,
     ) -> None:
-        """`url` is /v1 for a user and its lease's for a worker. `retrying` makes a call through outages."""
-        self._http, self._file_transfer, self._url, self._retrying = http, file_transfer, url, retrying
+        """`url` is /v1 for a user and its lease's for a worker. `retrying` makes a call through outages.
+
+        `on_full` is told why, when the server's storage has begun to refuse.
+        """
+        self._http, self._file_transfer, self._url, self._through_outages = http, file_transfer, url, retrying
+        self._on_full, self._was_refused = on_full, False
 
     def send_tree(
         self, parts: Callable[[], Iterable[Part]], query: Mapping[str, str], on_progress: OnProgress = lambda _: None
     ) -> Any:
-        return self.resending_missing(lambda: self._send_tree(parts(), query, on_progress))
+        return self.all_or_none(lambda: self._send_tree(parts(), query, on_progress), parts)
 
-    def resending_missing(self, send: Callable[[], Any]) -> Any:
+    def all_or_none(self, send: Callable[[], Any], parts: Callable[[], Iterable[Part]]) -> Any:
+        """`send` sends `parts` and names them. If storage fills up, it takes them back and waits for room for all.
+
+        Left there, they would keep out everyone else's files, and so would sending them again and again.
+        """
+        if not self._was_refused:
+            try:
+                return self._resending_missing(send)
+            except _StorageFullError as full:
+                self._was_refused = True
+                self._on_full(str(full.refusal))
+
+        def send_if_room() -> Any:
+            self._check_room(size)
+            try:
+                return self._resending_missing(send)
+            except _StorageFullError as full:
+                self._take_back(parts())
+                raise full.refusal from None
+
+        try:
+            size = self._take_back(parts())
+            answer = self._through_outages(send_if_room)
+        except _StorageFullError as full:
+            raise full.refusal from None
+        self._was_refused = False
+        return answer
+
+    def _resending_missing(self, send: Callable[[], Any]) -> Any:
         """Content that the server had is not sent, and may be deleted with its last job before it is named."""
         for _ in range(_TRIES - 1):
             try:
@@ -94,6 +139,38 @@ class IncrementalUploader:
             raise
         finally:
             part.data = None
+
+    def _take_back(self, parts: Iterable[Part]) -> int:
+        """Has the server delete those that nothing holds. Returns how many bytes it then lacks."""
+        lacking: dict[str, int] = {}
+        for batch, _ in _batches(parts):
+            sizes = {part.sha256: part.size for part in batch if part.size}
+            missing = self._post("content/missing", json={"checksums": list(sizes), "discard": True})["missing"]
+            lacking |= {sha256: sizes[sha256] for sha256 in missing}
+        return sum(lacking.values())
+
+    def _check_room(self, size: int) -> None:
+        try:
+            self._http.call("POST", f"{self._url}/content/missing", json={"checksums": [], "room": size})
+        except RefusedError as error:
+            if error.code != "storage_full":
+                raise
+            error.args = (f"{format_bytes(size)} could not be stored. {error}",)
+            # Without a time at which to ask again, they would not fit even in empty storage.
+            if error.retry_after is None:
+                raise _StorageFullError(error) from None
+            raise
+
+    def _retrying(self, call: Callable[[], Any]) -> Any:
+        def unless_full() -> Any:
+            try:
+                return call()
+            except RefusedError as error:
+                if error.code == "storage_full":
+                    raise _StorageFullError(error) from None
+                raise
+
+        return self._through_outages(unless_full)
 
     def _post(self, path: str, **options: Any) -> Any:
         return self._retrying(partial(self._http.call, "POST", f"{self._url}/{path}", **options))

@@ -92,7 +92,7 @@ def upload_large_file(connection: Connection, path: Path, attached: bool) -> str
             query = {"name": as_text(path.name), "attached": attached, "content": part.sha256}
             return connection.request("POST", "/v1/files", params=query, headers=once)
 
-        return str(sender.resending_missing(send)["id"])
+        return str(sender.all_or_none(send, lambda: [part])["id"])
 
 
 def _file_item(disk: Disk, path: str, source: str) -> Item:

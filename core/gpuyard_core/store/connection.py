@@ -8,7 +8,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
 from importlib.resources import files
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 from redis import ConnectionPool, Redis, RedisError, ResponseError
@@ -32,6 +33,13 @@ _DURABLE = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "n
 
 class UnfitStoreError(GpuyardError):
     code = "unfit_store"
+
+
+class RedisFootprint(NamedTuple):
+    # In bytes.
+    memory: int
+    # Where it keeps its files on its own host, if it tells.
+    folder: Path | None
 
 
 def moment(milliseconds: str | bytes | float) -> datetime:
@@ -106,6 +114,14 @@ class Connection:
     def report_storage(self, server_id: str, is_up: bool, seconds: float) -> bool:
         """Records for `seconds` whether a server reaches file storage. Returns whether any server does."""
         return bool(self.call("content/report_storage", server=server_id, up=is_up, ms=round(seconds * 1000)))
+
+    def footprint(self) -> RedisFootprint | None:
+        """None while Redis is away, or if it does not tell."""
+        found = None
+        with suppress(RedisError, KeyError):
+            found = RedisFootprint(self.redis.info("memory")["used_memory"], None)
+            found = found._replace(folder=Path(self.redis.config_get("dir")["dir"]))
+        return found
 
     def prepare(self, lease_seconds: float, storage_id: str) -> list[str]:
         """Refuses a Redis that could lose an accepted job, or that holds a later format. Returns any warnings."""

@@ -43,6 +43,11 @@ class Contents:
         """Gives up what was sent a while ago and never used, which no user can delete."""
         self._connection.call("content/unpin", seconds=UNNAMED_SECONDS - _IDLE_SECONDS)
 
+    def discard(self, scope: str, checksums: Sequence[str]) -> list[str]:
+        """Forgets those that nothing holds. Returns their paths."""
+        freed = self._connection.call("content/discard", contents=[f"{scope}:{sha256}" for sha256 in checksums])
+        return [path.decode() for path in freed]
+
     def is_part_of(self, sha256: str, manifest: Stored) -> bool:
         holder = f"tree {manifest.sha256[:16]}"
         return bool(self._connection.redis.hexists(f"{PREFIX}content:{manifest.scope}:{sha256}", holder))

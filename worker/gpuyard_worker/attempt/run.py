@@ -35,6 +35,7 @@ _HELD_UP_SECONDS = 5
 _NOTED_PAUSE_SECONDS = 2
 # A dead card can show as any of these.
 _CARD_IN_DOUBT = ("gpu_fault", "crashed", "exit_code", "network", "internal")
+_FREE_STORAGE = "Write less, or make room in the server's file storage: delete jobs or files, or have space added."
 
 
 class Attempt:
@@ -238,7 +239,7 @@ class Attempt:
             failed.context_bytes = self._step.cuda_context + self._overrun
         return failed
 
-    def _diagnose(self, error: Exception) -> Failure:
+    def _diagnose(self, error: Exception) -> Failure | StopRequest:
         name = self._services.options.name
         match error:
             case BadInputError():
@@ -248,7 +249,9 @@ class Attempt:
             case RefusedError(code="gone"):
                 return failure("bad_input", str(error))
             case RefusedError(code="storage_full"):
-                return failure("disk_full", str(error))
+                # Every other worker would send its files to the same storage.
+                found = failure("disk_full", str(error)).model_copy(update={"remedy": _FREE_STORAGE})
+                return StopRequest(reason="over_limit", failure=found)
             case RefusedError(code="too_large"):
                 return failure("too_large", str(error))
             case RefusedError():
