@@ -39,7 +39,7 @@ def upload(yard, data=b"data"):
 
 
 def test_full_storage_answers_507_keeps_nothing_and_lets_users_make_room(yard, tmp_path):
-    earlier, before = upload(yard, bytes(2**20)).json()["id"], yard.stored()
+    earlier, before = upload(yard, bytes(8 * 2**20)).json()["id"], yard.stored()
     (tmp_path / "large").write_bytes(bytes(32 * 2**20))
     try:
         with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
