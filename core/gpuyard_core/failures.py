@@ -26,6 +26,9 @@ Code = Literal[
     "internal",
 ]
 
+# What a job books of a worker, and a neighbour can take from it.
+SHORTAGES: dict[Code, Literal["memory", "disk"]] = {"out_of_memory": "memory", "disk_full": "disk"}
+
 
 class Failure(BaseModel):
     code: Code
@@ -124,7 +127,7 @@ RULES: dict[Code, Rule] = {
         needs_gpu=True,
     ),
     "disk_full": Rule(
-        "The worker's disk was full.",
+        "The worker's disk was full, or nearly so while the job used more of it than it had booked.",
         "Free some space in the worker's home folder, or ask for more with resources.disk.",
         "move",
         (r"No space left on device|Disk quota exceeded",),

@@ -38,7 +38,7 @@ class Resources(Request):
     memory: Size | None = None
     """Host memory. A job that uses more is stopped. By default a built-in kind books its own estimate."""
     disk: Size | None = None
-    """Scratch space, besides that for the inputs."""
+    """Scratch space, besides that for the inputs. A job that uses more is stopped if the disk runs out."""
     mounts: Annotated[list[Name], BeforeValidator(as_list)] = Field([], max_length=32)
     """Folders that the worker must offer. The job finds them among its inputs."""
     labels: dict[Name, Text] = Field({}, max_length=32)

@@ -15,7 +15,7 @@ StopReason = Literal[
     "shutdown",
     # It went past a limit that it would meet on any worker.
     "over_limit",
-    # A card, a disk or another rank's worker has failed it.
+    # A card, a disk or another rank's worker has failed it, or others have taken the memory or the disk.
     "worker_fault",
     # Anything else, which may be the job's own doing.
     "job_fault",
@@ -34,6 +34,10 @@ class StopRequest(BaseModel, frozen=True):
     grace_seconds: float | None = None
     # The workers that may be to blame, if not this one. One that is named twice is the likelier.
     suspects: tuple[str, ...] = ()
+    # If it had not said how much memory or disk it needs, and crowded its neighbours: the bytes to book from now on.
+    should_book: int = 0
+    # False if its files must go at once, with no last checkpoint and no outputs.
+    keeps_files: bool = True
 
     @property
     def is_over_on_server(self) -> bool:

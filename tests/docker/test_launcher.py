@@ -2,12 +2,16 @@
 
 import os
 import signal
+import subprocess
 import tempfile
+from pathlib import Path
 
 import pytest
 
 from gpuyard import Client, RefusedError
+from gpuyard_worker.processes import cgroups
 from gpuyard_worker.runtimes.docker.image_cache import ImageCache
+from gpuyard_worker.supervision.disk_use import disk_use
 from tests.docker.engine import engine
 from tests.docker.registry import Registry
 from tests.support import Yard, await_line, eventually, family_of, kill, story
@@ -107,6 +111,25 @@ def test_kernel_holds_the_container_to_its_cores_and_its_processes(yard):
 def test_container_that_outgrows_its_memory_says_so(yard, script):
     job = run(yard, script, resources={"memory": "64MiB"}).wait(60)
     assert (story(job), "64.0 MiB" in job.failure["message"]) == ([(["w1"], "out_of_memory")], True)
+
+
+def test_container_is_weighed_by_its_cores_and_all_that_it_writes_is_counted(yard):
+    need_root("reading a container's layer")
+    script = f"""
+        head -c 8M /dev/zero > /tmp/in-layer; head -c 16M /dev/zero > /dev/shm/closed
+        exec 3> deleted; rm deleted; head -c 4M /dev/zero >&3; {HOLD}
+    """
+    job = run(yard, script, resources={"cpus": 2})
+    await_line(job, "holding")
+    pid = engine().containers.get(f"gpuyard-{job.id}.1.0").attrs["State"]["Pid"]
+    folder, pids = yard.home / "workers/.attempts" / f"{job.id}.0", {process.pid for process in family_of(pid)}
+    try:
+        is_in_layer = engine().info()["Driver"] == "overlay2" and folder.stat().st_dev == Path("/var/lib").stat().st_dev
+        assert disk_use(folder, pids) // MIB == 4 + 8 * is_in_layer
+        assert round(cgroups.memory_in(cgroups.separate_cgroup_of("memory", pid)).shared / MIB) >= 16
+        assert engine().containers.get(f"gpuyard-{job.id}.1.0").attrs["HostConfig"]["CpuShares"] == 2048
+    finally:
+        job.cancel()
 
 
 def test_shared_memory_is_larger_than_the_engines_default(yard):
@@ -243,3 +266,23 @@ def test_only_images_that_the_worker_pulled_are_removed_also_after_it_restarts(r
     with (images := start()).using(references["a"]):
         use(images, "d")
     assert present() == {"operators", "a", "d"}
+
+
+def test_container_that_fills_the_disk_past_its_booking_is_stopped(yard, tmp_path):
+    need_root("a small disk")
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "small", tmp_path], check=True)
+    try:
+        with yard.borrow(yard.folder) as other:
+            joining = {
+                "GPUYARD_URL": yard.url,
+                "GPUYARD_TOKEN": yard.new_token("worker"),
+                "GPUYARD_HOME": str(tmp_path),
+            }
+            worker = other.add_worker("small", "--launcher", "docker", "--label", "disk=small", **joining)
+            resources = {"disk": "1MiB", "labels": {"disk": "small"}}
+            job = run(yard, f"cat /dev/zero > big; {HOLD}", resources=resources).wait(60)
+            worker.terminate()
+            worker.wait()
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
+    assert (story(job), "it had booked" in job.failure["message"]) == ([(["small"], "disk_full")], True)

@@ -15,6 +15,7 @@ import psutil
 import redis
 
 from gpuyard import Client
+from gpuyard_worker.processes import cgroups
 
 GPUYARD = [sys.executable, "-m", "gpuyard"]
 # Long enough for a worker to compile its kernels on a first start.
@@ -92,6 +93,8 @@ class Yard:
         kill([process for started in self._started if started.poll() is None for process in family_of(started.pid)])
         for started in self._started:
             started.wait()
+        # Only the next worker would remove those of the reapers that were killed.
+        cgroups.remove_unused()
         for log in sorted(self.folder.glob("*.log")):
             print(f"--- {log.name}\n{log.read_text()[-4000:]}")
 

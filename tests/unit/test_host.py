@@ -4,8 +4,8 @@ from fractions import Fraction
 import psutil
 import pytest
 
-from gpuyard_worker.inventory import host
 from gpuyard_worker.inventory.host import SharedHost, host_cpus, host_memory
+from gpuyard_worker.processes import cgroups
 
 GIB = 2**30
 V1 = "4:cpu,cpuacct:/pod/own\n3:memory:/pod/own\n0::/pod/own\n"
@@ -23,11 +23,11 @@ NO_QUOTA = {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100_000}
     ],
 )
 def test_limits_are_read_from_either_version_of_cgroups(tmp_path, monkeypatch, membership, files, limited):
-    for name, content in (files | {"membership": membership}).items():
+    for name, content in (files | {"self/cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(content))
-    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cgroups, "ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "PROC", tmp_path)
     whole = (len(os.sched_getaffinity(0)), psutil.virtual_memory().total)
     assert (host_cpus(), host_memory()) == ((1, GIB) if limited else whole)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from pydantic import BaseModel, Field
 
-from gpuyard_core.failures import RULES, Code, Failure
+from gpuyard_core.failures import RULES, SHORTAGES, Code, Failure
 from gpuyard_core.fleet import Booking, Worker
 from gpuyard_core.needs import Needs
 from gpuyard_core.placement.why import refusal
@@ -14,7 +14,7 @@ from gpuyard_core.units import MIB
 
 _MOST_AVOIDED = 30
 _MOST_SHRINKS = 2
-# A job that takes down one card or link after another is, in the end, the cause.
+# A job that takes down one card or link after another, or always meets a shortage, is, in the end, the cause.
 _MOST_EXCUSED_FAULTS = 5
 # A context grows as code is loaded, and the attempt was stopped at the first sight of too much.
 _CONTEXT_GROWTH = 64 * MIB
@@ -30,6 +30,8 @@ class FailedAttempt(BaseModel):
     crashed_variants: list[str] = Field([], max_length=100)
     # If it went past its share of a card and could take smaller arrays, the bytes that it held beside them.
     context_bytes: int = Field(0, ge=0, lt=2**50)
+    # If it crowded its neighbours out of memory or disk, the bytes with which it may yet fit on a worker like this one.
+    should_book: int = Field(0, ge=0, lt=2**60)
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ def decide_retry(
     failure, is_blameless = failed.failure, failed.reason in BLAMELESS
     if failed.reason == "over_limit":
         return RetryDecision(failure)
+    if failure.code in SHORTAGES and (is_blameless or failed.should_book):
+        return _after_shortage(failed, needs, booking, earlier)
     if is_blameless and failure.code not in ("gpu_fault", "network"):
         return RetryDecision(failure, retry=True, counts=False)
     if failed.crashed_variants:
@@ -87,6 +91,16 @@ def _by_failure_code(
         message = f"{failure.message.rstrip('.')}. No worker that could run it has {wanted}."
         return RetryDecision(failure.model_copy(update={"message": message}))
     return RetryDecision(failure, retry=True, counts=False, needs=needs)
+
+
+def _after_shortage(failed: FailedAttempt, needs: Needs, booking: Booking, earlier: Sequence[Code]) -> RetryDecision:
+    """The worker was too small only for all that ran on it, so no hardware is ruled out."""
+    code, needs = failed.failure.code, needs.model_copy(deep=True)
+    if failed.should_book:
+        setattr(needs, SHORTAGES[code], max(getattr(needs, SHORTAGES[code]), failed.should_book))
+    else:
+        needs.avoid = [*needs.avoid, booking.worker][-_MOST_AVOIDED:]
+    return RetryDecision(failed.failure, retry=True, counts=earlier.count(code) >= _MOST_EXCUSED_FAULTS, needs=needs)
 
 
 def _after_overrun(

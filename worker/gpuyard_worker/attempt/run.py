@@ -10,7 +10,7 @@ from contextlib import ExitStack, nullcontext, suppress
 
 from gpuyard import RefusedError, UnreachableError
 from gpuyard_core.errors import BadInputError
-from gpuyard_core.failures import Failure, failure
+from gpuyard_core.failures import SHORTAGES, Failure, failure
 from gpuyard_core.formatting import format_seconds
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.log_format import JobLog
@@ -64,8 +64,8 @@ class Attempt:
         lease, record = self._lease, self._record
         self._log.info("attempt %d has %s.", lease.id.attempt, "been adopted" if self._is_adopted else "started")
         call = record.finish or self._run_to_its_end()
-        if call.failed and call.failed.failure.code in ("gpu_fault", "gpu_out_of_memory"):
-            # The server must know how the cards stand before it decides on a retry.
+        if call.failed and call.failed.failure.code in ("gpu_fault", "gpu_out_of_memory", *SHORTAGES):
+            # The server must know how the cards, the memory and the disk stand before it decides on a retry.
             self._services.send_heartbeat()
         try:
             if lease.finish(call):
@@ -202,7 +202,7 @@ class Attempt:
         # What is wrong with its cards now says nothing of a job that ended under an earlier instance.
         tracking = nullcontext() if self.has_ended else services.monitor.tracking(usage)
         try:
-            with tracking, services.guard.watching(usage.pids, usage.request_stop):
+            with tracking, services.guards.watching(lease, attempt.folder, attempt.supervisor):
                 return step.run()
         finally:
             self._report.use, self._overrun = usage.use(), usage.overrun
@@ -213,6 +213,8 @@ class Attempt:
         stop, gpus = self._lease.stop, self._lease.booking.gpus
         if stop and stop.failure.code == "gpu_fault":
             # Even with exit status 0: a framework that finds no card carries on, quietly, on the CPU.
+            return stop
+        if found and stop and stop.failure.code in SHORTAGES:
             return stop
         if found and found.code in _CARD_IN_DOUBT and (problem := self._services.monitor.examine(gpus)):
             return StopRequest(reason="worker_fault", failure=failure("gpu_fault", problem, found.output))
@@ -225,6 +227,7 @@ class Attempt:
     def _describe(self, outcome: Failure | StopRequest) -> FailedAttempt:
         if isinstance(outcome, StopRequest):
             failed = FailedAttempt(failure=outcome.failure, reason=outcome.reason, suspects=outcome.suspects)
+            failed.should_book = outcome.should_book
         else:
             # A pause may outlast the patience of a gang's connections.
             is_from_pause = outcome.code == "network" and self._lease.state.paused_seconds

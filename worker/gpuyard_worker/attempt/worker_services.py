@@ -14,7 +14,7 @@ from gpuyard_worker.inventory.monitor import GpuMonitor
 from gpuyard_worker.options import WorkerOptions
 from gpuyard_worker.processes.launcher import Launcher
 from gpuyard_worker.runtimes.selection import Runtimes
-from gpuyard_worker.supervision.memory_guard import MemoryGuard
+from gpuyard_worker.supervision.guards import Guards
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class WorkerServices:
     launcher: Launcher
     monitor: GpuMonitor
     runtimes: Runtimes
-    guard: MemoryGuard
+    guards: Guards
     network: Network
     firewall: Firewall
     # Tells the server at once how the cards stand.

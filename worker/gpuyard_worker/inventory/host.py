@@ -9,39 +9,24 @@ from pathlib import Path
 
 import psutil
 
-_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+from gpuyard_worker.processes import cgroups
 
 
 def host_cpus() -> int:
     """The cores that this process may run on, within its container's quota."""
-    quotas = _limits("", "cpu.max") + _limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-    return min([len(os.sched_getaffinity(0)), *(math.ceil(quota / period) for quota, period in quotas)])
+    return min([len(os.sched_getaffinity(0)), *filter(None, map(_quota, cgroups.own_and_above("cpu")))])
 
 
 def host_memory() -> int:
-    limits = _limits("", "memory.max") + _limits("memory", "memory.limit_in_bytes")
-    return min([psutil.virtual_memory().total, *(limit[0] for limit in limits)])
+    return min([psutil.virtual_memory().total, *cgroups.memory_limits().values()])
 
 
-def own_cgroup(controller: str = "") -> Path:
-    """In version 1 each controller has a hierarchy of its own. Version 2's one hierarchy names none."""
-    entries = (line.split(":", 2) for line in _MEMBERSHIP.read_text().splitlines())
-    path = next((path for _, controllers, path in entries if controller in controllers.split(",")), "")
-    return _CGROUPS / controller / path.lstrip("/")
-
-
-def _limits(controller: str, *names: str) -> list[list[int]]:
-    """The numbers in these files, for this process's cgroup and each above it that sets the limit.
-
-    A container may have its own cgroup mounted at the hierarchy's root, and the folders between do not exist.
-    """
-    own, found = own_cgroup(controller), []
-    for folder in (own, *own.parents):
-        if folder.is_relative_to(_CGROUPS / controller) and (folder / names[0]).exists():
-            words = [word for name in names for word in (folder / name).read_text().split()]
-            if words[0] not in ("max", "-1"):
-                found.append([int(word) for word in words])
-    return found
+def _quota(cgroup: Path) -> int | None:
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with suppress(OSError):
+            quota, period = (word for name in names for word in (cgroup / name).read_text().split())
+            return None if quota in ("max", "-1") else math.ceil(int(quota) / int(period))
+    return None
 
 
 class SharedHost:

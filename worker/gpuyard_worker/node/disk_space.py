@@ -14,7 +14,7 @@ def make_room(services: WorkerServices) -> bool:
     """Returns whether there is enough for a job to start."""
     if shutil.disk_usage(services.folder.root).free >= LEAST_DISK:
         return True
-    _evict(services, 2 * LEAST_DISK)
+    evict(services, 2 * LEAST_DISK)
     return shutil.disk_usage(services.folder.root).free >= LEAST_DISK
 
 
@@ -26,11 +26,11 @@ def keep_share_free(services: WorkerServices, percent: int, seconds: float) -> N
         if is_short := (wanted := disk.total * percent // 100) > disk.free:
             if not was_short:
                 log.warning("Less than %d%% of the disk is free, so the caches give way.", percent)
-            _evict(services, wanted)
+            evict(services, wanted)
         was_short = is_short
         time.sleep(seconds)
 
 
-def _evict(services: WorkerServices, wanted: int) -> None:
+def evict(services: WorkerServices, wanted: int) -> None:
     services.cache.free_disk(wanted)
     services.runtimes.free_disk(wanted)

@@ -24,16 +24,16 @@ from gpuyard_worker.files.input_cache import InputCache
 from gpuyard_worker.files.worker_folder import WorkerFolder
 from gpuyard_worker.gang.firewall import Firewall
 from gpuyard_worker.gang.network import Network, allow_locking
-from gpuyard_worker.inventory.host import own_cgroup
+from gpuyard_worker.inventory.host import host_cpus
 from gpuyard_worker.inventory.monitor import GpuMonitor, choose_hardware
 from gpuyard_worker.node.attempts import Attempts, adopt_leases
-from gpuyard_worker.node.disk_space import keep_share_free
+from gpuyard_worker.node.disk_space import evict, keep_share_free
 from gpuyard_worker.node.heartbeat import Heartbeat
 from gpuyard_worker.options import WorkerOptions
-from gpuyard_worker.processes import process_tree
+from gpuyard_worker.processes import cgroups, process_tree
 from gpuyard_worker.processes.launcher import Launcher
 from gpuyard_worker.runtimes.selection import Runtimes
-from gpuyard_worker.supervision.memory_guard import MemoryGuard
+from gpuyard_worker.supervision.guards import Guards
 
 log = logging.getLogger("gpuyard.worker")
 _LAST_UPLOADS_SECONDS = 40
@@ -49,6 +49,7 @@ class Node:
         kept = [record.lease.id for record in records if not record.finish]
         folder.attempts.clear(keeping=kept)
         allow_locking()
+        cgroups.make_room_for_jobs()
         launcher = Launcher(folder.lock.fileno())
         runtimes = Runtimes(options, settings, folder, launcher)
         # Before this instance says that the last one's jobs are gone.
@@ -85,7 +86,7 @@ class Node:
             runtimes=runtimes,
             network=Network.find(options.address, self.redis.url, settings.sysfs),
             firewall=firewall,
-            guard=MemoryGuard(own_cgroup()),
+            guards=Guards(folder.root, host_cpus(), lambda wanted: evict(self._services, wanted)),
             send_heartbeat=lambda: self.heartbeat.send(),
         )
         self.heartbeat = Heartbeat(server, self._services, self.leases, self.quit)
@@ -94,7 +95,7 @@ class Node:
             self.attempts.adopt(lease, record)
         self._leaving, self._dies_with_parent = threading.Lock(), process_tree.dies_with_parent()
         seconds = self.heartbeat.seconds
-        loops: list[Callable[[], None]] = [self.attempts.keep_recording]
+        loops: list[Callable[[], None]] = [self.attempts.keep_recording, *self._services.guards.loops()]
         loops.append(partial(monitor.watch, min(1, seconds), self.heartbeat.send))
         loops.append(partial(runtimes.keep_cleaning_up, self.leases.ids))
         if settings.keep_free_percent:

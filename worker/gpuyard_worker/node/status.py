@@ -37,7 +37,7 @@ class StatusReader:
             network=services.network.loopback_id,
             build=build(),
             containers=runtimes.has_containers,
-            unavailable=None if share else _LEAVES_HOST,
+            unavailable=services.guards.problem() if share else _LEAVES_HOST,
             cpus=options.cpus or max(1, int(self._cpus * share)),
             memory=int(self._memory * (share or 1)),
             disk=disk // step * step,

@@ -27,7 +27,7 @@ def _start(task: Task, pipes: list[int]) -> Iterator[StartedJob]:
             starting.callback(limits.set_oom_score, limits.set_oom_score(1000))
             job = _spawn(task.work, task.gpus, pipes[0])
     with process_tree.killing_at_exit(job):
-        yield StartedJob(job, box.user if box else None)
+        yield StartedJob(job)
 
 
 def _spawn(command: Command, gpus: list[str], output: int) -> int:

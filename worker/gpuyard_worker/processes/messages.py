@@ -138,7 +138,9 @@ class Exit(BaseModel):
     overdue: bool = False
     over_limit: bool = False
     too_many: bool = False
+    # Linux has killed a process of its own for want of memory; it has killed some process, which may have been one.
     out_of_memory: bool = False
+    oom_on_host: bool = False
 
     @property
     def is_orderly(self) -> bool:

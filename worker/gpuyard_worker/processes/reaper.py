@@ -15,9 +15,9 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuyard_core.owners import UnixUser
 from gpuyard_worker.processes import limits, process_tree
-from gpuyard_worker.processes.messages import LONGEST_MESSAGE, Deadline, Exit, Task, now
+from gpuyard_worker.processes.cgroups import JobCgroup
+from gpuyard_worker.processes.messages import LONGEST_MESSAGE, Container, Deadline, Exit, Task, now
 from gpuyard_worker.processes.pausing import Pause
 
 
@@ -26,11 +26,9 @@ class StartedJob:
     """What a reaper can do to its job. A runtime whose processes are not the reaper's descendants has a subclass."""
 
     pid: int
-    # Its user, if it has its own.
-    user: UnixUser | None = None
 
     def uses_more_than(self, limit: int) -> bool:
-        return limits.uses_more_than(limit, self.user)
+        return limits.uses_more_than(limit, _cgroup.memory())
 
     def set_paused(self, paused: bool) -> bool:
         """For what a signal to the descendants does not reach. Returns whether that could be done."""
@@ -50,6 +48,8 @@ _librt = ctypes.CDLL("librt.so.1", use_errno=True)
 # Looked up once, in the fork server.
 _create, _set = _librt.timer_create, _librt.timer_settime
 _Times = ctypes.c_long * 4
+# A reaper is a process, and has one job at a time.
+_cgroup = JobCgroup()
 
 
 class _SignalEvent(ctypes.Structure):
@@ -85,16 +85,20 @@ def run_reaper(start: Starter, path: bytes, descriptors: list[int]) -> None:
                 worker.send(str(os.getpid()).encode())
             timer.wake_after(_CHECK_SECONDS)
             if _may_start(task, worker):
-                oom_kills, process_limit = limits.oom_kills(), limits.ProcessLimit(task.most_processes)
+                # The engine gives a container a cgroup of its own.
+                if not isinstance(task.work, Container):
+                    _cgroup.enter(task.cpus)
+                oom_kills, process_limit = limits.OomKills(_cgroup), limits.ProcessLimit(task.most_processes)
                 with start(task, pipes) as job:
                     exit_ = _watch(job, task, worker, child_ended, timer, process_limit)
                 job.clean_up()
-                exit_.out_of_memory = exit_.out_of_memory and limits.oom_kills() > oom_kills
+                oom_kills.explain(exit_)
             else:
                 exit_ = Exit(status=-signal.SIGKILL, killed=True, overdue=True)
             for descriptor in pipes:
                 os.close(descriptor)
             path, descriptors = _report_and_await_next(worker, exit_)
+    _cgroup.remove()
 
 
 def _may_start(task: Task, worker: socket.socket) -> bool:
@@ -142,6 +146,7 @@ def _watch(
                 process_tree.signal_all(process_tree.descendants(), signal.SIGTERM)
         if now() >= check_at:
             check_at = now() + _CHECK_SECONDS
+            _cgroup.leave()
             over_limit = bool(task.memory_limit and job.uses_more_than(task.memory_limit))
             if over_limit or (too_many := process_limit.is_over()):
                 break

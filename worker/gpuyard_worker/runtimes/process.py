@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
-from gpuyard_core.failures import failure
+from gpuyard_core.failures import SHORTAGES, failure
 from gpuyard_core.needs import Feature
 from gpuyard_core.worker_protocol import ClaimedJob
 from gpuyard_worker.files.job_files import JobFolder, remove_links_into, short_link
@@ -128,7 +128,7 @@ def _install(script: Script, installer: Command) -> None:
     script.lease.check()
     if outcome.exit.status:
         found, message = outcome.diagnose(), f"Its packages could not be installed: {outcome.last_lines()}"
-        script.fail(found if found.code == "disk_full" else failure("environment", message, outcome.excerpt()))
+        script.fail(found if found.code in SHORTAGES else failure("environment", message, outcome.excerpt()))
 
 
 def _find_conda() -> str | None:

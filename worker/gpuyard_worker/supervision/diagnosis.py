@@ -17,6 +17,9 @@ _FRAME = re.compile(
     r'Fatal Python error.*?most recent call first\):\n\s*File "(?:[^"]*/)?([^"]+)", (line \d+ in \S+)', re.DOTALL
 )
 
+# As a shell, a DataLoader and torchrun say it.
+_CHILD_KILLED = re.compile(r"\bKilled\b|\bSIGKILL\b")
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -30,10 +33,19 @@ class Outcome:
     on_gpu: bool
     folder: Path
 
+    @property
+    def was_oom_killed(self) -> bool:
+        return self.exit.out_of_memory or (self.exit.oom_on_host and bool(_CHILD_KILLED.search(self.excerpt())))
+
+    @property
+    def had_bus_error(self) -> bool:
+        """As a process has that writes to a mapped file for which there is no more room."""
+        return self.exit.signal == signal.SIGBUS or "bus error" in self.excerpt().lower()
+
     def diagnose(self) -> Failure:
         """For a process that ended badly by itself."""
         exit_, output = self.exit, self.excerpt()
-        if exit_.out_of_memory:
+        if self.was_oom_killed:
             return failure("out_of_memory", "The worker ran out of memory, and Linux killed the job.", output)
         culprit = find_culprit(self.tail)
         if found := recognise(culprit.output if culprit else self.tail, self.on_gpu):

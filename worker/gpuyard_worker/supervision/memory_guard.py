@@ -1,69 +1,119 @@
-"""Stops the largest job just before the worker's cgroup runs out of memory, where Linux would kill all that is in it.
+"""Stops the job that is past its booking just before the host, or a cgroup that the worker is in, runs out of memory.
 
-Kubernetes sets `memory.oom.group` on every container, so there one job would take down its worker and all others.
+Linux would kill the largest process, which may be an innocent job's. Kubernetes sets `memory.oom.group` on every
+container, so there Linux would kill the worker and all of its jobs.
 """
 
-import threading
+import shutil
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 
-import psutil
-
-from gpuyard_core.failures import failure
 from gpuyard_core.formatting import format_bytes
 from gpuyard_core.stop_request import StopRequest
-from gpuyard_core.units import MIB
+from gpuyard_core.units import GIB, MIB
+from gpuyard_worker.processes import cgroups, limits
+from gpuyard_worker.processes.cgroups import Memory
+from gpuyard_worker.processes.namespaces import SHARED_MEMORY
+from gpuyard_worker.supervision.blame import Shortage, excuse
+from gpuyard_worker.supervision.diagnosis import Outcome
+from gpuyard_worker.supervision.watched_job import WatchedJob, find_culprit
 
-# A job can fill a few hundred MiB between two checks.
-_SECONDS, _MARGIN, _LEAST_MARGIN = 0.05, 0.05, 256 * MIB
-_UNRECLAIMABLE = ("anon", "shmem", "slab_unreclaimable", "pagetables")
-Pids = Callable[[], set[int]]
+_MARGIN, _LEAST_MARGIN = 0.05, 256 * MIB
+# How fast jobs may fill memory, in bytes a second.
+_FASTEST = 16 * GIB
+_DYING_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class _Pool:
+    """The host's memory, or that of a cgroup with a limit."""
+
+    size: int
+    free: int
+    shared: int
+    # Whether Linux kills all of its processes when it is full.
+    dies_as_one: bool = False
+
+    @property
+    def margin(self) -> float:
+        margin = min(max(_MARGIN * self.size, _LEAST_MARGIN), self.size / 4)
+        return margin if self.dies_as_one else min(margin / 2, GIB)
 
 
 class MemoryGuard:
-    def __init__(self, cgroup: Path) -> None:
-        self._cgroup, self._jobs = cgroup, dict[Pids, Callable[[StopRequest], None]]()
-        with suppress(OSError, ValueError):
-            if int((cgroup / "memory.oom.group").read_text()):
-                threading.Thread(
-                    target=self._watch, args=[int((cgroup / "memory.max").read_text())], daemon=True
-                ).start()
+    def __init__(self) -> None:
+        self._stopped: tuple[WatchedJob, float] | None = None
 
-    @contextmanager
-    def watching(self, pids: Pids, end: Callable[[StopRequest], None]) -> Iterator[None]:
-        self._jobs[pids] = end
-        try:
-            yield
-        finally:
-            del self._jobs[pids]
+    def check(self, jobs: Sequence[WatchedJob]) -> float:
+        """Returns the seconds until memory could be short."""
+        pool = _tightest()
+        # Jobs are measured early, for the case that Linux is quicker than this.
+        if pool.free < 2 * pool.margin and not self._is_freeing(jobs):
+            held = [_held_by(job) for job in jobs]
+            uses = [job.use("out_of_memory", sum(each)) for job, each in zip(jobs, held, strict=True)]
+            left_behind = max(0, pool.shared - sum(each.shared for each in held))
+            culprit = find_culprit(jobs, Shortage("out_of_memory", pool.size, uses, left_behind=left_behind))
+            # A job that is alone may go on until Linux kills it, unless that would take the worker too.
+            if _tightest().free < pool.margin and (pool.dies_as_one or len(jobs) > 1):
+                if culprit:
+                    self._stop(*culprit)
+                elif pool.dies_as_one and any(map(sum, held)):
+                    largest = max(zip(jobs, uses, strict=True), key=lambda pair: pair[1].used)[0]
+                    message = f"Its worker was about to run out of its {format_bytes(pool.size)} of memory"
+                    self._stop(largest, excuse("out_of_memory", message))
+        return (pool.free - 2 * pool.margin) / _FASTEST
 
-    def _watch(self, limit: int) -> None:
-        most = limit - min(max(_MARGIN * limit, _LEAST_MARGIN), limit / 4)
-        message = f"Its worker was about to run out of its {format_bytes(limit)} of memory, and this job held the most."
-        while True:
-            time.sleep(_SECONDS)
-            jobs = self._jobs.copy()
-            if jobs and self._used() > most and _held(largest := max(jobs, key=_held)):
-                jobs[largest](
-                    StopRequest(reason="job_fault", failure=failure("out_of_memory", message), grace_seconds=0)
-                )
-                # Until its folder and processes are gone its memory still counts, and another must not pay for it.
-                for _ in range(100):
-                    if largest not in self._jobs:
-                        break
-                    time.sleep(_SECONDS)
+    def _stop(self, job: WatchedJob, request: StopRequest) -> None:
+        self._stopped = job, time.monotonic()
+        job.stop_with(request)
 
-    def _used(self) -> int:
-        stat = dict(map(str.split, (self._cgroup / "memory.stat").read_text().splitlines()))
-        return sum(int(stat.get(name, 0)) for name in _UNRECLAIMABLE)
+    def _is_freeing(self, jobs: Sequence[WatchedJob]) -> bool:
+        """Until a stopped job is gone its memory still counts, and another must not pay for that."""
+        job, since = self._stopped or (None, 0)
+        return job in jobs and time.monotonic() - since < _DYING_SECONDS
 
 
-def _held(pids: Pids) -> int:
-    total = 0
-    for pid in pids():
-        with suppress(psutil.Error):
-            memory = psutil.Process(pid).memory_info()
-            total += memory.rss - memory.shared
-    return total
+def review(job: WatchedJob, outcome: Outcome, message: str, output: str | None) -> StopRequest | None:
+    """For a job that has failed for want of memory. None if there was no shortage, and it has asked for too much."""
+    finding = job.finding("out_of_memory")
+    if finding and finding.verdict:
+        return finding.explain(output)
+    if outcome.exit.over_limit:
+        # An engine says the same of a container that has met its limit, and of one that was killed for the host's sake.
+        is_innocent = outcome.exit.out_of_memory and finding and finding.use.used < 0.9 * finding.use.booked
+    else:
+        is_innocent = finding or outcome.was_oom_killed
+    return excuse("out_of_memory", message, output) if is_innocent else None
+
+
+def is_shared_memory_crowded() -> bool:
+    with suppress(OSError):
+        space = shutil.disk_usage(SHARED_MEMORY)
+        return space.used > space.free
+    return False
+
+
+def problem_when_idle() -> str | None:
+    """A job that came now would be stopped at once."""
+    pool = _tightest()
+    if pool.free < pool.margin < pool.shared:
+        return f"is out of memory: {format_bytes(pool.shared)} is held in shared memory, such as files in /dev/shm"
+    return None
+
+
+def _tightest() -> _Pool:
+    host = limits.host_memory_figures()
+    pools = [_Pool(host["MemTotal"], host["MemAvailable"] + host.get("SwapFree", 0), host.get("Shmem", 0))]
+    for folder, limit in cgroups.memory_limits().items():
+        if held := cgroups.memory_in(folder):
+            dies_as_one = bool(cgroups.number_in(folder, "memory.oom.group"))
+            pools.append(_Pool(limit, limit - sum(held), held.shared, dies_as_one))
+    return min(pools, key=lambda pool: pool.free - pool.margin)
+
+
+def _held_by(job: WatchedJob) -> Memory:
+    pids = job.pids()
+    cgroup = cgroups.separate_cgroup_of("memory", min(pids)) if pids else None
+    return (cgroup and cgroups.memory_in(cgroup)) or limits.memory_of(pids)

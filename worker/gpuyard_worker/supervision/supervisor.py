@@ -73,6 +73,8 @@ class Supervisor:
         self._launcher, self._lease, self._folder, self._lock = launcher, lease, folder, lock
         self._grace, self._most_processes = settings.grace_seconds, settings.max_processes
         self.shipper, self._state = shipper, ProgramState()
+        # It may ask the attempt to stop, and so say why the process has failed.
+        self.on_exit: Callable[[Outcome], None] = lambda _: None
         self._process: Process | None = None
         self._pausing, self._is_paused = threading.Lock(), False
 
@@ -131,6 +133,9 @@ class Supervisor:
         lease, state, most = self._lease, self._state, self._most_processes
         if state.out_of_memory:
             exit_.over_limit, exit_.out_of_memory = bool(state.memory_limit), True
+        tail = self.shipper.tail.decode(errors="replace")
+        outcome = Outcome(exit_, state.report, tail, on_gpu=bool(lease.booking.gpus), folder=self._folder)
+        self.on_exit(outcome)
         if exit_.overdue:
             lease.request_stop(_CUT_OFF)
         if exit_.over_limit:
@@ -140,8 +145,7 @@ class Supervisor:
         if exit_.too_many:
             message = f"It had more than {most:,} processes at once, which is the worker's GPUYARD_MAX_PROCESSES."
             lease.request_stop(StopRequest(reason="over_limit", failure=failure("too_large", message)))
-        tail = self.shipper.tail.decode(errors="replace")
-        return Outcome(exit_, state.report, tail, on_gpu=bool(lease.booking.gpus), folder=self._folder)
+        return outcome
 
     def pids(self) -> set[int]:
         with suppress(psutil.Error):

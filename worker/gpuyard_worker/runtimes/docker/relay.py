@@ -74,6 +74,7 @@ def _settings(api: Any, work: Container, task: Task) -> dict[str, Any]:
         device_requests=[devices] if task.gpus else [],
         cpu_period=_CPU_PERIOD,
         cpu_quota=_CPU_PERIOD * task.cpus,
+        cpu_shares=min(1024 * task.cpus, 262_144),
         mem_limit=task.memory_limit,
         memswap_limit=task.memory_limit,
         shm_size=work.shared_memory,
