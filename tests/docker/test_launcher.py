@@ -83,7 +83,8 @@ def test_container_has_its_owners_ids_and_a_cache_that_no_other_owner_or_role_ge
     )
     yard.client.set_owner_ids("ada", 41001, 41000)
     script = "echo $(id -u):$(id -g) $(ls ~/.cache); touch ~/.cache/model"
-    said = [run(yard, script, client=client).wait(60).logs().split() for client in (user, user, trusted, stranger)]
+    jobs = (run(yard, script, client=client).wait(60) for client in (user, user, trusted, stranger))
+    said = [job.logs().splitlines()[-1].split() for job in jobs]
     assert said[:3] == [["41001:41000"], ["41001:41000", "model"], ["0:0"]]
     assert "model" not in said[3]
 

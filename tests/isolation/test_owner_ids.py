@@ -1,11 +1,12 @@
 """The user and group id that an owner's isolated scripts have."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from gpuyard import RefusedError
-from tests.support import await_line
+from tests.support import await_line, eventually, story
 
 TEAM = "$GPUYARD_INPUTS/team"
 
@@ -61,3 +62,18 @@ def test_each_of_an_owners_jobs_has_its_own_number_of_processes(stack):
     stack.said(ada, forty)
     greedy = stack.start_script(ada, f"{forty}; {forty}; wait").wait(60)
     assert "more than 50 processes" in greedy.failure["message"]
+
+
+def test_running_job_keeps_its_ids_its_tmp_and_its_cache_through_a_restart_of_its_worker(stack):
+    ada, cue = stack.owner(), stack.folder / "team" / "cue"
+    before = "head -c 5000000 /dev/zero > ~/.cache/model; echo kept > /tmp/file; echo at $(realpath ~/.cache)"
+    after = "cat /tmp/file > $GPUYARD_OUTPUTS/tmp; ls ~/.cache > $GPUYARD_OUTPUTS/cache"
+    job = stack.start_script(ada, f"{before}; until [ -e {cue} ]; do sleep 0.05; done; {after}")
+    cache = Path(await_line(job, "at")[1])
+    stack.client.set_owner_ids(ada.name, 43001)
+    assert stack.cli("restart", "host", GPUYARD_HOME=str(stack.folder / "host")).returncode == 0
+    # It is over its limit.
+    eventually(lambda: not cache.with_name("open").exists())
+    cue.touch()
+    assert (job.wait(60).load("tmp"), job.load("cache"), story(job)) == (b"kept\n", b"model\n", [(["host"], None)])
+    eventually(lambda: not cache.parent.exists())
