@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -13,21 +14,29 @@ from gpuyard_worker.processes.messages import Command, Sandbox, Task
 from gpuyard_worker.processes.reaper import StartedJob
 
 
+@dataclass
+class _InNamespace(StartedJob):
+    init: int
+
+    def kill(self) -> dict[int, int]:
+        return namespaces.kill_namespace(self.init)
+
+
 @contextmanager
 def _start(task: Task, pipes: list[int]) -> Iterator[StartedJob]:
     assert isinstance(task.work, Command)
-    box = task.work.sandbox
+    box, init = task.work.sandbox, None
     with ExitStack() as starting:
         try:
             if box and box.namespaces and box.namespaces.has_own_processes:
-                starting.enter_context(namespaces.starting_in_pid_namespace())
+                init = starting.enter_context(namespaces.starting_in_pid_namespace())
         except OSError as error:
             job = _fail(f"The job's namespaces could not be made: {error}", 126, pipes[0])
         else:
             starting.callback(limits.set_oom_score, limits.set_oom_score(1000))
             job = _spawn(task.work, task.gpus, pipes[0])
     with process_tree.killing_at_exit(job):
-        yield StartedJob(job)
+        yield _InNamespace(job, init) if init else StartedJob(job)
 
 
 def _spawn(command: Command, gpus: list[str], output: int) -> int:

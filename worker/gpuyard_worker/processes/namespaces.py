@@ -25,19 +25,32 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 @contextmanager
-def starting_in_pid_namespace() -> Iterator[None]:
-    """In the reaper. The children that it starts meanwhile are in a new namespace."""
+def starting_in_pid_namespace() -> Iterator[int]:
+    """In the reaper. The children that it starts meanwhile are in a new namespace. Gives the id of its init."""
     with Path("/proc/self/ns/pid").open("rb") as own:
         check(_libc.unshare(_CLONE_NEWPID))
         try:
             before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             try:
-                process_tree.fork(_run_init, [])
+                init = process_tree.fork(_run_init, [])
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, before)
-            yield
+            yield init
         finally:
             check(_libc.setns(own.fileno(), _CLONE_NEWPID))
+
+
+def kill_namespace(init: int) -> dict[int, int]:
+    """In the reaper, which then need not search /proc for its descendants. Returns its children's exit statuses."""
+    statuses, any_left = process_tree.reap()
+    # The init is always the last to go, so its id is still its own.
+    if any_left:
+        os.kill(init, signal.SIGKILL)
+    with suppress(ChildProcessError):
+        while True:
+            pid, status = os.wait()
+            statuses[pid] = os.waitstatus_to_exitcode(status)
+    return statuses
 
 
 def _run_init() -> None:

@@ -34,6 +34,10 @@ class StartedJob:
         """For what a signal to the descendants does not reach. Returns whether that could be done."""
         return True
 
+    def kill(self) -> dict[int, int]:
+        """Returns, with the exit statuses, only when none of the reaper's descendants is left."""
+        return process_tree.kill_descendants()
+
     def clean_up(self) -> None:
         """Once the descendants are gone, and also if the worker has died."""
 
@@ -152,7 +156,7 @@ def _watch(
                 break
     timer.wake_after(_CHECK_SECONDS)
     return Exit(
-        status=(process_tree.kill_descendants() | statuses)[job.pid],
+        status=(job.kill() | statuses)[job.pid],
         stopped=stop_by != math.inf,
         killed=any_left,
         overdue=job.pid not in statuses and now() >= deadline,
