@@ -131,9 +131,10 @@ def fill(path):
     [
         (f"{WRITE_SLOWLY} > big; sleep 600", False),
         (f"exec 3> big; rm big; {WRITE_SLOWLY} >&3; sleep 600", True),
+        (f"{WRITE_SLOWLY} > ~/.cache/big; sleep 600", True),
         ("cat /dev/zero > $GPUYARD_OUTPUTS/big; exit 0", False),
     ],
-    ids=["trusted", "isolated, deleted but open", "ends at once"],
+    ids=["trusted", "isolated, deleted but open", "in its cache", "ends at once"],
 )
 def test_job_that_fills_the_disk_past_its_booking_is_stopped_and_its_neighbour_goes_on(worker, script, is_isolated):
     greedy = worker.parked(script, client=worker.yard.user if is_isolated else None, max_attempts=3, disk="1MiB")

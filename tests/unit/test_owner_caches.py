@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from itertools import count
 
 import pytest
@@ -11,6 +12,7 @@ from gpuyard_core.units import MIB
 from gpuyard_worker.files import owner_caches, worker_folder
 from gpuyard_worker.files.job_files import JobFolder
 from gpuyard_worker.files.owner_caches import OwnerCaches
+from gpuyard_worker.supervision.disk_use import disk_use
 
 _numbers = count(1)
 
@@ -22,8 +24,10 @@ def caches(tmp_path, monkeypatch):
     return OwnerCaches(tmp_path / "caches", int(2.5 * MIB))
 
 
-def using(caches, owner):
-    return caches.using([owner], LeaseId("job", next(_numbers), 0), JobFolder(caches._folder))
+def using(caches, owner, name=None):
+    lease = LeaseId("job", next(_numbers), 0)
+    (folder := caches._folder.with_name(name or str(lease))).mkdir()
+    return caches.using([owner], lease, JobFolder(folder))
 
 
 def download(caches, owner):
@@ -67,3 +71,18 @@ def test_next_instance_of_the_worker_keeps_a_cache_for_as_long_as_it_holds_the_l
             later.clean_up(held.copy)
             later.free_disk(everything)
             assert cache.exists() == bool(held)
+
+
+def test_job_is_charged_for_what_it_adds_to_the_cache_and_not_for_its_owners_other_jobs(caches, tmp_path):
+    def charged(name, pids=()):
+        return disk_use(tmp_path / name, pids) // MIB
+
+    download(caches, "ada")
+    with using(caches, "ada", "long") as cache:
+        with using(caches, "ada", "short"), (cache / "shorts").open("wb", buffering=0) as file:
+            file.write(os.urandom(2 * MIB))
+            assert (charged("long"), charged("short", [os.getpid()])) == (0, 2)
+        assert charged("long") == 0
+        time.sleep(0.02)
+        (cache / "longs").write_bytes(os.urandom(3 * MIB))
+        assert charged("long") == 3

@@ -4,7 +4,7 @@ Each cache lies in a folder that no job can change:
 
     KEY.ID/files     the cache itself, which belongs to the owner's user
     KEY.ID/open      there for as long as new attempts are given this cache
-    KEY.ID/LEASE.use one for each attempt that has it
+    KEY.ID/LEASE.use one for each attempt that has it, with the time at which that began or another last ended
 
 A cache is only ever removed as a whole, since a program may not survive the loss of a part of what it has cached. One
 that is to go while it is in use is closed, and removed after the last of its attempts.
@@ -12,6 +12,7 @@ that is to go while it is in use is closed, and removed after the last of its at
 
 import hashlib
 import json
+import os
 import subprocess
 import threading
 import time
@@ -25,6 +26,8 @@ from gpuyard_worker.files import job_files
 from gpuyard_worker.files.job_files import JobFolder
 from gpuyard_worker.files.worker_folder import room_wanted
 
+# In an attempt's folder, a link to its cache. Unlike the one in its home, the job cannot change it.
+CACHE_LINK = "cache"
 # Measuring a cache takes at most one part in so many of the time.
 _OVERHEAD_RATIO = 20
 
@@ -55,16 +58,17 @@ class OwnerCaches:
         try:
             # An earlier job may have locked itself out.
             (cache / "files").chmod(0o700)
+            (attempt.root / CACHE_LINK).symlink_to(cache / "files")
             yield cache / "files"
         finally:
-            use.unlink(missing_ok=True)
+            _end(use)
 
     def clean_up(self, held: Callable[[], Collection[LeaseId]]) -> None:
         """Ends the uses of attempts that an earlier instance of the worker had started."""
         with self._evicting:
             for use in self._folder.glob("*/*.use"):
                 if use.stem not in map(str, held()):
-                    use.unlink(missing_ok=True)
+                    _end(use)
 
     def trim(self) -> None:
         """Holds the caches to their limit. One that is too large by itself goes first, and those in use go last."""
@@ -72,7 +76,7 @@ class OwnerCaches:
         excess = sum(found.size for found in self._measured.values()) - self._limit
 
         def order(cache: Path) -> tuple[bool, bool, int]:
-            return self._measured[cache].size <= self._limit, _is_in_use(cache), self._measured[cache].used_ns
+            return self._measured[cache].size <= self._limit, bool(uses_of(cache)), self._measured[cache].used_ns
 
         for cache in sorted(self._measured, key=order):
             if excess > 0:
@@ -86,7 +90,7 @@ class OwnerCaches:
         with self._evicting:
             for cache in sorted(self._folder.iterdir(), key=lambda each: (_is_open(each), each.stat().st_mtime_ns)):
                 with self._opening:
-                    if _is_in_use(cache) or (_is_open(cache) and room_wanted(self._folder, wanted) <= 0):
+                    if uses_of(cache) or (_is_open(cache) and room_wanted(self._folder, wanted) <= 0):
                         continue
                     (cache / "open").unlink(missing_ok=True)
                 job_files.remove(cache)
@@ -97,12 +101,12 @@ class OwnerCaches:
     def _measure(self, cache: Path) -> _Measurement | None:
         with suppress(FileNotFoundError):
             last, used_ns, started = self._measured.get(cache), cache.stat().st_mtime_ns, time.monotonic()
-            if last and (started < last.next_at or (used_ns == last.used_ns and not _is_in_use(cache))):
+            if last and (started < last.next_at or (used_ns == last.used_ns and not uses_of(cache))):
                 return last
             # du follows no link, however the job changes the folder meanwhile, and can go to any depth.
             done = subprocess.run(["du", "-skx", cache / "files"], capture_output=True)
             size = 1024 * int(done.stdout.partition(b"\t")[0] or 0)
-            if done.returncode and not _is_in_use(cache) and cache.stat().st_mtime_ns == used_ns:
+            if done.returncode and not uses_of(cache) and cache.stat().st_mtime_ns == used_ns:
                 # A job has hidden a part of it from a worker that is not root.
                 size += self._limit
             return _Measurement(size, used_ns, started + _OVERHEAD_RATIO * (time.monotonic() - started))
@@ -122,7 +126,14 @@ def _is_open(cache: Path) -> bool:
     return (cache / "open").exists()
 
 
-def _is_in_use(cache: Path) -> bool:
+def _end(use: Path) -> None:
+    use.unlink(missing_ok=True)
+    for other in uses_of(use.parent):
+        with suppress(FileNotFoundError):
+            os.utime(other)
+
+
+def uses_of(cache: Path) -> list[Path]:
     with suppress(FileNotFoundError):
-        return any(path.suffix == ".use" for path in cache.iterdir())
-    return False
+        return [path for path in cache.iterdir() if path.suffix == ".use"]
+    return []

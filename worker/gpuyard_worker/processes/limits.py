@@ -6,6 +6,7 @@ import shutil
 import stat
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 
 from gpuyard_core.owners import UnixUser
@@ -128,7 +129,7 @@ def _in_shared_files(pids: Collection[int]) -> int:
 def _proportional(pids: Collection[int], kind: str) -> int:
     """A page that several processes have is divided among them."""
     total = 0
-    for pid in pids:
+    for pid in filterfalse(process_tree.is_init, pids):
         with inspecting_as(other_user_of(pid)):
             total += _sum(pid, "smaps_rollup", f"Pss_{kind}") or _sum(pid, "status", f"Rss{kind}")
     return total

@@ -3,12 +3,14 @@
 import ctypes
 import fcntl
 import os
+import re
 import signal
 import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -92,6 +94,13 @@ def signal_all(processes: Iterable[psutil.Process], number: int) -> None:
 
 def descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
+
+
+def is_init(pid: int) -> bool:
+    """Whether it is process 1 of a job's namespace, and so no part of the job itself."""
+    with suppress(OSError):
+        return bool(re.search(rb"\nNSpid:.*\t1\n", Path(f"/proc/{pid}/status").read_bytes()))
+    return False
 
 
 def kill_descendants() -> dict[int, int]:

@@ -13,7 +13,7 @@ from gpuyard_core.owners import UnixUser
 from gpuyard_core.worker_protocol import ClaimedJob
 from gpuyard_worker.files.job_files import JobFolder, short_link
 from gpuyard_worker.files.leftovers import Leftovers
-from gpuyard_worker.files.owner_caches import OwnerCaches
+from gpuyard_worker.files.owner_caches import CACHE_LINK, OwnerCaches
 from gpuyard_worker.files.worker_folder import WorkerFolder
 from gpuyard_worker.processes.launcher import Launcher
 from gpuyard_worker.processes.messages import Command, Namespaces, Sandbox, Task
@@ -21,9 +21,6 @@ from gpuyard_worker.processes.sandbox import unused_id
 from gpuyard_worker.runtimes.environments import Environments
 from gpuyard_worker.runtimes.interface import CACHE, Script
 from gpuyard_worker.runtimes.process import ProcessRuntime
-
-# In an attempt's folder, a link to its cache. Unlike the one in its home, the job cannot change it.
-_CACHE_LINK = "cache"
 
 
 class IsolatedProcessRuntime(ProcessRuntime):
@@ -45,9 +42,7 @@ class IsolatedProcessRuntime(ProcessRuntime):
     def _lay_out(self, script: Script) -> Iterator[Path]:
         root = script.folder.root
         with ExitStack() as held:
-            cache = held.enter_context(script.using_cache(self._caches))
-            for link in (_CACHE_LINK, CACHE):
-                (root / link).symlink_to(cache)
+            (root / CACHE).symlink_to(held.enter_context(script.using_cache(self._caches)))
             # As with a host's /tmp, the job cannot move what root makes in it.
             os.chown(root / "tmp", 0, 0)
             (root / "tmp").chmod(0o1777)
@@ -61,7 +56,7 @@ class IsolatedProcessRuntime(ProcessRuntime):
     def _sandbox(self, script: Script, environment: Path | None) -> Sandbox:
         assert script.folder.user
         root = script.folder.root
-        own = [root, (root / _CACHE_LINK).readlink().parent, *filter(None, [environment])]
+        own = [root, (root / CACHE_LINK).readlink().parent, *filter(None, [environment])]
         groups = {folder.stat().st_gid for folder in own}
         return self._isolation.sandbox(script.folder.user, root / "tmp", [*own, *script.mounts.values()], groups)
 

@@ -1,6 +1,5 @@
 """Runs an attempt's processes one after another, each bound to its lease and its limits."""
 
-import re
 import socket
 import threading
 import time
@@ -22,6 +21,7 @@ from gpuyard_worker.connection.log_shipper import LogShipper
 from gpuyard_worker.processes.launcher import Launcher, Process, ProcessState
 from gpuyard_worker.processes.messages import Event, Exit, Task, Work
 from gpuyard_worker.processes.pausing import Pause
+from gpuyard_worker.processes.process_tree import is_init
 from gpuyard_worker.supervision.diagnosis import Outcome
 
 W = TypeVar("W", bound=Work, covariant=True)
@@ -202,7 +202,6 @@ class Supervisor:
 
 def _has_files_open(pid: int) -> bool:
     with suppress(OSError):
-        status = Path(f"/proc/{pid}/status").read_bytes()
-        # Linux frees a process's memory before it closes its files. A namespace's init is not the job, and outlives it.
-        return b"\nVmSize:" in status and not re.search(rb"\nNSpid:.*\t1\n", status)
+        # Linux frees a process's memory before it closes its files.
+        return not (is_init(pid) or Path(f"/proc/{pid}/statm").read_text().startswith("0 "))
     return False
