@@ -11,7 +11,7 @@ import httpx
 
 from tests.docker.engine import engine
 from tests.docker.registry import Registry
-from tests.support import Yard, await_line, eventually, family_of, kill, story
+from tests.support import START_SECONDS, Yard, await_line, eventually, family_of, kill, story
 from tests.support.tcp_relay import Relay
 
 IS_FULL = bool(os.environ.get("FULL_OUTAGES"))
@@ -59,15 +59,15 @@ def test_scripts_run_through_an_outage_a_cut_link_and_an_upgrade_and_lose_no_lin
                     assert not IS_FULL or [each.status for each in containers()] == ["running"]
                 await_new_lines()
 
-                (before,), done = yard.client.workers(), yard.cli("restart")
-                assert done.returncode == 0, done.stderr
+                (before,) = yard.client.workers()
+                assert yard.start("restart", "restart").wait(2 * START_SECONDS) == 0
                 assert yard.client.workers()[0]["boot"] != before["boot"]
                 await_new_lines()
             finally:
                 (cues / "go").touch()
+                eventually(lambda: not containers(), 60)
             for job in jobs:
                 assert (job.wait(60).state, story(job)) == ("succeeded", [(["far"], None)])
                 lines = [line for line in job.logs().splitlines() if not line.startswith("Pull")]
                 assert lines == [f"line {number}" for number in range(job.result["count"])]
                 assert any(note.startswith("It was paused for") for note in job.notes)
-            assert containers() == []
