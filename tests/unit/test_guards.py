@@ -186,7 +186,7 @@ def test_job_that_is_alone_in_a_pod_is_stopped_before_the_pod_dies(machine):
 
 
 def test_dying_process_that_shows_a_cgroup_above_the_workers_is_not_given_its_memory(machine):
-    machine.hold("", 60)
+    machine.hold(".", 60)
     machine.write("7/cgroup", "0::/\n")
     assert cgroups.separate_cgroup_of("memory", 7) is None
 
