@@ -14,7 +14,6 @@ from gpuyard_core.fleet import Booking, Worker
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.placement.demand import pool_states
 from gpuyard_core.store import Store
-from gpuyard_core.store.counters import Counters, read_counters
 from gpuyard_core.store.dispatch import Snapshot
 
 Samples = Iterable[tuple[Sequence[str], float]]
@@ -29,7 +28,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         snapshot, workers = self._store.dispatch.snapshot(), self._store.workers.known()
         yield _gauge("storage_up", "0 if this server cannot use its file storage.", [], [([], self._storage_is_up)])
-        yield from _of_jobs(read_counters(self._store.connection))
+        yield from _of_jobs(self._store)
         yield from _of_queue(snapshot)
         yield from _of_workers(workers, snapshot.fleet.bookings)
         pools = pool_states(self._store.workers.pools(), snapshot.fleet, snapshot.lanes)
@@ -45,18 +44,20 @@ def _gauge(name: str, words: str, labels: Sequence[str], samples: Samples) -> Me
     return family
 
 
-def _of_jobs(counters: Counters) -> Iterator[Metric]:
-    yield _gauge("jobs", "Stored jobs.", ["state"], (([state], count) for state, count in counters.jobs.items()))
+def _of_jobs(store: Store) -> Iterator[Metric]:
+    jobs, outcomes = store.listing.counts(None), store.counters.attempts()
+    waits, waited_seconds = store.counters.waits()
+    yield _gauge("jobs", "Stored jobs.", ["state"], (([state], count) for state, count in jobs.items()))
     attempts = CounterMetricFamily("gpuyard_attempts", "Ended attempts, by failure code.", labels=["outcome"])
     # Each is there from the start, or a rate would miss its first.
     for outcome in ("succeeded", "cancelled", *RULES):
-        attempts.add_metric([outcome], counters.attempts.get(outcome, 0))
+        attempts.add_metric([outcome], outcomes.get(outcome, 0))
     yield attempts
     yield HistogramMetricFamily(
         "gpuyard_queue_wait_seconds",
         "From joining the queue to the start of an attempt.",
-        buckets=[(floatToGoString(bound), count) for bound, count in counters.waits.items()],  # type: ignore[no-untyped-call]
-        sum_value=counters.waited_seconds,
+        buckets=[(floatToGoString(bound), count) for bound, count in waits.items()],  # type: ignore[no-untyped-call]
+        sum_value=waited_seconds,
     )
 
 

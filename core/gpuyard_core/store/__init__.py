@@ -4,6 +4,7 @@ from gpuyard_core.celery_transport import RedisAddress
 from gpuyard_core.store.backups import Backups
 from gpuyard_core.store.connection import Connection
 from gpuyard_core.store.contents import Contents
+from gpuyard_core.store.counters import Counters
 from gpuyard_core.store.dispatch import Dispatch
 from gpuyard_core.store.events import Events
 from gpuyard_core.store.files import Files
@@ -26,6 +27,7 @@ class Store:
         self.connection = Connection(address)
         self.backups = Backups(self.connection)
         self.contents = Contents(self.connection)
+        self.counters = Counters(self.connection)
         self.events = Events(self.connection)
         self.dispatch = Dispatch(self.connection)
         self.files = Files(self.connection)

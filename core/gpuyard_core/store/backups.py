@@ -12,7 +12,7 @@ from typing import Any
 from gpuyard_core.errors import ConflictError
 from gpuyard_core.job import Stored
 from gpuyard_core.store.backup_keys import OF_A_JOB, Held, Key, Unit, family, is_kept, raw, text
-from gpuyard_core.store.connection import PREFIX, Connection
+from gpuyard_core.store.connection import PREFIX, Connection, StorePart
 from gpuyard_core.store.owners import OWNERS_KEY
 from gpuyard_core.store.tokens import TOKEN_KEYS
 
@@ -21,10 +21,7 @@ _SCANNED, _JOBS, _EVENTS, _ENTRIES, _POINTS = 1000, 50, 100, 1000, 5000
 _FEED = f"{PREFIX}events:*"
 
 
-class Backups:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-
+class Backups(StorePart):
     def hold(self, backup_id: str, renew: bool) -> str:
         """Keeps every file in storage for HOLD_SECONDS. Returns an id that this store shares with its restores."""
         lineage = self._connection.call("backups/hold_files", backup=backup_id, renew=renew, seconds=HOLD_SECONDS)
@@ -34,20 +31,19 @@ class Backups:
         return text(lineage)
 
     def is_under_way(self) -> bool:
-        redis = self._connection.redis
-        return bool(redis.zcount(f"{PREFIX}backups", redis.time()[0] * 1000, "+inf"))
+        return bool(self._redis.zcount(f"{PREFIX}backups", self._redis.time()[0] * 1000, "+inf"))
 
     def release(self, backup_id: str) -> None:
-        self._connection.redis.zrem(f"{PREFIX}backups", backup_id)
+        self._redis.zrem(f"{PREFIX}backups", backup_id)
 
     def units(self) -> Iterator[list[Unit]]:
         """Only during a hold."""
         return _Copy(self._connection).steps()
 
 
-class _Copy:
+class _Copy(StorePart):
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._redis = connection, connection.redis
+        super().__init__(connection)
         last = self._redis.xrevrange(_FEED, count=1)
         self._cursor = int(last[0][0][2:]) if last else 0
         # Keys that are one of a kind, such as counters. Those that may first be made during the scan are named.
@@ -55,10 +51,8 @@ class _Copy:
         self._streams = {_FEED}
 
     def steps(self) -> Iterator[list[Unit]]:
-        cursor = None
-        while cursor != 0:
-            cursor, found = self._redis.scan(cursor or 0, "gy*", _SCANNED)
-            yield from self._read([name for name in map(text, found) if is_kept(name)])
+        for names in self._scan("gy*", _SCANNED):
+            yield from self._read([name for name in names if is_kept(name)])
             behind = True
             while behind:
                 before = self._cursor
@@ -87,10 +81,9 @@ class _Copy:
 
     def _in_steps(self, jobs: list[str]) -> Iterator[list[str]]:
         """A job with many metrics takes as long to copy as hundreds without."""
-        reads, step, points = self._redis.pipeline(transaction=False), list[str](), 0
-        for job_id in jobs:
-            reads.hlen(f"{PREFIX}metrics:{job_id}")
-        for job_id, own in zip(jobs, reads.execute(), strict=True):
+        counts = self._read_each("HLEN", (f"{PREFIX}metrics:{job_id}" for job_id in jobs))
+        step, points = list[str](), 0
+        for job_id, own in zip(jobs, counts, strict=True):
             step.append(job_id)
             if (points := points + own) >= _POINTS or len(step) == _JOBS or job_id == jobs[-1]:
                 yield step

@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
@@ -132,9 +132,7 @@ class Connection:
             raise UnfitStoreError(f"This Redis could lose accepted jobs. Configure it with {_as_config(wrong)}.")
         self.redis.set(f"{PREFIX}format", FORMAT, nx=True)
         self.check_format(may_upgrade=True)
-        if (
-            self.redis.set(f"{PREFIX}storage", storage_id, nx=True, get=True) or storage_id.encode()
-        ) != storage_id.encode():
+        if self.redis.set(f"{PREFIX}storage", storage_id, nx=True, get=True) not in (None, storage_id.encode()):
             raise UnfitStoreError(OTHER_STORAGE)
         lease_ms = round(lease_seconds * 1000)
         if (before := int(self.redis.set(f"{PREFIX}lease_ms", lease_ms, get=True) or lease_ms)) != lease_ms:
@@ -181,6 +179,27 @@ class Connection:
             for name in _DURABLE:
                 shown |= self.redis.config_get(name)
         return shown
+
+
+class StorePart:
+    """The base of the classes that each read and change one sort of record."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._redis = connection, connection.redis
+
+    def _read_each(self, command: str, keys: Iterable[str | bytes], *arguments: str) -> list[Any]:
+        """Gives the command to each key, in one round trip and in no transaction."""
+        reads = self._redis.pipeline(transaction=False)
+        for key in keys:
+            reads.execute_command(command, key, *arguments)
+        return list(reads.execute())
+
+    def _scan(self, pattern: str, count: int) -> Iterator[list[str]]:
+        """The names of the keys that match, a short step at a time. Each character stands for one byte."""
+        cursor = None
+        while cursor != 0:
+            cursor, names = self._redis.scan(cursor or 0, pattern, count)
+            yield [name.decode("latin-1") for name in names]
 
 
 def _read_scripts() -> dict[str, str]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from gpuyard_core.errors import ConflictError
 from gpuyard_core.job import Stored
-from gpuyard_core.store.connection import PREFIX, Connection
+from gpuyard_core.store.connection import PREFIX, StorePart
 from gpuyard_core.store.trash import UNNAMED_SECONDS
 
 _IDLE_SECONDS = 600
@@ -17,11 +17,8 @@ class MissingContentError(ConflictError):
         super().__init__(f"The content {sha256} has not been sent, has another size, or has been deleted since.")
 
 
-class Contents:
+class Contents(StorePart):
     """A `scope` is an owner, or OWNER/JOB for what a job of format 1 has stored."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
 
     def add(self, scope: str, file: Stored) -> Stored:
         """Returns this file's record, or that of the same bytes at another path."""
@@ -30,7 +27,7 @@ class Contents:
         return Stored.model_validate_json(stands)
 
     def find(self, scope: str, sha256: str) -> Stored | None:
-        record = self._connection.redis.hget(f"{PREFIX}content:{scope}:{sha256}", "record")
+        record = self._redis.hget(f"{PREFIX}content:{scope}:{sha256}", "record")
         return Stored.model_validate_json(record) if record else None
 
     def pin(self, scope: str, checksums: Sequence[str], seconds: float = UNNAMED_SECONDS) -> list[Stored | None]:
@@ -50,10 +47,10 @@ class Contents:
 
     def is_part_of(self, sha256: str, manifest: Stored) -> bool:
         holder = f"tree {manifest.sha256[:16]}"
-        return bool(self._connection.redis.hexists(f"{PREFIX}content:{manifest.scope}:{sha256}", holder))
+        return bool(self._redis.hexists(f"{PREFIX}content:{manifest.scope}:{sha256}", holder))
 
     def is_tree(self, manifest: Stored) -> bool:
-        return bool(self._connection.redis.hexists(f"{PREFIX}content:{manifest.content}", "parts"))
+        return bool(self._redis.hexists(f"{PREFIX}content:{manifest.content}", "parts"))
 
     def add_tree(self, manifest: Stored, parts: Mapping[str, int]) -> None:
         """`parts` are the sizes by checksum."""

@@ -5,7 +5,7 @@ from datetime import datetime
 from pydantic import BaseModel
 
 from gpuyard_core.job import State
-from gpuyard_core.store.connection import PREFIX, Connection, moment
+from gpuyard_core.store.connection import PREFIX, StorePart, moment
 
 
 class Event(BaseModel):
@@ -15,10 +15,7 @@ class Event(BaseModel):
     at: datetime
 
 
-class Events:
-    def __init__(self, connection: Connection) -> None:
-        self._redis = connection.redis
-
+class Events(StorePart):
     def after(self, owner: str | None, cursor: int, limit: int) -> list[Event]:
         found = self._redis.xrange(f"{PREFIX}events:{owner or '*'}", f"(0-{cursor}", count=limit)
         return [

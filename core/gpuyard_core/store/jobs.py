@@ -29,7 +29,7 @@ from gpuyard_core.job import (
 from gpuyard_core.needs import Needs
 from gpuyard_core.placement.plan import Queued
 from gpuyard_core.spec import Spec
-from gpuyard_core.store.connection import PREFIX, Connection, moment
+from gpuyard_core.store.connection import PREFIX, StorePart, moment
 from gpuyard_core.store.contents import MissingContentError
 from gpuyard_core.store.files import FileRecord
 from gpuyard_core.store.tokens import Role, Token
@@ -99,11 +99,7 @@ def order_of_newest(priority: int) -> int:
     return _PRIORITY_STEP - 1 - priority * _PRIORITY_STEP
 
 
-class Jobs:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._redis = connection.redis
-
+class Jobs(StorePart):
     def submit(
         self,
         caller: Token,

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import get_args
 
 from gpuyard_core.job import Job, State
-from gpuyard_core.store.connection import PREFIX, Connection
+from gpuyard_core.store.connection import PREFIX, StorePart
 from gpuyard_core.store.jobs import parse_record
 from gpuyard_core.units import MIB
 
@@ -14,10 +14,7 @@ _MOST_SCANNED, _MOST_STEPS = 2000, 50
 _MOST_PAGE_BYTES, _READ_AT_ONCE = 16 * MIB, 50
 
 
-class Listing:
-    def __init__(self, connection: Connection) -> None:
-        self._connection, self._redis = connection, connection.redis
-
+class Listing(StorePart):
     def page(
         self, owner: str | None, filters: Mapping[str, str], limit: int, before: int | None, search: str = ""
     ) -> tuple[list[Job], int | None]:
@@ -25,10 +22,9 @@ class Listing:
         ids, cursor = self.ids(owner, filters, limit, before, search)
         jobs, size = [], 0
         for start in range(0, len(ids), _READ_AT_ONCE):
-            some, reads = ids[start : start + _READ_AT_ONCE], self._redis.pipeline(transaction=False)
-            for job_id in some:
-                reads.hgetall(f"{PREFIX}job:{job_id}")
-            for job_id, fields in zip(some, reads.execute(), strict=True):
+            some = ids[start : start + _READ_AT_ONCE]
+            records = self._read_each("HGETALL", (f"{PREFIX}job:{job_id}" for job_id in some))
+            for job_id, fields in zip(some, records, strict=True):
                 if fields:
                     jobs.append(parse_record(job_id, fields).job)
                     if (size := size + sum(map(len, fields.values()))) > _MOST_PAGE_BYTES:
@@ -68,7 +64,5 @@ class Listing:
         return dict(zip(get_args(State), reads.execute(), strict=True))
 
     def titles(self, job_ids: Sequence[str]) -> dict[str, str]:
-        reads = self._redis.pipeline(transaction=False)
-        for job_id in job_ids:
-            reads.hget(f"{PREFIX}job:{job_id}", "title")
-        return {job_id: title.decode() for job_id, title in zip(job_ids, reads.execute(), strict=True) if title}
+        titles = self._read_each("HGET", (f"{PREFIX}job:{job_id}" for job_id in job_ids), "title")
+        return {job_id: title.decode() for job_id, title in zip(job_ids, titles, strict=True) if title}

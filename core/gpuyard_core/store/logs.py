@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from gpuyard_core.job import LeaseId
-from gpuyard_core.store.connection import PREFIX, Connection
+from gpuyard_core.store.connection import PREFIX, StorePart
 from gpuyard_core.store.leases import StaleLeaseError
 
 
@@ -20,10 +20,7 @@ class Log:
     may_grow: bool
 
 
-class Logs:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-
+class Logs(StorePart):
     def append(self, lease: LeaseId, offset: int, data: bytes) -> int:
         """Adds the rank's output from `offset` on, leaving out what it has sent before. Returns the tail's length."""
         length = self._connection.call("logs/append", data, lease=str(lease), offset=offset)
@@ -32,7 +29,7 @@ class Logs:
         return int(length)
 
     def tail_length(self, job_id: str) -> int:
-        return int(self._connection.redis.strlen(f"{PREFIX}log:{job_id}"))
+        return int(self._redis.strlen(f"{PREFIX}log:{job_id}"))
 
     def read(self, job_id: str, offset: int = 0) -> Log:
         may_grow, stored, ends, tail = self._connection.call("logs/read", job=job_id, offset=min(offset, 2**52))
@@ -40,7 +37,7 @@ class Logs:
         return Log(segments, max(stored, offset), tail, bool(may_grow))
 
     def length(self, job_id: str) -> int:
-        reads = self._connection.redis.pipeline().lindex(f"{PREFIX}log-ends:{job_id}", -1)
+        reads = self._redis.pipeline().lindex(f"{PREFIX}log-ends:{job_id}", -1)
         stored, tail = reads.strlen(f"{PREFIX}log:{job_id}").execute()
         return int(stored or 0) + int(tail)
 

@@ -4,15 +4,12 @@ import hashlib
 
 from gpuyard_core.errors import ConflictError
 from gpuyard_core.owners import DEFAULT_IDS, UnixUser
-from gpuyard_core.store.connection import PREFIX, Connection
+from gpuyard_core.store.connection import PREFIX, StorePart
 
 OWNERS_KEY = f"{PREFIX}owners"
 
 
-class Owners:
-    def __init__(self, connection: Connection) -> None:
-        self._connection, self._redis = connection, connection.redis
-
+class Owners(StorePart):
     def user(self, owner: str) -> UnixUser:
         """An owner that has no id yet gets one that follows from its name, or the next that is free.
 

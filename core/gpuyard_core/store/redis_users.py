@@ -6,7 +6,7 @@ import json
 from redis import ResponseError
 
 from gpuyard_core.celery_transport import QUEUE_PREFIX
-from gpuyard_core.store.connection import PREFIX, Connection
+from gpuyard_core.store.connection import PREFIX, Connection, StorePart
 from gpuyard_core.store.tokens import TOKEN_KEYS
 
 
@@ -14,9 +14,9 @@ def rules_for(instance_id: str) -> list[str]:
     return [f"~{QUEUE_PREFIX}{instance_id}", "+ping", "+brpop"]
 
 
-class RedisUsers:
+class RedisUsers(StorePart):
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._redis = connection, connection.redis
+        super().__init__(connection)
         self._database = int(self._redis.get_connection_kwargs().get("db") or 0)
         # Redis has one list of users for all its databases.
         self._stem = f"gpuyard-worker-{self._database}-"

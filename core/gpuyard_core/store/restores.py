@@ -13,7 +13,7 @@ from gpuyard_core.failures import failure
 from gpuyard_core.formatting import counted
 from gpuyard_core.job import Report
 from gpuyard_core.store.backup_keys import OF_A_JOB, Key, family, is_kept, raw, text
-from gpuyard_core.store.connection import FORMAT, PREFIX, Connection
+from gpuyard_core.store.connection import FORMAT, PREFIX, StorePart
 from gpuyard_core.store.tokens import TOKEN_KEYS
 from gpuyard_core.store.trash import UNNAMED_SECONDS
 
@@ -22,11 +22,7 @@ _STATE, _ENDED_AT = f"{PREFIX}restoring", f"{PREFIX}restored:at"
 _SCANNED, _JOBS = 1000, 100
 
 
-class Restores:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._redis = connection.redis
-
+class Restores(StorePart):
     def is_under_way(self) -> bool:
         return bool(self._redis.exists(_STATE))
 
@@ -57,12 +53,10 @@ class Restores:
 
     def _clear(self) -> None:
         """What an earlier try has loaded, and the events of jobs that have been deleted."""
-        stale, cursor = (*OF_A_JOB, "once", "events"), None
-        while cursor != 0:
-            cursor, names = self._redis.scan(cursor or 0, f"{PREFIX}*", _SCANNED)
-            self._call_on_content("restores/clear_content", list(map(text, names)))
-            if names := [name for name in names if family(text(name)) in stale]:
-                self._redis.unlink(*names)
+        for names in self._scan(f"{PREFIX}*", _SCANNED):
+            self._call_on_content("restores/clear_content", names)
+            if stale := [raw(name) for name in names if family(name) in (*OF_A_JOB, "once", "events")]:
+                self._redis.unlink(*stale)
 
     def _call_on_content(self, script: str, names: Sequence[str]) -> None:
         contents, files = (

@@ -2,17 +2,14 @@
 
 from typing import Literal
 
-from gpuyard_core.store.connection import AUTH_PREFIX, Connection
+from gpuyard_core.store.connection import AUTH_PREFIX, StorePart
 from gpuyard_core.store.tokens import digest_of, new_secret
 
 Sort = Literal["session", "link"]
 SECONDS: dict[Sort, int] = {"session": 30 * 86400, "link": 3600}
 
 
-class Sessions:
-    def __init__(self, connection: Connection) -> None:
-        self._redis = connection.redis
-
+class Sessions(StorePart):
     def add(self, sort: Sort, token_digest: str) -> str:
         self._redis.set(_key(sort, secret := new_secret()), token_digest, ex=SECONDS[sort])
         return secret

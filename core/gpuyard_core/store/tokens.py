@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from gpuyard_core.errors import ConflictError, NotFoundError
-from gpuyard_core.store.connection import AUTH_PREFIX, Connection
+from gpuyard_core.store.connection import AUTH_PREFIX, StorePart
 
 Role = Literal["user", "trusted", "admin", "worker", "monitor"]
 TOKEN_KEYS = {"by_hash": f"{AUTH_PREFIX}tokens", "by_name": f"{AUTH_PREFIX}names", "revoked": f"{AUTH_PREFIX}revoked"}
@@ -36,11 +36,7 @@ def digest_of(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
-class Tokens:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._redis = connection.redis
-
+class Tokens(StorePart):
     def add(self, secret: str, name: str, role: Role, owner: str, replace: bool = False) -> Token:
         token = Token(name=name, role=role, owner=owner, created_at=datetime.now(UTC))
         if not self._connection.call(

@@ -6,18 +6,14 @@ A path also goes in before its file is stored, due much later. It is spared if a
 from collections.abc import Iterator, Sequence
 
 from gpuyard_core.errors import ConflictError
-from gpuyard_core.store.connection import PREFIX, Connection
+from gpuyard_core.store.connection import PREFIX, StorePart
 
 # Longer than an upload straight to a bucket may take.
 UNNAMED_SECONDS = 25 * 3600
 _PAGE = 500
 
 
-class Trash:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._redis = connection.redis
-
+class Trash(StorePart):
     def delete_job(self, job_id: str) -> list[str]:
         """Forgets an ended job, and the files that came with a job and have no user left. Returns their paths."""
         outcome, *paths = self._connection.call("jobs/delete", job=job_id, later=UNNAMED_SECONDS)
@@ -69,10 +65,9 @@ class Trash:
             yield from self._ended_before(f"{PREFIX}index:*:state:{state}", limit)
 
     def files_idle_for(self, seconds: float) -> Iterator[str]:
-        limit, cursor = self._now() - 1000 * seconds, None
-        while cursor != 0:
-            cursor, keys = self._redis.scan(cursor or 0, f"{PREFIX}file:*", _PAGE)
-            ids, reads = [key.decode().rpartition(":")[2] for key in keys], self._redis.pipeline(transaction=False)
+        limit = self._now() - 1000 * seconds
+        for keys in self._scan(f"{PREFIX}file:*", _PAGE):
+            ids, reads = [key.rpartition(":")[2] for key in keys], self._redis.pipeline(transaction=False)
             for file_id in ids:
                 reads.hget(f"{PREFIX}file:{file_id}", "used_at").exists(f"{PREFIX}file-jobs:{file_id}")
             found = reads.execute()
@@ -83,15 +78,14 @@ class Trash:
     def _ended_before(self, index: str, limit: float) -> Iterator[str]:
         after = 0.0
         while page := self._redis.zrangebyscore(index, f"({after:.0f}", "+inf", start=0, num=_PAGE, withscores=True):
-            reads, after = self._redis.pipeline(transaction=False), page[-1][1]
-            for job_id, _ in page:
-                reads.hmget(f"{PREFIX}job:{job_id.decode()}", "created_at", "ended_at")
-            for (job_id, _), (created_at, ended_at) in zip(page, reads.execute(), strict=True):
+            ids, after = [job_id.decode() for job_id, _ in page], page[-1][1]
+            times = self._read_each("HMGET", (f"{PREFIX}job:{job_id}" for job_id in ids), "created_at", "ended_at")
+            for job_id, (created_at, ended_at) in zip(ids, times, strict=True):
                 # The index is in the order of submission, so no later job can have ended in time either.
                 if created_at and int(created_at) > limit:
                     return
                 if ended_at and int(ended_at) <= limit:
-                    yield job_id.decode()
+                    yield job_id
 
     def _now(self) -> int:
         seconds, microseconds = self._redis.time()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gpuyard_core.failures import failure
 from gpuyard_core.job import Report, Stored, Tree
-from gpuyard_core.store.connection import FORMAT, PREFIX, Connection
+from gpuyard_core.store.connection import FORMAT, PREFIX, StorePart
 from gpuyard_core.store.jobs import Inputs, dump_inputs
 
 
@@ -22,10 +22,7 @@ class SingleFiles:
     fields: list[str]
 
 
-class Upgrades:
-    def __init__(self, connection: Connection) -> None:
-        self._connection, self._redis = connection, connection.redis
-
+class Upgrades(StorePart):
     def begin(self) -> bool:
         """False while a server of an earlier release uses the store. It does nothing to a store of today's format."""
         report = Report(failure=failure("worker_lost", "It was running when the server was upgraded."))
