@@ -8,7 +8,8 @@ MOST_FIELDS = 20
 class GpuyardError(Exception):
     """The base of every error that gpuyard raises on purpose. `details` join the API's problem document."""
 
-    code = "internal"
+    # The status is that of the API's reply.
+    code, status = "internal", 500
 
     def __init__(self, message: str, code: str | None = None, **details: object) -> None:
         super().__init__(message)
@@ -17,17 +18,17 @@ class GpuyardError(Exception):
 
 
 class NotFoundError(GpuyardError):
-    code = "not_found"
+    code, status = "not_found", 404
 
 
 class ConflictError(GpuyardError):
-    code = "conflict"
+    code, status = "conflict", 409
 
 
 class InvalidError(GpuyardError):
     """A request that cannot be carried out as it stands, with the reason for each field at fault."""
 
-    code = "invalid"
+    code, status = "invalid", 422
 
     def __init__(self, fields: dict[str, str], code: str | None = None, **details: object) -> None:
         fields = {name[:200]: reason for name, reason in islice(fields.items(), MOST_FIELDS)}
@@ -37,15 +38,15 @@ class InvalidError(GpuyardError):
 
 
 class StorageUnavailableError(GpuyardError):
-    code = "storage_unavailable"
+    code, status = "storage_unavailable", 503
 
 
 class QueueFullError(GpuyardError):
-    code = "queue_full"
+    code, status = "queue_full", 429
 
 
 class NoWorkerError(GpuyardError):
-    code = "no_worker_fits"
+    code, status = "no_worker_fits", 422
 
 
 class BadInputError(GpuyardError):

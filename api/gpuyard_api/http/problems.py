@@ -12,28 +12,10 @@ from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
 from gpuyard_api.server import current
 from gpuyard_api.storage.disk_room import NoRoomError
-from gpuyard_core.errors import (
-    ConflictError,
-    GpuyardError,
-    InvalidError,
-    NotFoundError,
-    NoWorkerError,
-    QueueFullError,
-    StorageUnavailableError,
-)
+from gpuyard_core.errors import GpuyardError
 from gpuyard_core.formatting import format_bytes
-from gpuyard_core.store.connection import UnfitStoreError
 
 log = logging.getLogger("gpuyard.server")
-_STATUS = {
-    NotFoundError: 404,
-    ConflictError: 409,
-    InvalidError: 422,
-    NoWorkerError: 422,
-    QueueFullError: 429,
-    StorageUnavailableError: 503,
-    UnfitStoreError: 503,
-}
 _MAKE_ROOM = "Delete jobs or files, or have its operator add space."
 # By code, and else by status.
 _REMEDIES: dict[str | int, str] = {
@@ -71,8 +53,7 @@ class Problem(BaseModel):
 def respond(error: Exception) -> Response:
     match error:
         case GpuyardError():
-            status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 500)
-            return _problem(status, error.code, str(error), error.details)
+            return _problem(error.status, error.code, str(error), error.details)
         case RequestEntityTooLarge() if error.description == RequestEntityTooLarge.description:
             limit = format_bytes(current().settings.max_upload)
             return _problem(

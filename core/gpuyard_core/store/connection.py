@@ -32,7 +32,7 @@ _DURABLE = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "n
 
 
 class UnfitStoreError(GpuyardError):
-    code = "unfit_store"
+    code, status = "unfit_store", 503
 
 
 class RedisFootprint(NamedTuple):
