@@ -23,7 +23,7 @@ from gpuyard_core.failures import RULES
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.settings import ServerSettings, Settings, WorkerSettings
 from gpuyard_core.spec import Resources, Spec
-from gpuyard_core.sweeps.grid import SweepSpec
+from gpuyard_core.sweeps import SweepSpec
 from gpuyard_core.units import MIB
 
 PAGES = Path(__file__).parents[1] / "docs" / "reference"

@@ -5,7 +5,7 @@ import pytest
 from gpuyard.cli.commands.stack import WORKER_FIELDS
 from gpuyard.sdk.spec_fields import SPEC_ARGUMENTS, SPEC_FIELDS, Grid
 from gpuyard_core.spec import Resources
-from gpuyard_core.sweeps.grid import SweepSpec
+from gpuyard_core.sweeps import SweepSpec
 from gpuyard_worker.options import WorkerOptions
 
 # They say how to upload a folder, and never reach the server.

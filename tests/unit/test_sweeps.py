@@ -6,7 +6,7 @@ from gpuyard_core.job import Job, SweepPoint
 from gpuyard_core.kinds import KINDS
 from gpuyard_core.needs import Needs
 from gpuyard_core.spec import Spec
-from gpuyard_core.sweeps.grid import SweepSpec
+from gpuyard_core.sweeps import SweepSpec
 from gpuyard_core.validation import validate
 
 

@@ -7,7 +7,7 @@ from flask import Response, request
 from werkzeug.exceptions import Forbidden
 
 from gpuyard_api.server import current
-from gpuyard_core.store.sessions import SECONDS
+from gpuyard_core.store.tokens import LIFETIME_SECONDS
 
 
 def token_digest() -> str | None:
@@ -32,7 +32,7 @@ def signed_in(digest: str) -> Response:
     response, secret = Response(status=204), current().store.sessions.add("session", digest)
     # Behind a proxy that ends TLS, only the browser knows that there is any.
     secure = request.is_secure or (request.origin or "").startswith("https://")
-    response.set_cookie(_name(), secret, SECONDS["session"], secure=secure, httponly=True, samesite="Lax")
+    response.set_cookie(_name(), secret, LIFETIME_SECONDS["session"], secure=secure, httponly=True, samesite="Lax")
     return response
 
 

@@ -18,7 +18,7 @@ from gpuyard_core.data.options import TableOptions, training_options
 from gpuyard_core.errors import BadInputError, InvalidError, NotFoundError
 from gpuyard_core.kinds import KINDS, find_kind
 from gpuyard_core.spec import Spec
-from gpuyard_core.sweeps.grid import SweepSpec
+from gpuyard_core.sweeps import SweepSpec
 from gpuyard_core.validation import validate
 
 pages = signed_in_pages("submitting")

@@ -7,8 +7,7 @@ from gpuyard_api.auth import cookies
 from gpuyard_api.auth.caller import PEOPLE, caller, open_request
 from gpuyard_api.http.routing import Routes
 from gpuyard_api.server import current
-from gpuyard_core.store.sessions import SECONDS
-from gpuyard_core.store.tokens import Token
+from gpuyard_core.store.tokens import LIFETIME_SECONDS, Token
 
 routes = Routes("sessions", PEOPLE)
 
@@ -27,10 +26,9 @@ def get_caller() -> Token:
 @routes.add("POST /v1/sign-in-links", 201)
 def create_link() -> Link:
     """A link that signs one browser in to the dashboard, once"""
+    secret = current().store.sessions.add("link", open_request().digest)
     # Browsers send no fragment, so it is in no proxy's log, and a chat's preview does not use it up.
-    return Link(
-        path=f"/sign-in#{current().store.sessions.add('link', open_request().digest)}", expires_in=SECONDS["link"]
-    )
+    return Link(path=f"/sign-in#{secret}", expires_in=LIFETIME_SECONDS["link"])
 
 
 @routes.add("POST /v1/sessions", 204)

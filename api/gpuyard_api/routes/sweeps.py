@@ -11,8 +11,7 @@ from gpuyard_api.services.admission import DryRun, Submission
 from gpuyard_api.services.charts import of_elbow
 from gpuyard_api.services.sweep_ranking import Sweep, rank
 from gpuyard_core.errors import ConflictError, NotFoundError
-from gpuyard_core.sweeps.figures import RankBy
-from gpuyard_core.sweeps.grid import MOST_JOBS, SweepSpec
+from gpuyard_core.sweeps import MOST_JOBS, RankBy, SweepSpec
 
 routes = Routes("sweeps", PEOPLE, for_browsers=True)
 

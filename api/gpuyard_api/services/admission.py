@@ -29,7 +29,7 @@ from gpuyard_core.spec import Spec
 from gpuyard_core.store.files import FileRecord
 from gpuyard_core.store.jobs import Idempotency, Inputs, NewJob
 from gpuyard_core.store.tokens import Token
-from gpuyard_core.sweeps.grid import SweepSpec
+from gpuyard_core.sweeps import SweepSpec
 from gpuyard_core.units import MIB, NAME_PATTERN
 from gpuyard_core.validation import validate
 

@@ -12,7 +12,7 @@ from gpuyard_core.failures import Failure
 from gpuyard_core.formatting import assignments, suggest
 from gpuyard_core.job import Job, State
 from gpuyard_core.kinds import KINDS
-from gpuyard_core.sweeps.figures import default_ranking
+from gpuyard_core.sweeps import default_ranking
 
 # How far below the straight line between its ends a curve must lie to have a faint elbow, and a clear one.
 _FAINT, _CLEAR = math.log(1.1), math.log(1.5)

@@ -10,7 +10,7 @@ from gpuyard_core.errors import InvalidError
 from gpuyard_core.formatting import suggest
 from gpuyard_core.kinds.kind import Kind
 from gpuyard_core.spec import Resources
-from gpuyard_core.sweeps.grid import SweepSpec
+from gpuyard_core.sweeps import SweepSpec
 from gpuyard_core.units import NAME_PATTERN
 
 # gpuyard's own, as they are listed: entry points have no order. Those of other packages follow, by name.

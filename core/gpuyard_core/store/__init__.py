@@ -15,8 +15,7 @@ from gpuyard_core.store.logs import Logs
 from gpuyard_core.store.owners import Owners
 from gpuyard_core.store.redis_users import RedisUsers
 from gpuyard_core.store.restores import Restores
-from gpuyard_core.store.sessions import Sessions
-from gpuyard_core.store.tokens import Tokens
+from gpuyard_core.store.tokens import Sessions, Tokens
 from gpuyard_core.store.trash import Trash
 from gpuyard_core.store.upgrades import Upgrades
 from gpuyard_core.store.workers import Workers

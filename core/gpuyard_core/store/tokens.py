@@ -1,4 +1,4 @@
-"""Tokens. Only their hashes are stored."""
+"""Tokens, and the browsers' sessions that stand for them. Only the hashes of their secrets are stored."""
 
 import hashlib
 import secrets
@@ -13,6 +13,8 @@ from gpuyard_core.store.connection import AUTH_PREFIX, StorePart
 
 Role = Literal["user", "trusted", "admin", "worker", "monitor"]
 TOKEN_KEYS = {"by_hash": f"{AUTH_PREFIX}tokens", "by_name": f"{AUTH_PREFIX}names", "revoked": f"{AUTH_PREFIX}revoked"}
+Sort = Literal["session", "link"]
+LIFETIME_SECONDS: dict[Sort, int] = {"session": 30 * 86400, "link": 3600}
 
 
 class Token(BaseModel):
@@ -65,3 +67,25 @@ class Tokens(StorePart):
     def revoke(self, name: str) -> None:
         if not self._connection.call("tokens/revoke", keys=TOKEN_KEYS, name=name):
             raise NotFoundError(f"There is no token named {name}.")
+
+
+class Sessions(StorePart):
+    """Also the links that open one. Each stands for a token, and is worth nothing once that is gone."""
+
+    def add(self, sort: Sort, token_digest: str) -> str:
+        self._redis.set(_key(sort, secret := new_secret()), token_digest, ex=LIFETIME_SECONDS[sort])
+        return secret
+
+    def find(self, secret: str) -> str | None:
+        """The digest of a session's token."""
+        found = self._redis.get(_key("session", secret))
+        return found.decode() if found else None
+
+    def spend(self, sort: Sort, secret: str) -> str | None:
+        """The digest of its token, for the last time."""
+        found = self._redis.getdel(_key(sort, secret))
+        return found.decode() if found else None
+
+
+def _key(sort: Sort, secret: str) -> str:
+    return f"{AUTH_PREFIX}{sort}:{digest_of(secret)}"

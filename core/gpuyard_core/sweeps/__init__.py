@@ -1,1 +1,0 @@
-"""What a user asks of a sweep: its grid of values, and the figure by which its jobs are ranked."""
