@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from gpuyard_core.trees import MOST_PACKED, Entry
@@ -13,8 +13,9 @@ _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 class Unpacker(ABC):
     """Entries must be those of a checked manifest. What is in their way is replaced, and no link is written through."""
 
-    def __init__(self, root: Path) -> None:
-        self.root, self._start = root, f"{root}/"
+    def __init__(self, root: Path, on_made: Callable[[Path | str], None] = lambda _: None) -> None:
+        """`on_made` is given each small file, link and folder that the methods here have finished."""
+        self.root, self._start, self._on_made = root, f"{root}/", on_made
 
     @abstractmethod
     def read_part(self, file: Entry) -> bytes:
@@ -52,10 +53,12 @@ class Unpacker(ABC):
     def finish_folder(self, folder: Entry, path: Path) -> None:
         """Its owner may always enter and change it."""
         set_mode_and_time(path, folder, folder.mode | 0o700)
+        self._on_made(path)
 
     def make_link(self, link: Entry, path: Path) -> None:
         self.clear(path)
         path.symlink_to(link.target)
+        self._on_made(path)
 
     def write_small(self, file: Entry, path: str, data: memoryview) -> None:
         try:
@@ -69,6 +72,7 @@ class Unpacker(ABC):
             set_mode_and_time(descriptor, file, file.mode)
         finally:
             os.close(descriptor)
+        self._on_made(path)
 
     def clear(self, path: Path) -> None:
         path.unlink(missing_ok=True)

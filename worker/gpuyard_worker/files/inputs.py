@@ -27,7 +27,7 @@ class InputFetcher:
     """Fetches through the worker's cache, in which no owner has another's content."""
 
     def __init__(self, cache: InputCache, transfers: Transfers, lease: HeldLease, folder: JobFolder) -> None:
-        self._cache, self._transfers, self._claimed = cache, transfers, lease.claimed
+        self._cache, self.transfers, self._claimed = cache, transfers, lease.claimed
         self.folder, self.check = folder, lease.check
 
     def for_function(self, notes: list[str]) -> dict[str, list[Source]]:
@@ -97,18 +97,11 @@ class InputFetcher:
         finally:
             path.unlink(missing_ok=True)
 
-    def copy_content(self, scope: str, sha256: str, size: int, target: Path, is_cached: bool) -> None:
-        if not is_cached:
-            self._transfers.download_content(scope, sha256, target)
-            return
-        with self.borrowed(scope, sha256, size) as path:
-            shutil.copyfile(path, target)
-
     def link_content(self, scope: str, sha256: str, attributes: FileAttributes, target: Path) -> None:
-        self._link(sha256, attributes, target, partial(self._transfers.download_content, scope, sha256))
+        self._link(sha256, attributes, target, partial(self.transfers.download_content, scope, sha256))
 
     def _link_file(self, file: Stored, target: Path) -> None:
-        self._link(file.sha256, FileAttributes(file.size), target, partial(self._transfers.download_input, file))
+        self._link(file.sha256, FileAttributes(file.size), target, partial(self.transfers.download_input, file))
 
     def _link(self, sha256: str, attributes: FileAttributes, target: Path, fetch: Callable[[Path], None]) -> None:
         self._cache.link(f"{self._claimed.job.owner}:{sha256}", attributes, target, fetch, self.check)
@@ -136,7 +129,7 @@ class _FromServer(Unpacker):
         self, fetcher: InputFetcher, root: Path, scope: str, is_read_only: bool, is_cached: bool = True
     ) -> None:
         """With `is_read_only`, large files are the cache's own. Without `is_cached`, it keeps no copy of them."""
-        super().__init__(root)
+        super().__init__(root, fetcher.folder.hand_over)
         self._fetcher, self._scope, self._is_read_only, self._is_cached = fetcher, scope, is_read_only, is_cached
 
     def read_part(self, file: Entry) -> bytes:
@@ -151,21 +144,13 @@ class _FromServer(Unpacker):
             mode = 0o555 if file.mode & 0o100 else 0o444
             self._fetcher.link_content(self._scope, file.sha256, FileAttributes(file.size, mode, file.mtime_ns), target)
             return
-        self._fetcher.copy_content(self._scope, file.sha256, file.size, target, self._is_cached)
+        if self._is_cached:
+            with self._fetcher.borrowed(self._scope, file.sha256, file.size) as path:
+                shutil.copyfile(path, target)
+        else:
+            self._fetcher.transfers.download_content(self._scope, file.sha256, target)
         set_mode_and_time(target, file, file.mode)
         self._fetcher.folder.hand_over(target)
-
-    def write_small(self, file: Entry, path: str, data: memoryview) -> None:
-        super().write_small(file, path, data)
-        self._fetcher.folder.hand_over(path)
-
-    def make_link(self, link: Entry, path: Path) -> None:
-        super().make_link(link, path)
-        self._fetcher.folder.hand_over(path)
-
-    def finish_folder(self, folder: Entry, path: Path) -> None:
-        super().finish_folder(folder, path)
-        self._fetcher.folder.hand_over(path)
 
     def clear(self, path: Path) -> None:
         if path.is_dir() and not path.is_symlink():
