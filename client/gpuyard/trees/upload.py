@@ -6,13 +6,14 @@ import shlex
 import stat
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
 from gpuyard.errors import UsageError, reading
 from gpuyard.transport.connection import Connection, idempotency_key
-from gpuyard.trees.checksum_cache import cached_checksums
+from gpuyard.trees.checksum_cache import ChecksumCache
 from gpuyard.trees.incremental_upload import IncrementalUploader
 from gpuyard.trees.pack import Part, Reader, divide
 from gpuyard.trees.project_files import Project
@@ -84,7 +85,7 @@ def upload_large_file(connection: Connection, path: Path, attached: bool) -> str
     disk, once = Disk(path.resolve().parent), idempotency_key()
     item = _file_item(disk, "file", path.resolve().name)
     sender = _sender(connection, item.size)
-    with cached_checksums() as known, connection.meter(path.name, item.size) as on_progress:
+    with closing(ChecksumCache()) as known, connection.meter(path.name, item.size) as on_progress:
         (part := Part([item], Reader(disk), known)).compute_checksums()
 
         def send() -> Any:
@@ -114,7 +115,7 @@ def _list_all(items: Iterable[Item], name: str) -> list[Item]:
 def _upload(connection: Connection, disk: Disk, found: Iterable[Item], name: str) -> str:
     items, reader = _list_all(found, name), Reader(disk)
     sender = _sender(connection, size := sum(item.size for item in items))
-    with cached_checksums() as known, connection.meter(name, size) as on_progress:
+    with closing(ChecksumCache()) as known, connection.meter(name, size) as on_progress:
         try:
             tree = sender.send_tree(lambda: (Part(group, reader, known) for group in divide(items)), {}, on_progress)
         except PermissionError as error:
