@@ -4,7 +4,6 @@ import hashlib
 import socket
 import time
 from collections.abc import Collection
-from contextlib import suppress
 
 from gpuyard_core.fleet import Card, CardState
 from gpuyard_core.kinds import KINDS
@@ -38,10 +37,10 @@ class CardHealth:
         """Holds a name that no other process on this host can, and that the kernel frees however this one ends."""
         if self._claim is None:
             claim = socket.socket(socket.AF_UNIX)
-            with suppress(OSError):
+            try:
                 claim.bind(f"\0gpuyard-card-{hashlib.sha256(self.reading.uuid.encode()).hexdigest()}")
                 self._claim = claim
-            if self._claim is None:
+            except OSError:
                 claim.close()
         self.taken = self._claim is None
 
@@ -73,10 +72,8 @@ class CardHealth:
             for name in [name for name, blamer in self._crashed_in.items() if blamer == job]:
                 del self.variants_off[name], self._crashed_in[name]
         for name in set(variants) - set(self.variants_off):
-            self.variants_off[name], self._crashed_in[name] = (
-                fallback_note(self.reading.name, name, "a job", cause),
-                job,
-            )
+            self.variants_off[name] = fallback_note(self.reading.name, name, "a job", cause)
+            self._crashed_in[name] = job
 
     @property
     def condition(self) -> tuple[CardState, str | None]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from gpuyard_core.failures import failure
+from gpuyard_core.failures import Failure, failure
 from gpuyard_core.fleet import Card
 from gpuyard_core.formatting import format_bytes
 from gpuyard_core.placement.cuda import NO_TORCH, build_problem
@@ -64,9 +64,8 @@ class GpuMonitor:
                 self._start_due_tests()
             except Exception:
                 log.exception("The cards could not be read.")
-            changed = [
-                card for card in self.cards if (card.uuid, card.state) not in {(c.uuid, c.state) for c in published}
-            ]
+            states = {card.uuid: card.state for card in published}
+            changed = [card for card in self.cards if card.state != states.get(card.uuid)]
             for card in changed:
                 log.warning("%s: %s", card.uuid, card.problem or f"{card.name} has passed its self-test.")
             if changed:
@@ -135,9 +134,7 @@ class GpuMonitor:
         card, (_, problem) = health.reading, health.condition
         if problem:
             for usage in usages:
-                usage.request_stop(
-                    StopRequest(reason="worker_fault", failure=failure("gpu_fault", problem), grace_seconds=0)
-                )
+                _stop_at_once(usage, "worker_fault", failure("gpu_fault", problem))
             return
         pids = {usage: usage.pids() for usage in usages}
         if card.processes is not None and (health.status().sees_processes or not usages):
@@ -157,9 +154,7 @@ class GpuMonitor:
                 )
                 usage.overrun = max(usage.overrun, used[usage] - share)
                 reason: StopReason = "job_fault" if usage.can_shrink else "over_limit"
-                usage.request_stop(
-                    StopRequest(reason=reason, failure=failure("gpu_out_of_memory", message), grace_seconds=0)
-                )
+                _stop_at_once(usage, reason, failure("gpu_out_of_memory", message))
 
     def _start_due_tests(self) -> list[threading.Thread]:
         with self._lock:
@@ -197,3 +192,7 @@ class GpuMonitor:
         self.cards = [health.status() for health in self._health.values()]
         for uuid, note in sorted({(card.uuid, note) for card in self.cards for note in card.notes} - published):
             log.warning("%s: %s", uuid, note)
+
+
+def _stop_at_once(usage: GpuUsage, reason: StopReason, found: Failure) -> None:
+    usage.request_stop(StopRequest(reason=reason, failure=found, grace_seconds=0))
