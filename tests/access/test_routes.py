@@ -23,6 +23,7 @@ WHO_MAY = {
     r"POST /v1/workers/(join|calls)|GET /v1/workers/cards/.*|\w+ /v1/leases/.*": {"worker", "admin"},
     r"GET /metrics|GET /v1/pools.*": PEOPLE | {"monitor"},
     r"\w+ /v1/(jobs|sweeps|files|uploads|content|trees).*|GET /v1/(events|kinds|workers|usage|job-ids|me)": PEOPLE,
+    r"DELETE /v1/workers/{name}": {"admin"},
     r"POST /v1/(sessions|sign-in-links)": PEOPLE,
 }
 OPEN_PAGES = {"GET /openapi.json", "GET /docs", "GET /sign-in", "POST /sign-in", "POST /sign-out"}
