@@ -87,6 +87,8 @@ def test_copy_has_the_jobs_and_files_of_one_instant(store, target, monkeypatch, 
         ended = [job for job, state in history[-1].items() if state in ("succeeded", "cancelled")]
         match chance.randrange(6):
             case 0 if queued:
+                # On a slow machine the worker has fallen silent by now, and would get no job.
+                join(store)
                 (lease,) = start(store)
                 for place in ("saved", "outputs"):
                     leases_of(store).save_tree(lease, place, add_tree(store))
