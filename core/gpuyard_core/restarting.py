@@ -38,7 +38,8 @@ def register(home: Path, role: Role, name: str, problem: str | None = None) -> N
     path = home / _FOLDER / f"{role}-{name}.json"
     # A server needs no home that it can write, and is then restarted by other means.
     with suppress(OSError):
-        path.parent.mkdir(mode=0o700, exist_ok=True)
+        for folder in (home, path.parent):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.with_suffix(".tmp").write_text(json.dumps(entry._asdict()), "utf-8")
         path.with_suffix(".tmp").replace(path)
 
