@@ -3,9 +3,12 @@
 import hashlib
 import json
 import sys
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections import Counter
+from itertools import combinations
 from pathlib import Path
+
+from tests.chaos import waste
+from tests.chaos.evidence import grouped, lives
 
 _ENDS = ("succeeded", "failed", "cancelled")
 # Killed twice, lost twenty times, met a full disk on every worker, or waited for a job that did not succeed.
@@ -13,32 +16,8 @@ _OWED_TO_FAULTS = ("crashed", "worker_lost", "disk_full", "dependency_failed")
 _MADE = "outputs/made.txt"
 
 
-@dataclass
-class Life:
-    """What an attempt's own processes wrote down. They were alive at each of the times."""
-
-    job: str
-    attempt: int
-    cards: list[str]
-    times: list[float] = field(default_factory=list)
-    steps: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
-
-    def __str__(self):
-        return f"attempt {self.attempt} of {self.job} ({min(self.times)} to {max(self.times)} s)"
-
-
-def lives(history):
-    found = {}
-    for line in history["evidence"]:
-        job, attempt, cards, time, word, step = line.split()
-        life = found.setdefault((job, int(attempt)), Life(job, int(attempt), [] if cards == "-" else cards.split(",")))
-        life.times.append(float(time))
-        life.steps[word].append(int(step))
-    return found
-
-
 def every_accepted_job_ends_once(history):
-    jobs, told = _jobs(history), _grouped((event["job"], event["state"]) for event in history["events"])
+    jobs, told = _jobs(history), grouped((event["job"], event["state"]) for event in history["events"])
     for job in {each["job"] for each in history["accepted"]} - set(jobs):
         yield f"{job} was accepted, and is gone."
     for job in jobs.values():
@@ -55,22 +34,24 @@ def every_accepted_job_ends_once(history):
 def a_key_makes_one_job(history):
     """A job is named for the key that it was submitted with."""
     pairs = {(each["key"], each["job"]) for each in history["accepted"]}
-    for key, jobs in _grouped(sorted(pairs | {(job["name"], job["id"]) for job in history["jobs"]})).items():
+    for key, jobs in grouped(sorted(pairs | {(job["name"], job["id"]) for job in history["jobs"]})).items():
         if len(jobs) > 1:
             yield f"Key {key} made {' and '.join(jobs)}."
 
 
 def a_card_runs_one_job_at_a_time(history):
-    for card, on_it in _grouped((card, life) for life in lives(history).values() for card in life.cards).items():
+    for card, on_it in grouped((card, life) for life in lives(history).values() for card in life.cards).items():
         for earlier, later in _overlaps(on_it):
             yield f"{card} ran {earlier} and {later}."
 
 
 def a_job_runs_once_at_a_time(history):
-    for attempts in _grouped((life.job, life) for life in lives(history).values()).values():
-        for earlier, later in _overlaps(attempts):
-            yield f"{earlier} ran beside {later}."
-        for life in attempts:
+    """A paused attempt writes nothing. It counts as running if it goes on later, so no other may run in its pause."""
+    for ranks in grouped((life.job, life) for life in lives(history).values()).values():
+        for earlier, later in combinations(sorted(ranks, key=lambda life: life.attempt), 2):
+            if earlier.attempt != later.attempt and min(later.times) < max(earlier.times):
+                yield f"{earlier} ran beside {later}."
+        for life in ranks:
             if len(life.steps["start"]) > 1:
                 yield f"{life} started {len(life.steps['start'])} times."
 
@@ -103,9 +84,10 @@ def outputs_come_from_the_attempt_that_committed(history):
         job_id, last = job["id"], job["attempts"][-1]["number"]
         committed = [attempt["number"] for attempt in job["attempts"] if not attempt["failure"]]
         writer, _, rest = _made(history, job_id).partition("\n")
+        ranks = range(len(job["attempts"][-1]["workers"]))
         if committed != [last] or writer != f"{job_id} {last}":
             yield f"{job_id} committed attempts {committed} of {last}, and its output is from {writer!r}."
-        elif (job_id, last) not in ran or not ran[job_id, last].steps["done"]:
+        elif not all((job_id, last, rank) in ran and ran[job_id, last, rank].steps["done"] for rank in ranks):
             yield f"{job_id} committed attempt {last}, which never finished."
         elif facts := asked.get(job_id):
             given = _made(history, facts["reads"]) if facts["reads"] else facts["data"]
@@ -113,8 +95,22 @@ def outputs_come_from_the_attempt_that_committed(history):
                 yield f"{job_id} did not read the input that it was given."
 
 
+def logs_are_whole(history):
+    """A job prints a line with each piece of evidence. Those of the attempt that succeeded are all there, once."""
+    ran = grouped(((life.job, life.attempt), life) for life in lives(history).values())
+    for job in (job for job in history["jobs"] if job["state"] == "succeeded"):
+        last, log = job["attempts"][-1]["number"], history["logs"][job["id"]]
+        for life in ran[job["id"], last]:
+            prefix = f"[rank {life.rank}] " if len(ran[job["id"], last]) > 1 else ""
+            start = f"{prefix}attempt {last} "
+            found = [line.removeprefix(start) for line in log.splitlines() if line.startswith(start)]
+            printed = [f"{word} {step}" for word, steps in life.steps.items() for step in steps]
+            if found != printed and not any("log" in note.split() for note in job["notes"]):
+                yield f"The log of {life} has {len(found)} lines, and they are not the {len(printed)} that it printed."
+
+
 def jobs_start_from_what_came_before(history):
-    jobs, ran = _jobs(history), _grouped((life.job, life) for life in lives(history).values())
+    jobs, ran = _jobs(history), grouped((life.job, life) for life in lives(history).values())
     for job, attempts in ran.items():
         for life in attempts:
             reached = {0, *(step for other in attempts if other.attempt < life.attempt for step in other.steps["step"])}
@@ -154,6 +150,7 @@ RULES = [
     files_match_their_checksums,
     jobs_end_as_if_left_alone,
     outputs_come_from_the_attempt_that_committed,
+    logs_are_whole,
     jobs_start_from_what_came_before,
     nothing_fails_without_cause,
     nothing_is_left,
@@ -168,12 +165,22 @@ def check(history):
 def figures(history):
     jobs, ran = history["jobs"], lives(history).values()
     attempts = [attempt for job in jobs for attempt in job["attempts"]]
+    starts = Counter(event["job"] for event in history["events"] if event["state"] == "running")
+    asked = {each["job"]: each for each in history["accepted"]}.values()
     return {
         "faults": Counter(fault["kind"] for fault in history["faults"]),
         "jobs": Counter(job["state"] for job in jobs),
+        "kinds of job": Counter(
+            "container" if job["image"] else "gang" if job["nodes"] > 1 else "process" for job in asked
+        ),
         "failed jobs": Counter(job["failure"]["code"] for job in jobs if job["state"] == "failed"),
         "failed attempts": Counter(attempt["failure"]["code"] for attempt in attempts if attempt["failure"]),
         "attempts that ran": Counter("resumed" if any(life.steps["start"]) else "from the start" for life in ran),
+        "jobs that went on after a pause": Counter(
+            "after being queued again" if is_back else "within the lease"
+            for job in jobs
+            if (is_back := starts[job["id"]] > len(job["attempts"])) or "It was paused" in " ".join(job["notes"])
+        ),
         "accepted requests": Counter(
             "repeat" if n else "first"
             for times in Counter(a["key"] for a in history["accepted"]).values()
@@ -196,13 +203,6 @@ def _content(file):
     return f"a link to {file['link']}" if "link" in file else repr(file["text"])
 
 
-def _grouped(pairs):
-    groups = defaultdict(list)
-    for key, value in pairs:
-        groups[key].append(value)
-    return groups
-
-
 def _overlaps(some):
     longest = None
     for life in sorted(some, key=lambda life: (min(life.times), max(life.times))):
@@ -213,9 +213,10 @@ def _overlaps(some):
 
 def main(folder):
     history = json.loads(Path(folder, "history.json").read_text())
-    print(f"Seed {history['seed']} took {history['seconds']:.0f} s.")
+    print(f"Seed {history['options']['seed']} took {history['seconds']:.0f} s.")
     for name, counts in figures(history).items():
         print(f"{counts.total():,} {name}: " + ", ".join(f"{kind} {n:,}" for kind, n in counts.most_common()))
+    print(*waste.describe(history), sep="\n")
     broken = check(history)
     for name in (rule.__name__ for rule in RULES):
         print(f"{name.replace('_', ' ')}: " + (f"BROKEN {len(broken[name]):,} times" if name in broken else "holds"))

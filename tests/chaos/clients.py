@@ -10,7 +10,6 @@ from random import Random
 from gpuyard import Client, GpuyardError, RefusedError, UnreachableError
 from tests.chaos.machine import ROOT
 
-EVIDENCE = ROOT / "evidence"
 ENDS = ("succeeded", "failed", "cancelled")
 PROGRAM = Path(__file__).with_name("job.sh").read_text()
 # The first runs its scripts as users of their own.
@@ -26,15 +25,13 @@ class Clients:
         self._recent = [[] for _ in tokens]
         self.accepted, self.answers, self.events, self.refusals = [], [], [], []
         self.states, self.ended = {}, set()
-        EVIDENCE.touch()
-        EVIDENCE.chmod(0o666)
         threading.Thread(target=self._follow, daemon=True).start()
 
     def play(self, number):
         """Submits one job, and perhaps repeats that or cancels it."""
         random = Random(f"{self._seed} job {number}")
         owner = random.randrange(len(_ROLES))
-        spec, facts = self._draw(random, Random(f"{self._seed} death {number}"), self._recent[owner])
+        spec, facts = self._draw(random, self._recent[owner])
         doomed, keyed, data = random.random() < 0.12, random.random() < 0.4, facts["data"]
         names = (f"{number}-{again}" for again in count())
 
@@ -59,19 +56,26 @@ class Clients:
         if not facts["status"] and (not doomed or random.random() < 0.2):
             self._recent[owner] = [*self._recent[owner][-5:], job["id"]]
 
-    def _draw(self, random, dying, recent):
-        longest = round(15 * self._stack.lease)
-        steps = random.choices([0, 2, 8, longest], [45, 35, 16, 4])[0]
-        status, saves = 3 * (random.random() < 0.02), steps > 2 and random.random() < 0.7
+    def _draw(self, random, recent):
+        # The longest take three periods.
+        lengths = [(0, 0), (2, 0.1), (8, 0.1), (24, self._stack.period / 8)]
+        steps, step_seconds = random.choices(lengths, [35, 25, 15, 25])[0]
+        nodes = min(1 + (random.random() < 0.08), len(self._stack.workers))
+        image = self._stack.image if random.random() < 0.04 else None
+        # A worker in here cannot see a container's processes, and so not when its checkpoint is whole.
+        status, saves = 3 * (random.random() < 0.02), random.random() < 0.7 and steps > 2 and not image
         resources = random.choices([{"gpus": 1}, {"gpus": 2}, {"device": "cpu"}], [80, 8, 12])[0]
+        resources |= {"nodes": 1 if image else nodes, "mounts": ["evidence"]}
         work = f"{steps} {'saves' if saves else '-'}"
         # Faults alone would make few jobs resume, and in a short run none.
-        fatal_step = dying.randint(1, steps) if saves and dying.random() < 0.75 else 0
-        command = ["sh", "-c", PROGRAM, "job", str(EVIDENCE), *work.split(), str(status), str(fatal_step)]
-        spec = {"kind": "script", "params": {"command": command}, "inputs": {}, "resources": resources}
+        fatal_step = random.randint(1, steps or 1) * (random.random() < 0.5 and saves and steps == 8)
+        command = ["sh", "-c", PROGRAM, "job", *work.split(), *map(str, [step_seconds, status, fatal_step])]
+        params = {"command": command} | ({"image": image} if image else {})
+        spec = {"kind": "script", "params": params, "inputs": {}, "resources": resources}
         # It is accepted also while every worker's disk is full, and outlasts many lost workers.
         spec |= {"wait_for_hardware": True, "max_attempts": 20}
         facts = {"steps": steps, "work": work, "status": status, "data": "", "reads": None, "after": None}
+        facts |= {"step_seconds": step_seconds, "fatal_step": fatal_step, "nodes": resources["nodes"], "image": image}
         other, chance = recent[int(random.random() * len(recent))] if recent else None, random.random()
         if chance < 0.2:
             facts["data"] = random.randbytes(random.choice([8, 10_000])).hex()
@@ -83,7 +87,7 @@ class Clients:
 
     def _cancel(self, random, owner, job_id, steps):
         """Most wait for it to start, so that the cancel races its commit. The longer the job, the longer they wait."""
-        give_up_at = time.monotonic() + (self._stack.lease + steps if random.random() < 0.8 or steps > 8 else 0)
+        give_up_at = time.monotonic() + (self._stack.period + steps if random.random() < 0.8 or steps > 8 else 0)
         while self.states.get(job_id, "queued") == "queued" and time.monotonic() < give_up_at:
             time.sleep(0.02)
         time.sleep(random.uniform(0, 0.1))

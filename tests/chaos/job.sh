@@ -1,12 +1,19 @@
-# Arguments: the file of evidence, how many steps to take, "saves" if it keeps a checkpoint, the status to end with,
+# Arguments: how many steps to take, "saves" if it keeps a checkpoint, the seconds of a step, the status to end with,
 # and the step at which the first attempt is killed, or 0.
 set -e
-evidence=$1 steps=$2 saves=$3 fatal_step=$5 step=0
+steps=$1 saves=$2 step_seconds=$3 fatal_step=$5 step=0 rank=${NODE_RANK:-0}
 outputs=$GPUYARD_OUTPUTS checkpoints=$GPUYARD_CHECKPOINTS
 
 note() {
     read -r now _ </proc/uptime
-    echo "$GPUYARD_JOB $GPUYARD_ATTEMPT ${CUDA_VISIBLE_DEVICES:--} $now $1 $step" >>"$evidence"
+    echo "$GPUYARD_JOB $GPUYARD_ATTEMPT $rank ${CUDA_VISIBLE_DEVICES:--} $now $1 $step" >>"$GPUYARD_INPUTS/evidence/pipe"
+    echo "attempt $GPUYARD_ATTEMPT $1 $step"
+}
+
+take_step() {
+    sleep "$step_seconds"
+    step=$((step + 1))
+    note step
 }
 
 # Renames, rewrites, links and deletes in a folder. To do so again for the same step changes nothing.
@@ -21,7 +28,12 @@ shuffle() {
 
 if [ -e "$checkpoints/step" ]; then read -r step <"$checkpoints/step"; fi
 note start
-echo "attempt $GPUYARD_ATTEMPT starts at step $step"
+# The other ranks of a gang take the same steps, and write no files.
+if [ "$rank" != 0 ]; then
+    while [ "$step" -lt "$steps" ]; do take_step; done
+    note done
+    exit
+fi
 # In a child, which outlives this shell unless gpuyard ends it.
 (
     [ "$steps" != 0 ] || exit 0
@@ -30,9 +42,7 @@ echo "attempt $GPUYARD_ATTEMPT starts at step $step"
     # Rows may be newer than the checkpoint. If they are older, this leaves zeros in place of those that were lost.
     if [ "$GPUYARD_ATTEMPT" != 1 ]; then truncate -c -s $((step * 5)) "$outputs/rows" rows "$checkpoints/rows"; fi
     while [ "$step" -lt "$steps" ]; do
-        sleep "${STEP_SECONDS:-0.1}"
-        step=$((step + 1))
-        note step
+        take_step
         # This child goes on with the step, and is ended somewhere in it.
         if [ "$GPUYARD_ATTEMPT $step" = "1 $fatal_step" ]; then kill -KILL $$; fi
         for file in 3 4 5; do printf '%04d\n' "$step" >&"$file"; done

@@ -13,6 +13,7 @@ import psutil
 from tests.support.programs import program
 
 ROOT = Path("/run/chaos")
+ENGINE = ROOT / "engine.sock"
 _MIB = 2**20
 
 
@@ -24,11 +25,18 @@ def python(*arguments):
     return ["setpriv", "--pdeathsig", "KILL", *unshare, *init, sys.executable, *arguments]
 
 
-def set_up():
+def set_up(engine_socket):
+    """The Docker engine's socket, if there is one, stays within reach, as ENGINE."""
     is_own = os.getppid() == 1 and len(psutil.pids()) == 2 and not psutil.net_if_stats()["lo"].isup
     assert is_own, "This is not a machine of the run's own. Start the run with: python -m tests.chaos"
+    engine = engine_socket and os.open(engine_socket, os.O_PATH)
     _run("mount", "-t", "tmpfs", "-o", "size=256m,mode=755", "chaos", ROOT.parent)
     ROOT.mkdir()
+    if engine:
+        ENGINE.symlink_to(f"/proc/{os.getpid()}/fd/{engine}")
+        # The engine names a container's process by its id outside, which must not be that of a process in here.
+        with suppress(OSError):
+            Path("/proc/sys/kernel/ns_last_pid").write_text(str(2**20))
     _ip("link", "set", "lo", "up")
     # Room for rules that come before the delivery of local packets.
     _ip("rule", "add", "pref", "100", "table", "local")

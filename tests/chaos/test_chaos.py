@@ -1,45 +1,63 @@
-"""Short chaos runs: one of gpuyard as it is, and one with a fence taken out."""
+"""Short chaos runs: one of gpuyard as it is, and one of a copy with two safeguards taken out."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import gpuyard_core
-from tests.chaos import checker
+import pytest
+
+from tests.chaos import checker, waste
 from tests.support.programs import need_root
 
-FENCE = "if not is_current(lease) then return false end\n"
+REPOSITORY = Path(__file__).parents[2]
+MUTATIONS = {
+    "core/gpuyard_core/store/lua/leases/finish.lua": ("if not is_current(lease) then return false end\n", ""),
+    "worker/gpuyard_worker/processes/reaper.py": ("pause = Pause(", "pause = (lambda _: Pause(set))("),
+}
 
 
-def chaos(folder, *arguments, **variables):
+def chaos(folder, arguments):
     need_root("a machine of the run's own")
-    command = [sys.executable, "-m", "tests.chaos", "--folder", folder, *map(str, arguments)]
-    status = subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ | variables, timeout=600).returncode
+    command = [sys.executable, "-m", "tests.chaos", "--folder", folder, "--workers", "2", *arguments.split()]
+    status = subprocess.run(command, cwd=REPOSITORY, timeout=600).returncode
     assert status in (0, 1), "\n".join(f"--- {log.name}\n{log.read_text()[-2000:]}" for log in folder.glob("*.log"))
     return status, json.loads((folder / "history.json").read_text())
 
 
 def test_faults_break_no_rule(tmp_path):
-    status, history = chaos(tmp_path, "--seed", 1054, "--jobs", 80, "--faults", 10, "--workers", 2, "--lease", 3)
+    # This seed has a gang, a container if an engine answers, an upgrade and a long outage.
+    status, history = chaos(tmp_path, "--seed 314 --jobs 32 --faults 8 --interval 0.5 --lease 3 --period 2")
     assert (status, checker.check(history)) == (0, {})
     counted = checker.figures(history)
-    assert counted["faults"].total() == 10
-    assert counted["jobs"]["succeeded"] > 40
+    assert counted["faults"].total() == 8
+    assert counted["jobs"]["succeeded"] > 16
+    assert counted["kinds of job"]["gang"]
     assert counted["accepted requests"]["repeat"]
     assert counted["attempts that ran"]["resumed"]
 
 
-def test_checker_catches_a_commit_that_is_not_fenced(tmp_path):
-    copy = shutil.copytree(Path(gpuyard_core.__file__).parent, tmp_path / "source" / "gpuyard_core")
-    finish = copy / "store" / "lua" / "leases" / "finish.lua"
-    assert FENCE in finish.read_text()
-    finish.write_text(finish.read_text().replace(FENCE, ""))
-    path = os.pathsep.join(filter(None, [str(copy.parent), os.environ.get("PYTHONPATH")]))
-    # In this seed, jobs that run for long are cancelled once they have started.
-    arguments = ["--seed", 2776, "--jobs", 8, "--faults", 0, "--workers", 1, "--lease", 2]
-    status, history = chaos(tmp_path / "run", *arguments, PYTHONPATH=path)
+@pytest.fixture(scope="module")
+def mutated(tmp_path_factory):
+    """In this seed, one long job is cancelled once it has started. The worker of another is then cut off."""
+    source = tmp_path_factory.mktemp("source")
+    for root in ("core", "worker"):
+        shutil.copytree(REPOSITORY / root, source / root)
+    for path, (safeguard, instead) in MUTATIONS.items():
+        text = (source / path).read_text()
+        assert text.count(safeguard) == 1
+        (source / path).write_text(text.replace(safeguard, instead))
+    faults = "--faults 1 --only busy --interval 2 --lease 2 --period 3"
+    status, history = chaos(source / "run", f"--seed 2453 --jobs 2 {faults} --no-containers --source {source}")
     assert status == 1
-    assert any("running, cancelled, " in found for found in checker.check(history)["every_accepted_job_ends_once"])
+    return history
+
+
+def test_checker_catches_a_commit_that_is_not_fenced(mutated):
+    assert any("running, cancelled, " in found for found in checker.check(mutated)["every_accepted_job_ends_once"])
+
+
+def test_checker_catches_a_job_that_is_not_paused(mutated):
+    assert any(" ran beside attempt 2 " in found for found in checker.check(mutated)["a_job_runs_once_at_a_time"])
+    assert list(waste.measure(mutated)[1]) == [waste.OUTAGES]

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 import tarfile
 import threading
 from contextlib import suppress
@@ -18,7 +19,7 @@ from docker.errors import ImageNotFound
 from tests.docker.engine import engine
 from tests.support.programs import program
 
-_TOOLS = ("sh", "cat", "chmod", "env", "head", "id", "ls", "sleep", "tail", "touch")
+_TOOLS = ("sh", "cat", "chmod", "env", "head", "id", "ln", "ls", "mv", "rm", "sleep", "tail", "touch", "truncate")
 _TYPE = "application/vnd.docker"
 
 
@@ -68,6 +69,11 @@ class Registry(ThreadingHTTPServer):
         for reference in self._references:
             with suppress(ImageNotFound):
                 engine().images.remove(reference)
+
+    def handle_error(self, *details):
+        """The engine hangs up once it has what it needs."""
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(*details)
 
     def push(self, name, size=1):
         """Makes the image NAME:latest, with a layer of this many random bytes, and returns its reference."""

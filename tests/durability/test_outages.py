@@ -153,11 +153,11 @@ def test_server_stays_ready_while_its_bucket_is_silent_and_does_not_wait_for_it(
         return on_s3.http.get("/readyz", params={"wait": wait}).raise_for_status().json()["status"]
 
     assert status(wait=True) == "ok"
-    seaweed._process.send_signal(signal.SIGSTOP)
+    seaweed.process.send_signal(signal.SIGSTOP)
     try:
         assert (status(wait=False), status(wait=True), status(wait=False)) == ("ok", "degraded", "degraded")
     finally:
-        seaweed._process.send_signal(signal.SIGCONT)
+        seaweed.process.send_signal(signal.SIGCONT)
     eventually(lambda: status(wait=False) == "ok")
 
 

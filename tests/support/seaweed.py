@@ -16,7 +16,9 @@ _PORTS = ["master.port", "volume.port", "filer.port", "s3.port"]
 
 
 class Seaweed:
-    def __init__(self, folder):
+    def __init__(self, folder, host="127.0.0.1"):
+        """`host` is the address to listen on."""
+        self._host = host
         self._folder, key, secret = folder, "gpuyard-test", os.urandom(16).hex()
         rights = ["Admin", "Read", "Write", "List"]
         identity = {"name": "test", "credentials": [{"accessKey": key, "secretKey": secret}], "actions": rights}
@@ -43,12 +45,12 @@ class Seaweed:
         )
 
     def __enter__(self):
-        command = [program("weed"), "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3"]
+        command = [program("weed"), "server", "-ip=127.0.0.1", f"-ip.bind={self._host}", "-s3"]
         command += [f"-dir={self._folder}", f"-s3.config={self._folder / 's3.json'}", "-s3.port.iceberg=0"]
-        command += ["-master.volumeSizeLimitMB=256", "-volume.max=100", "-master.peers=none"]
+        command += ["-master.volumeSizeLimitMB=256", "-volume.max=100", "-master.peers=none", "-master.telemetry=false"]
         command += [f"-{name}={port}" for name, port in self._ports.items()]
         with (self._folder / "log").open("w") as log:
-            self._process = subprocess.Popen(command, cwd=self._folder, stdout=log, stderr=log)
+            self.process = subprocess.Popen(command, cwd=self._folder, stdout=log, stderr=log)
         try:
             eventually(self._takes_writes, 90)
         except BaseException:
@@ -57,11 +59,11 @@ class Seaweed:
         return self
 
     def __exit__(self, *_):
-        self._process.kill()
-        self._process.wait()
+        self.process.kill()
+        self.process.wait()
 
     def _takes_writes(self):
-        assert self._process.poll() is None, (self._folder / "log").read_text()
+        assert self.process.poll() is None, (self._folder / "log").read_text()
         with suppress(botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
             with suppress(self.s3.exceptions.BucketAlreadyOwnedByYou, self.s3.exceptions.BucketAlreadyExists):
                 self.s3.create_bucket(Bucket="yard")
