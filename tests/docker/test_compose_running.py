@@ -201,6 +201,8 @@ def test_isolating_worker_counts_shared_pages_once_and_can_be_turned_back(stack)
     assert greedy.wait(120).failure["code"] == "out_of_memory"
     spying = run(user, "print(open('/run/gpuyard/client.json').read())").wait(120)
     assert "PermissionError" in spying.logs()
+    leaving = "import os; print(os.listdir('/dev/shm')); open('/dev/shm/left', 'x')"
+    assert [run(client, leaving).wait(120).logs() for client in (user, stack.client, user)] == ["[]\n"] * 3
 
     stack.up()
     assert "uid 10001" in run(stack.client, "import os; print('uid', os.getuid())").wait(120).logs()

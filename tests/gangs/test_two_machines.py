@@ -3,6 +3,7 @@
 import re
 import shutil
 import signal
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ import pandas as pd
 import pytest
 from sklearn.datasets import load_digits
 
+from gpuyard_core.owners import UnixUser
+from gpuyard_worker.processes.sandbox import inspecting_as
 from tests.support import eventually, is_gone, story
 from tests.support.network import FAST_ADDRESSES
 from tests.support.samples import blobs
@@ -134,15 +137,19 @@ def test_fault_ends_in_a_finished_job_with_its_cause_and_no_process_left(two, fa
     assert not any(map(two.job_processes, two.workers))
 
 
-def test_built_in_kind_listens_at_its_workers_address_alone(two):
+def test_built_in_kind_listens_at_its_workers_address_alone_and_answers_no_other_user(two):
     job, processes = long_job(two)
     for name, address in zip(("near", "far"), FAST_ADDRESSES, strict=True):
         (process,) = processes[name]
         own = {path.readlink().name for path in Path(f"/proc/{process.pid}/fd").iterdir()}
         tables = [Path(f"/proc/{process.pid}/net/{table}").read_text().splitlines()[1:] for table in ("tcp", "tcp6")]
         sockets = [line.split() for table in tables for line in table]
-        listening = {each[1].split(":")[0] for each in sockets if each[3] == "0A" and f"socket:[{each[9]}]" in own}
-        assert listening == {bytes(map(int, reversed(address.split(".")))).hex().upper()}
+        listening = [each[1].split(":") for each in sockets if each[3] == "0A" and f"socket:[{each[9]}]" in own]
+        assert {host for host, _ in listening} == {bytes(map(int, reversed(address.split(".")))).hex().upper()}
+        for _, port in listening:
+            with inspecting_as(UnixUser(uid=41000, gid=41000)), socket.socket() as stranger:
+                stranger.settimeout(0.2)
+                assert stranger.connect_ex((address, int(port, 16)))
     job.cancel()
     eventually(lambda: all(is_gone(process) for found in processes.values() for process in found))
 
