@@ -119,6 +119,17 @@ def test_running_job_ends_once_after_a_container_is_killed(stack, service):
     assert_counted(job)
 
 
+def test_init_repairs_the_zeros_that_a_power_cut_leaves_in_redis_file(stack):
+    stack.up()
+    job = run(stack.client, "pass").wait(120)
+    stack.compose("kill", "redis")
+    add_zeros = "truncate -s +4096 /var/lib/gpuyard/redis/appendonlydir/*.incr.aof"
+    stack.compose("run", "--rm", "--entrypoint", "sh", "init", "-c", add_zeros)
+    stack.up()
+    assert "have been cut off" in stack.compose("logs", "init").stdout
+    assert stack.client.job(job.id).state == "succeeded"
+
+
 def test_container_whose_program_dies_is_started_again(stack):
     stack.up()
     boot, before = stack.await_worker("cpu")["boot"], stack.container("worker-cpu").attrs["RestartCount"]
