@@ -4,6 +4,7 @@ import base64
 import json
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import cycle
@@ -27,6 +28,7 @@ from tests.support import Yard
 CARDS, OWNERS, _PER_WORKER = 1000, 100, 8
 # As often as real workers do, with the default lease.
 _BEAT_SECONDS, _RENEWAL_SECONDS = 2, 4
+_THREADS = 25
 # The store charges no more than has passed.
 _YEAR = 365 * 86400
 _MODELS = [("Tesla T4", "7.5", 15), ("Tesla V100", "7.0", 32), ("NVIDIA A100", "8.0", 40), ("NVIDIA H100", "9.0", 80)]
@@ -84,13 +86,21 @@ class Crowd:
         self._store.jobs.submit(caller, [replace(job, id=new_id()) for job in jobs])
 
     def keep_alive(self) -> None:
-        """Beats, with ever new readings, and renews the oldest leases. It never returns."""
-        for worker in cycle(self._workers):
-            due = time.monotonic() + _BEAT_SECONDS / len(self._workers)
+        """Beats, with ever new readings, and renews each worker's leases. It never returns."""
+        # Each write waits for the disk, so one thread would fall behind, and its workers would be taken for silent.
+        with ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(self._keep_alive, [self._workers[start::_THREADS] for start in range(_THREADS)]))
+
+    def _keep_alive(self, workers: list[Worker]) -> None:
+        time.sleep(self._random.uniform(0, _BEAT_SECONDS / len(workers)))
+        for beat, worker in enumerate(cycle(workers)):
+            due = time.monotonic() + _BEAT_SECONDS / len(workers)
             worker.gpus[0].utilization = self._random.randrange(100)
             self._store.workers.heartbeat(worker, worker.name)
-            for text in self._redis.zrange("gy:leases", 0, _PER_WORKER * _BEAT_SECONDS // _RENEWAL_SECONDS - 1):
-                self._holder(lease := LeaseId.parse(text.decode())).renew(RenewCall(lease=lease, held_seconds=_YEAR))
+            if (beat // len(workers) + beat % len(workers)) % (_RENEWAL_SECONDS // _BEAT_SECONDS) == 0:
+                for text in self._redis.smembers(f"gy:boot-leases:{worker.instance_id}"):
+                    call = RenewCall(lease=LeaseId.parse(text.decode()), held_seconds=_YEAR)
+                    self._store.leases_of(worker.instance_id).renew(call)
             time.sleep(max(0, due - time.monotonic()))
 
     def take(self, seconds: float) -> bool:

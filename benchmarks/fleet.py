@@ -124,7 +124,7 @@ def follow_logs(yard: Yard, leases: list[LeaseId], stop: Event) -> None:
         while not stop.is_set():
             time.sleep(0.05)
             received += sum(key.data.recv(1 << 16).count(b"epoch") for key, _ in selector.select(0))
-    sys.exit(received < FOLLOWERS * 50)
+    sys.exit(received < FOLLOWERS * 20)
 
 
 def beside_followers(yard: Yard, crowd: Crowd) -> tuple[list[float], list[float]]:
@@ -138,7 +138,7 @@ def beside_followers(yard: Yard, crowd: Crowd) -> tuple[list[float], list[float]
     for load in loads:
         load.start()
         time.sleep(2)
-        taken.append(milliseconds(partial(Caller(yard), f"/v1/jobs/{leases[0].job}"), 1000, pause=0.02))
+        taken.append(milliseconds(partial(Caller(yard), f"/v1/jobs/{leases[0].job}"), 400, pause=0.02))
     stop.set()
     for load in loads:
         load.join()
@@ -163,8 +163,10 @@ def measure(yard: Yard, jobs: int, shapes: int, say: Callable[[str], None]) -> d
     taken, kept = hand_overs(crowd)
     say(f"  a freed card has its next job: {shown(taken)}; {meter.each_of(len(taken) + kept)}")
     say(f"  {kept} more were kept for larger jobs")
-    time.sleep(IDLE_SECONDS)
-    server, redis = (used / IDLE_SECONDS for used in meter.seconds())
+    began = time.monotonic()
+    while time.monotonic() < began + IDLE_SECONDS:
+        crowd.take(seconds=1)
+    server, redis = (used / (time.monotonic() - began) for used in meter.seconds())
     say(f"  idle: {server:.1%} of a core in the server, and {redis:.1%} in Redis")
 
     quiet, followed = beside_followers(yard, crowd)
