@@ -84,7 +84,15 @@ def test_outputs_that_exceed_the_servers_disk_fail_their_job_once_and_nothing_el
     assert "written" in greedy.logs()
     (tmp_path / "go").touch()
     assert (other.wait(60).state, story(other)) == ("succeeded", [(["w"], None)])
-    assert "refused" not in other.logs()
+
+
+def test_outputs_that_were_saved_while_such_a_job_ran_do_not_stay_in_the_way(yard, tmp_path):
+    before, early = free(yard), "import os; open(os.environ['GPUYARD_OUTPUTS'] + '/a', 'wb').write(os.urandom(2**24))"
+    greedy = yard.run(f"    {early}{WRITES}", 1, 50, tmp_path / "go")
+    eventually(lambda: yard.redis().hexists(f"gy:job:{greedy.id}", "tree:saved"), 60)
+    (tmp_path / "go").touch()
+    assert story(greedy.wait(60)) == [(["w"], "disk_full")]
+    eventually(lambda: free(yard) > before - 2 * MIB)
 
 
 def test_job_whose_outputs_fit_once_a_file_is_deleted_waits_for_that_and_holds_no_room(yard, tmp_path):

@@ -2,9 +2,12 @@
 
 import errno
 import logging
+from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
-from typing import Any
+from typing import IO, Any
 
+import gevent
 from flask import Response, jsonify, request
 from pydantic import BaseModel, ConfigDict
 from redis import RedisError
@@ -14,6 +17,7 @@ from gpuyard_api.server import current
 from gpuyard_api.storage.disk_room import NoRoomError
 from gpuyard_core.errors import GpuyardError
 from gpuyard_core.formatting import format_bytes
+from gpuyard_core.units import MIB
 
 log = logging.getLogger("gpuyard.server")
 _MAKE_ROOM = "Delete jobs or files, or have its operator add space."
@@ -70,7 +74,9 @@ def respond(error: Exception) -> Response:
             return _problem(503, "store_unavailable", "The server cannot use Redis just now.")
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
             current().garbage_collector.make_room()
-            return _storage_full(error)
+            response = _storage_full(error)
+            response.call_on_close(partial(_skip_rest, request.environ["wsgi.input"]))
+            return response
         case ConnectionError() | OSError(errno=None):
             # gunicorn raises these when a client hangs up or breaks the chunked encoding.
             return _problem(400, "bad_request", "The request's body was cut short.")
@@ -86,6 +92,13 @@ def _storage_full(error: OSError) -> Response:
     if error.is_hopeless:
         del response.headers["Retry-After"]
     return response
+
+
+def _skip_rest(body: IO[bytes]) -> None:
+    """A client may send all of a body before it reads the reply. gunicorn would skip it and give nobody a turn."""
+    with suppress(OSError):
+        while body.read(MIB):
+            gevent.sleep(0)
 
 
 def _problem(status: int, code: str, detail: str, more: dict[str, Any] | None = None) -> Response:

@@ -13,6 +13,7 @@ from gpuyard_api.storage.interface import Incoming
 from gpuyard_core.errors import InvalidError, NotFoundError
 from gpuyard_core.formatting import format_bytes
 from gpuyard_core.job import Stored, new_id
+from gpuyard_core.store.trash import UNNAMED_SECONDS
 from gpuyard_core.units import Sha256
 from gpuyard_core.validation import Query, Request, validate
 
@@ -144,7 +145,7 @@ def find_missing(scope: str) -> MissingContent:
         server.garbage_collector.free_now(server.store.contents.discard(scope, offered.checksums))
     if offered.room:
         server.storage.check_room(offered.room)
-    found = server.store.contents.pin(scope, checksums := offered.checksums)
+    found = server.store.contents.pin(scope, checksums := offered.checksums, 0 if offered.discard else UNNAMED_SECONDS)
     if len(found) <= _VERIFIED:
         found = [file if file and server.storage.size_of(file.path) == file.size else None for file in found]
     missing = [sha256 for sha256, file in zip(checksums, found, strict=True) if not file]

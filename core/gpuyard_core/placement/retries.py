@@ -32,6 +32,8 @@ class FailedAttempt(BaseModel):
     context_bytes: int = Field(0, ge=0, lt=2**50)
     # If it crowded its neighbours out of memory or disk, the bytes with which it may yet fit on a worker like this one.
     should_book: int = Field(0, ge=0, lt=2**60)
+    # Whether its files are more than the server's storage could ever hold.
+    exceeds_storage: bool = False
 
 
 @dataclass(frozen=True)

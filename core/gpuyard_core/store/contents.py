@@ -41,7 +41,7 @@ class Contents(StorePart):
         self._connection.call("content/unpin", seconds=UNNAMED_SECONDS - _IDLE_SECONDS)
 
     def discard(self, scope: str, checksums: Sequence[str]) -> list[str]:
-        """Forgets those that nothing holds. Returns their paths."""
+        """Unpins them, and forgets those that nothing holds. Returns their paths."""
         freed = self._connection.call("content/discard", contents=[f"{scope}:{sha256}" for sha256 in checksums])
         return [path.decode() for path in freed]
 

@@ -81,6 +81,7 @@ class Leases:
         outcome["dead_workers"] = (
             call.failed.suspects if call.failed and call.failed.failure.code == "worker_lost" else ()
         )
+        outcome["exceeds_storage"] = call.failed and call.failed.exceeds_storage
         if decision:
             outcome |= {"failed": True, "retry": decision.retry, "counts": decision.counts, "needs": decision.needs}
         return bool(self._call("finish", call.lease, **outcome))

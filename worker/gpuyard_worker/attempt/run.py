@@ -46,6 +46,7 @@ class Attempt:
         self._step: Step | None = None
         # By how many bytes it went past its share of a card.
         self._overrun = 0
+        self._exceeds_storage = False
         # Held while the record is written, and while the attempt does what would outdate it.
         self._recording = threading.RLock()
         self._is_adopted = self._is_on_disk = record.is_running or record.has_ended
@@ -227,7 +228,7 @@ class Attempt:
     def _describe(self, outcome: Failure | StopRequest) -> FailedAttempt:
         if isinstance(outcome, StopRequest):
             failed = FailedAttempt(failure=outcome.failure, reason=outcome.reason, suspects=outcome.suspects)
-            failed.should_book = outcome.should_book
+            failed.should_book, failed.exceeds_storage = outcome.should_book, self._exceeds_storage
         else:
             # A pause may outlast the patience of a gang's connections.
             is_from_pause = outcome.code == "network" and self._lease.state.paused_seconds
@@ -252,6 +253,7 @@ class Attempt:
             case RefusedError(code="gone"):
                 return failure("bad_input", str(error))
             case RefusedError(code="storage_full"):
+                self._exceeds_storage = error.retry_after is None
                 # Every other worker would send its files to the same storage.
                 found = failure("disk_full", str(error)).model_copy(update={"remedy": _FREE_STORAGE})
                 return StopRequest(reason="over_limit", failure=found)

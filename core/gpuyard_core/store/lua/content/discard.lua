@@ -1,10 +1,8 @@
--- Deletes content that has no holder, although it is pinned. Returns the paths that this frees.
+-- Takes the pins off content, and deletes that which has no holder. Returns the paths that this frees.
 -- Preludes: content, even_if_full
 for _, content in ipairs(args.contents) do
   local path = path_of(content)
-  if path and not is_held(content) then
-    call('ZREM', key('trash'), path)
-    collect(content)
-  end
+  if path then call('ZREM', key('trash'), path) end
+  collect(content)
 end
 return freed

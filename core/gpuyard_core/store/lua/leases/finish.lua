@@ -15,11 +15,15 @@ if args.keep_partial and was_cancelled(lease) then call('HSET', key('job', lease
 if not is_current(lease) then return false end
 
 local job = key('job', lease.job)
+local saved = call('HGET', job, 'tree:saved')
+local has_checkpoint = saved and cjson.decode(saved).checkpoints > 0
 show_progress(lease, args.progress)
 if args.failed then
   if args.needs then call('HSET', job, 'needs', args.needs) end
   -- The last attempt's outputs are shown, also of a job that has failed.
   if not fail_attempt(lease, args.report, args.retry, args.counts) then call('HSET', job, 'committed', lease.attempt) end
+  -- The outputs that were saved while it ran may be all that storage can hold, and would keep out everyone else's.
+  if args.exceeds_storage and not has_checkpoint then drop_trees(lease.job, load('job', lease.job), 'saved') end
   return 1
 end
 call('HSET', job, lease.rank == '0' and 'pending_report' or 'rank_report:' .. lease.attempt .. ':' .. lease.rank, args.report)
@@ -28,7 +32,6 @@ if call('HINCRBY', job, 'unfinished', -1) == 0 then
   call('HDEL', job, 'pending_report')
   end_attempt(lease.job, 'succeeded')
   -- A built-in job's model is among its outputs. A script's last checkpoint may be all that it has made.
-  local saved = call('HGET', job, 'tree:saved')
-  if not (args.keep_partial and saved and cjson.decode(saved).checkpoints > 0) then drop_trees(lease.job, load('job', lease.job), 'saved') end
+  if not (args.keep_partial and has_checkpoint) then drop_trees(lease.job, load('job', lease.job), 'saved') end
 end
 return 1
