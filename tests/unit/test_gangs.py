@@ -2,6 +2,7 @@
 
 import ast
 import resource
+import socket
 from pathlib import Path
 
 import pytest
@@ -123,6 +124,12 @@ def test_infiniband_needs_an_active_port_and_memory_to_lock(tmp_path, monkeypatc
 def test_address_that_is_not_one_of_the_hosts_own_is_refused(tmp_path, address):
     with pytest.raises(GpuyardError, match=f"--address should be one of this host's own, and {address} is not"):
         Network.find(address, "redis://127.0.0.1", tmp_path)
+
+
+def test_worker_finds_its_address_while_redis_is_away(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert Network.find(None, f"redis://127.0.0.1:{closed.getsockname()[1]}", tmp_path).address == "127.0.0.1"
 
 
 def test_retry_leaves_out_the_worker_that_was_out_of_reach_and_not_the_one_that_said_so():

@@ -38,8 +38,7 @@ class Network:
                         raise OSError("it stands for all of them")
                     return cls(own, sysfs)
             redis = urlsplit(redis_url)
-            with socket.create_connection((redis.hostname or "localhost", redis.port or 6379), timeout=5) as probe:
-                return cls(probe.getsockname()[0], sysfs)
+            return cls(_address_towards(redis.hostname or "localhost", redis.port or 6379), sysfs)
         except OSError as error:
             if not given:
                 raise GpuyardError(
@@ -84,6 +83,16 @@ class Network:
         if locked != resource.RLIM_INFINITY and locked < _LEAST_LOCKED:
             return f"may lock only {format_bytes(locked)} of memory, and InfiniBand needs `ulimit -l unlimited`"
         return None
+
+
+def _address_towards(host: str, port: int) -> str:
+    with suppress(OSError), socket.create_connection((host, port), timeout=5) as probe:
+        return str(probe.getsockname()[0])
+    # A worker that has just restarted would take its scripts with it, so the route must do. This sends nothing.
+    family, kind, _, _, place = min(socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM), key=lambda each: each[0])
+    with socket.socket(family, kind) as probe:
+        probe.connect(place)
+        return str(probe.getsockname()[0])
 
 
 def allow_locking() -> None:
