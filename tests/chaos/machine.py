@@ -73,13 +73,15 @@ class Link:
     _numbers = count(1)
 
     def __init__(self, port):
-        self._address = f"127.0.1.{next(self._numbers)}"
+        self._address, self._cuts = f"127.0.1.{next(self._numbers)}", count()
         self.place = f"{self._address}:{port}"
 
     @contextmanager
     def cut(self, directions):
         """Packets vanish, and no connection is reset. With only "from", requests arrive and their replies do not."""
-        rules = [("pref", "10", direction, self._address, "blackhole") for direction in directions]
+        # Two faults may cut one link, and Linux refuses a rule that it has already.
+        preference = str(next(self._cuts) % 90 + 1)
+        rules = [("pref", preference, direction, self._address, "blackhole") for direction in directions]
         for rule in rules:
             _ip("rule", "add", *rule)
         try:
