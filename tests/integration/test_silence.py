@@ -41,11 +41,12 @@ def store(redis):
     store.connection.prepare(LEASE, "storage")
     clock.set(offset := 0)
 
-    def wait(seconds, with_a_server=True):
+    def wait(seconds, with_a_server=True, before_it_leads=lambda: None):
         nonlocal offset
         clock.set(offset := offset + seconds)
         if not with_a_server:
             store.connection.redis.delete("gy:leader")
+        before_it_leads()
         assert store.dispatch.lead("leader", 100 * DAY)
         store.dispatch.expire_overdue("leader")
 
@@ -146,6 +147,33 @@ def test_server_that_was_away_gives_every_worker_a_full_lease_to_report(store):
     assert (job_of(store, lease).state, worker.state, worker.expected_back) == ("running", "silent", True)
     store.wait(20)
     assert job_of(store, lease).state == "queued"
+
+
+def test_worker_that_renews_before_a_dispatcher_leads_again_gets_no_lease_as_long_as_the_outage(store):
+    lease = running(store)
+    store.wait(DAY, with_a_server=False, before_it_leads=lambda: renew(store, lease))
+    store.wait(LEASE + 1)
+    assert job_of(store, lease).state == "queued"
+
+
+def test_longer_lease_of_a_restarting_worker_outlasts_an_outage(store):
+    lease = running(store)
+    renew(store, lease, extra_seconds=120)
+    renew(store, lease)
+    store.wait(DAY, with_a_server=False)
+    for seconds, state in ((LEASE + 60, "running"), (61, "queued")):
+        store.wait(seconds)
+        assert job_of(store, lease).state == state
+
+
+def test_server_that_stalls_every_minute_does_not_wait_for_a_dead_worker_for_ever(store):
+    lease = running(store)
+    join(store, name="idle", instance_id="idle")
+    for _ in range(6):
+        store.wait(60)
+        store.wait(3, with_a_server=False)
+    assert job_of(store, lease).state == "queued"
+    assert {(worker.state, worker.expected_back) for worker in store.workers.known()} == {("offline", False)}
 
 
 def test_admin_who_says_that_a_worker_is_dead_ends_the_wait_at_no_cost(store):

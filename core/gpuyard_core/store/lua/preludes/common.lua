@@ -175,7 +175,8 @@ end
 
 -- Gives a lease a full term from now. Its worker may count on a longer one that it has been given.
 local function extend(lease_id, extra_ms)
-  call('ZADD', key('leases'), 'GT', now + lease_ms() + (extra_ms or 0), lease_id)
+  local length = lease_ms() + (extra_ms or 0)
+  if call('ZADD', key('leases'), 'GT', 'CH', now + length, lease_id) == 1 then call('HSET', key('lease', lease_id), 'length', length) end
 end
 
 -- Its job is paused there, and may go on if that instance comes back.
