@@ -1,8 +1,9 @@
 """Stops a job's processes with SIGSTOP for a while, including those that they start meanwhile."""
 
+import math
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 import psutil
@@ -20,8 +21,10 @@ class Pause:
 
     def hold(self) -> bool:
         """Returns whether all have stopped in time. It may be called again, for any that something has woken."""
-        seen, deadline = set[int](), time.monotonic() + _STOPPING_SECONDS
-        while (new := self._pids() - seen) and time.monotonic() < deadline:
+        seen, deadline = set[int](), math.inf
+        while new := self._pids() - seen:
+            if time.monotonic() >= deadline:
+                return False
             seen |= new
             stopping = []
             for pid in sorted(new):
@@ -30,15 +33,32 @@ class Pause:
                         stopping.append(process)
                         process.send_signal(signal.SIGSTOP)
             self._stopped |= dict.fromkeys(stopping)
-            while not all(map(_is_still, stopping)) and time.monotonic() < deadline:
-                time.sleep(0.0005)
-        return time.monotonic() < deadline
+            # Only from now, since a busy host may have been slow to list them.
+            deadline = min(deadline, time.monotonic() + _STOPPING_SECONDS)
+            if not _await_still(stopping, deadline):
+                return False
+        return True
 
     def release(self) -> None:
         # Children first, so that a shell does not see them stopped.
         for process in reversed(self._stopped):
             with suppress(psutil.Error):
                 process.send_signal(signal.SIGCONT)
+
+
+def _await_still(processes: Collection[psutil.Process], deadline: float) -> bool:
+    while True:
+        # Asked first, since this process may itself have to wait for a core.
+        is_late = time.monotonic() >= deadline
+        if not (running := [process for process in processes if not _is_still(process)]):
+            return True
+        if is_late:
+            return False
+        # Something may have woken them.
+        for process in running:
+            with suppress(psutil.Error):
+                process.send_signal(signal.SIGSTOP)
+        time.sleep(0.0005)
 
 
 def _is_still(process: psutil.Process) -> bool:
