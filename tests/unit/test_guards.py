@@ -41,6 +41,8 @@ def use(used, booked=0, declared=False):
         ([use(95, 99)], 0, ["job_fault"]),
         # Another program has taken most of it.
         ([use(20), use(5)], 0, [None, None]),
+        # It must give way to its neighbours, but it needs no larger worker.
+        ([use(20), use(0.1), use(0.1)], 0, ["worker_fault", None, None]),
         # What has been left in shared memory is nobody's, however much of the rest a job holds.
         ([use(1), use(2)], 92, [None, None]),
         ([use(80)], 15, [None]),

@@ -38,7 +38,11 @@ class Shortage:
     @property
     def room(self) -> float:
         """What the jobs may have in all. A job is not to blame for being too large for what other programs leave."""
-        return _USABLE * max(self.capacity / 2, sum(use.used for use in self.uses) + self.left_behind + self.free)
+        return max(_USABLE * self.capacity / 2, self._left_by_others)
+
+    @property
+    def _left_by_others(self) -> float:
+        return _USABLE * (sum(use.used for use in self.uses) + self.left_behind + self.free)
 
     def excess(self, use: Use) -> float:
         """By how much a job is past its claim. Those that declared nothing share equally what is not booked."""
@@ -56,20 +60,18 @@ class Shortage:
         start = f"Its worker was running out of {resource}, and it used {used}"
         if use.is_declared:
             found = failure(self.code, f"{start}, although it had booked {format_bytes(use.booked)}.")
-        else:
+            request = StopRequest(reason="over_limit", failure=found)
+        elif (should_book := self._next_booking(use)) or use.used - self.left_behind > self.room:
             found = failure(self.code, f"{start}, which was more than its share, since it had not set `{resource}`.")
-        return StopRequest(
-            reason="over_limit" if use.is_declared else "job_fault",
-            failure=found,
-            grace_seconds=0,
-            should_book=0 if use.is_declared else self._next_booking(use),
-            keeps_files=resource != "disk",
-        )
+            request = StopRequest(reason="job_fault", failure=found, should_book=should_book)
+        else:
+            # Alone, it would have been within its claim.
+            request = excuse(self.code, start)
+        return request.model_copy(update={"grace_seconds": 0, "keeps_files": resource != "disk"})
 
     def _next_booking(self, use: Use) -> int:
         """0 if the job had the worker nearly to itself, and so needs a larger one."""
-        most = _USABLE * (sum(each.used for each in self.uses) + self.left_behind + self.free)
-        wanted = int(min(_GROWTH * use.used, most)) // _BOOKING_STEP * _BOOKING_STEP
+        wanted = int(min(_GROWTH * use.used, self._left_by_others)) // _BOOKING_STEP * _BOOKING_STEP
         return wanted + use.inputs if wanted > use.used else 0
 
 
