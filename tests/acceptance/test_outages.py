@@ -108,17 +108,25 @@ def test_worker_that_reaches_only_its_server_keeps_its_job(yard, tmp_path):
     assert story(job) == ONCE
 
 
-def test_cut_off_worker_pauses_its_job_before_the_lease_ends_though_its_reaper_is_frozen(yard, tmp_path):
+@pytest.mark.parametrize("may_go_on", [True, False])
+def test_cut_off_worker_pauses_its_job_before_the_lease_ends_though_its_reaper_is_frozen(yard, tmp_path, may_go_on):
     with running(yard, tmp_path / "go") as (job, process):
         redis = yard.redis()
-        # The job is to outlast this loss, which counts.
+        # A job on its last attempt would keep its lease.
         redis.hset(f"gy:job:{job.id}", "max_attempts", 2)
         with frozen([process.parent()]), yard.link.cut():
             eventually(lambda: not redis.exists(f"gy:lease:{job.id}.1.0"))
             assert is_paused(process)
-        await_line(job, "resumed at 7")
-        assert is_gone(process)
-    assert (story(job)[0], job.state) == (RESUMED[0], "succeeded")
+            # A heartbeat that the link has held back could otherwise win the worker a new attempt.
+            yard.client.drain("far")
+            if not may_go_on:
+                redis.delete(*redis.keys("gy:expired:*"))
+        try:
+            eventually(lambda: not is_paused(process) if may_go_on else is_gone(process))
+        finally:
+            yard.client.drain("far", drained=False)
+    assert story(job) == (ONCE if may_go_on else RESUMED)
+    assert ("resumed at 7" in job.logs()) != may_go_on
 
 
 def test_steps_of_the_clocks_cost_a_job_nothing_and_its_times_are_those_of_redis(yard, tmp_path):
