@@ -159,6 +159,9 @@ def test_jobs_that_end_in_an_outage_are_committed_by_the_workers_next_instance(s
             why = eventually(lambda: (why := good.why())["silent"] and why["summary"])
             assert "far has been silent since 20" in why
             assert why.split(". ")[1] in yard.http.get(f"/jobs/{good.id}").text
+            # The page has the job's notes in a place of their own.
+            assert why.endswith("`gpuyard forget far`.")
+            eventually(lambda: "far: was last seen" in yard.cli("workers").stdout, 60)
             worker.send_signal(ending)
             worker.wait(60)
         start_worker()

@@ -23,7 +23,7 @@ def of_job(server: Server, record: JobRecord, caller: Token) -> Why:
     silences = [_silence(holder, holder.silent_since) for holder in holders if holder.silent_since]
     if job.state == "running":
         running = f"It is running on {listed(job.attempts[-1].workers)}."
-        return Why(summary=" ".join([running, *silences[:3], *job.attempts[-1].notes]), silent=bool(silences))
+        return Why(summary=" ".join([running, *(silences[:3] or job.attempts[-1].notes)]), silent=bool(silences))
     if holders:
         stopping = _waits_to_stop(holder.worker for holder in holders)
         return Why(summary=" ".join([stopping, *silences[:3]]), silent=bool(silences))
@@ -61,7 +61,7 @@ def fill_in(server: Server, jobs: Sequence[Job]) -> None:
 
 def _silence(holder: Holder, since: datetime) -> str:
     return (
-        f"{holder.worker} has been silent since {format_moment(since)}, and keeps the job until at least"
+        f"Worker {holder.worker} has been silent since {format_moment(since)}, and keeps the job until at least"
         f" {format_moment(holder.lease_ends_at)}. If it is dead, an admin can end the wait with"
         f" `gpuyard forget {holder.worker}`."
     )

@@ -9,6 +9,7 @@ from gpuyard.cli.completion import WorkerName
 from gpuyard.cli.flags import Json
 from gpuyard.cli.output import terminal
 from gpuyard.sdk.client import Client
+from gpuyard.sdk.job_summary import elapsed
 from gpuyard_core.formatting import assignments, format_bytes
 
 app = typer.Typer()
@@ -94,4 +95,6 @@ def _problems(worker: dict[str, Any]) -> list[str]:
     )
     own = worker["unavailable"] or worker["driver_problem"]
     drained = "stays drained when it is back." if worker.get("drained") and worker["state"] != "draining" else None
-    return [f"{worker['name']}: {each}" for each in dict.fromkeys([own, drained, *of_cards]) if each]
+    is_away = worker["state"] in ("silent", "offline") and not worker["unavailable"]
+    seen = f"was last seen {elapsed(worker['seen_at'])} ago." if is_away else None
+    return [f"{worker['name']}: {each}" for each in dict.fromkeys([seen, own, drained, *of_cards]) if each]
