@@ -136,7 +136,7 @@ def test_lost_message_and_hand_back_are_not_counted(store):
     assert job_of(store, lease).state == "queued"
 
 
-def test_new_leader_gives_every_lease_a_full_term_and_excuses_it(store):
+def test_new_leader_gives_an_overdue_lease_time_to_be_renewed_and_excuses_it(store):
     submit(store, max_attempts=1)
     (lease,) = start(store)
     store.connection.redis.zadd("gy:leases", {str(lease): 1})

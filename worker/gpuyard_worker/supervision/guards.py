@@ -1,6 +1,6 @@
 """Keeps a worker's jobs from taking each other's memory, disk and cores, and excuses a job that has lost to another.
 
-docs/internals/limits.md explains the rules.
+docs/internals/bookings.md explains the rules.
 """
 
 import errno
