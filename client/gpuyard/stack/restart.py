@@ -9,6 +9,8 @@ from gpuyard.config import home
 from gpuyard.errors import UsageError
 from gpuyard_core.restarting import Entry, running
 
+_GONE_SECONDS = 5
+
 
 def restart(only: str | None) -> Iterator[str]:
     """Gives a sentence for each step. `only` is a role, or a worker's name."""
@@ -31,8 +33,11 @@ def restart(only: str | None) -> Iterator[str]:
 
 
 def _await_outcome(before: Entry) -> Entry | None:
-    while before.is_alive:
+    """A process in which a thread calls exec looks dead for a moment."""
+    seen_at = time.monotonic()
+    while time.monotonic() < seen_at + _GONE_SECONDS:
         time.sleep(0.1)
+        seen_at = time.monotonic() if before.is_alive else seen_at
         for entry in running(home()):
             if entry.identity == before.identity and entry.pid == before.pid and entry.stamp != before.stamp:
                 return entry
