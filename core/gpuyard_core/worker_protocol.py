@@ -51,6 +51,8 @@ class HeartbeatCall(BaseModel):
     status: Worker
     # A secret of the worker's folder. An instance that holds the folder's lock knows that the last one's jobs are gone.
     folder_id: str
+    # Any of these that has expired is taken up again first, so that its job is not sent here as a new attempt.
+    leases: list[LeaseId] = []
 
 
 # A name is taken by another worker that is online, and held by a silent one until its leases have expired.

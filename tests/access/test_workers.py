@@ -10,7 +10,7 @@ import redis
 from gpuyard_core.failures import failure
 from gpuyard_core.worker_protocol import VERSION, VERSION_HEADER
 from tests.access.api_calls import PARKED, operations, send_tree, sha256
-from tests.support import await_line, story
+from tests.support import await_line, eventually, story
 from tests.support.manual_worker import ManualWorker
 
 SECRET, DATA = "a value that only its own worker sees", b"rows that only its own worker sees"
@@ -124,6 +124,16 @@ def test_server_and_not_the_worker_decides_on_a_retry(yard, other):
         assert other.call("finish", lease=[job.id, 1, 0], failed=failed)
         assert job.refresh().state in (state, state == "running" and "queued")
         job.cancel()
+
+
+def test_heartbeat_that_comes_before_the_renewal_resumes_a_paused_attempt(yard, other):
+    job = yard.client.submit("script", command=["true"], resources=other.resources)
+    other.claim(job)
+    yard.redis().zadd("gy:leases", {f"{job.id}.1.0": 1})
+    eventually(lambda: job.refresh().state == "queued")
+    other.heartbeat(leases=[[job.id, 1, 0]])
+    assert (job.refresh().state, story(job)) == ("running", [([other.instance_id], None)])
+    job.cancel()
 
 
 @pytest.mark.parametrize(("version", "older"), [(None, "this worker"), (VERSION + 1, "the server")])

@@ -143,6 +143,22 @@ def test_gang_never_notices_that_one_of_its_workers_restarts_however_long_that_t
     assert ([code for _, code in story(job.wait(60))], job.logs().count("done")) == ([None], 2)
 
 
+def test_gang_pauses_through_an_outage_and_goes_on_together(yard, steady, tmp_path):
+    redis = yard.redis()
+    usual = redis.set("gy:lease_ms", 3000, get=True)
+    try:
+        job, _ = cued(yard, steady, tmp_path / "go", "", "")
+        ranks = [each for name in job.data["attempts"][0]["workers"] for each in yard.job_processes(name)]
+        with frozen(yard.part("gunicorn")):
+            eventually(lambda: [each.status() for each in ranks] == ["stopped"] * 2)
+            # For longer than a rank may be frozen by anything else.
+            time.sleep(5.5)
+    finally:
+        redis.set("gy:lease_ms", usual)
+    (tmp_path / "go").touch()
+    assert [code for _, code in story(job.wait(60))] == [None]
+
+
 def test_rank_that_has_failed_stays_the_cause_when_another_then_falls_silent(yard, steady, tmp_path):
     failing = "pathlib.Path(os.environ['GPUYARD_OUTPUTS'], 'part').write_bytes(bytes(2**26)); sys.exit(3)"
     job, workers = cued(yard, steady, tmp_path / "go", "time.sleep(99)", failing)

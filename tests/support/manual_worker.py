@@ -28,10 +28,12 @@ class ManualWorker:
         reply = self.http.post("/v1/workers/calls", json={"calls": [{"call": call, **fields}]})
         return reply.raise_for_status().json()["replies"][0]
 
-    def heartbeat(self, name=None, **more):
+    def heartbeat(self, name=None, leases=(), **more):
         status = {"name": name or self.instance_id, "boot": "", "cpus": 4096, "memory": 2**44, "disk": 2**44}
         status |= {"kinds": ["script", "kmeans"], **self.resources, **more}
-        self._heartbeat = partial(self.call, "heartbeat", status=status, folder_id=self.instance_id)
+        self._heartbeat = partial(
+            self.call, "heartbeat", status=status, folder_id=self.instance_id, leases=list(leases)
+        )
         return self._heartbeat()["outcome"]
 
     def claim(self, job):

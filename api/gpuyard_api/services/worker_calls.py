@@ -53,6 +53,7 @@ def _heartbeat(server: Server, instance_id: str, call: HeartbeatCall) -> Heartbe
     if status.pool and has_no_card and any(pool.name == status.pool and pool.gpus for pool in store.workers.pools()):
         status.unavailable = problem = no_card(status)
     status.instance_id = instance_id
+    store.leases_of(instance_id).resume(call.leases)
     return HeartbeatReply(outcome=store.workers.heartbeat(status, call.folder_id), problem=problem)
 
 

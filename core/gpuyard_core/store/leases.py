@@ -1,5 +1,6 @@
 """What one instance of a worker may do to the attempts that it holds. Any other lease is to it as one that is gone."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from gpuyard_core.errors import ConflictError
@@ -42,6 +43,12 @@ class Leases:
         return bool(
             holder == self.instance_id.encode() if holder else self._call("renew", lease, held_ms=0, extra_ms=0)
         )
+
+    def resume(self, leases: Sequence[LeaseId]) -> None:
+        """Those that have expired, and whose jobs have only waited since."""
+        expired = self._connection.redis.hkeys(f"{PREFIX}expired:{self.instance_id}") if leases else ()
+        for lease in set(map(bytes.decode, expired)) & set(map(str, leases)):
+            self.holds(lease)
 
     def booking(self, lease: LeaseId) -> Booking | None:
         found = self.holds(lease) and self._connection.redis.hget(f"{PREFIX}bookings", str(lease))

@@ -1,12 +1,8 @@
 """One rank of one attempt, from its claim to its commit."""
 
 import errno
-import fcntl
 import logging
-import math
-import threading
-import time
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 
 from gpuyard import RefusedError, UnreachableError
 from gpuyard_core.errors import BadInputError
@@ -16,10 +12,10 @@ from gpuyard_core.kinds import KINDS
 from gpuyard_core.log_format import JobLog
 from gpuyard_core.placement.retries import FailedAttempt
 from gpuyard_core.stop_request import StopRequest
-from gpuyard_core.units import MIB
 from gpuyard_core.worker_protocol import FinishCall
 from gpuyard_worker.attempt.kind_function import FunctionStep
 from gpuyard_worker.attempt.record import AttemptRecord
+from gpuyard_worker.attempt.recorder import Recorder
 from gpuyard_worker.attempt.script import ScriptStep
 from gpuyard_worker.attempt.step import AttemptContext, Step
 from gpuyard_worker.attempt.worker_services import WorkerServices
@@ -30,8 +26,6 @@ from gpuyard_worker.inventory.gpu_usage import GpuUsage
 from gpuyard_worker.supervision.supervisor import Supervisor
 
 log = logging.getLogger("gpuyard.worker")
-# A result that has not been committed after so long is recorded on the worker's disk.
-_HELD_UP_SECONDS = 5
 _NOTED_PAUSE_SECONDS = 2
 # A dead card can show as any of these.
 _CARD_IN_DOUBT = ("gpu_fault", "crashed", "exit_code", "network", "internal")
@@ -42,24 +36,12 @@ class Attempt:
     def __init__(self, services: WorkerServices, lease: HeldLease, record: AttemptRecord) -> None:
         self._services, self._lease, self._record, self._report = services, lease, record, record.report
         self._log, self.request_stop = JobLog(log, lease.id.job, lease.id.attempt), lease.request_stop
-        self._context: AttemptContext | None = None
         self._step: Step | None = None
         # By how many bytes it went past its share of a card.
         self._overrun = 0
         self._exceeds_storage = False
-        # Held while the record is written, and while the attempt does what would outdate it.
-        self._recording = threading.RLock()
-        self._is_adopted = self._is_on_disk = record.is_running or record.has_ended
-        self._is_result_on_disk, self._ended_at = record.has_ended, math.inf
-
-    @property
-    def has_ended(self) -> bool:
-        return self._record.has_ended
-
-    @property
-    def is_running_script(self) -> bool:
-        """Any other job runs gpuyard's own code, which an upgrade has changed under it."""
-        return self._record.is_running and KINDS[self._lease.claimed.job.kind].is_command
+        self._is_adopted = record.is_running or record.has_ended
+        self.recorder = Recorder(record, lease, services.folder)
 
     def run(self) -> None:
         lease, record = self._lease, self._record
@@ -74,58 +56,7 @@ class Attempt:
                 self._log.info("%s", f"failed ({call.failed.failure.code})." if call.failed else "succeeded.")
         except RefusedError as error:
             self._log.warning("its end could not be reported. %s", error)
-        with self._recording:
-            if self._is_on_disk:
-                record.remove(self._services.folder.records)
-            self._is_on_disk, self._is_result_on_disk = False, True
-
-    def record_if_held_up(self, is_server_answering: bool) -> None:
-        if not self.has_ended or self._is_result_on_disk:
-            return
-        self._ended_at = min(self._ended_at, time.monotonic())
-        if not is_server_answering or time.monotonic() >= self._ended_at + _HELD_UP_SECONDS:
-            self._services.folder.sync()
-            with self._recording:
-                if not self._is_result_on_disk:
-                    self._write_record()
-
-    def freeze(self, keeping_script: bool) -> list[int]:
-        """Records it for the worker's next instance, if that can carry it on. Returns the descriptors that it needs."""
-        context, record = self._context, self._record
-        if context and keeping_script:
-            context.supervisor.never_pause_again()
-        self._recording.acquire()
-        if not (self.has_ended or (keeping_script and self.is_running_script)):
-            return []
-        if context and keeping_script:
-            record.gang = context.member.hand_over()
-        if self.has_ended:
-            self._services.folder.sync()
-        elif process := record.program.process:
-            # The job can write this much more before it has to wait for the next instance.
-            with suppress(OSError):
-                fcntl.fcntl(process.output, fcntl.F_SETPIPE_SZ, MIB)
-        return record.descriptors() if self._write_record() else []
-
-    def _write_record(self) -> bool:
-        record, folder = self._record, self._services.folder
-        try:
-            if not record.finish:
-                if self.has_ended:
-                    self._lease.mark_ended()
-                if self._step and record.program.process:
-                    self._step.checkpoints.update_state(record.program.process.exit)
-                folder.attempts.keep(self._lease.id)
-            record.write(folder.records)
-        except OSError as error:
-            self._log.warning("it could not be recorded on the worker's disk: %s", error)
-            # An earlier record would now mislead.
-            record.remove(folder.records)
-            self._is_on_disk = False
-        else:
-            self._is_on_disk = True
-        self._is_result_on_disk = self.has_ended
-        return self._is_on_disk
+        self.recorder.forget()
 
     def _run_to_its_end(self) -> FinishCall:
         lease, report = self._lease, self._report
@@ -144,11 +75,7 @@ class Attempt:
                 keep_partial=KINDS[lease.claimed.job.kind].is_command,
                 held_seconds=lease.held_seconds(),
             )
-            # Before the folder goes.
-            with self._recording:
-                self._record.finish = call
-                if self._is_on_disk:
-                    self._write_record()
+            self.recorder.record_finish(call)
         return call
 
     def _work(self, folder_held: ExitStack) -> Failure | StopRequest | None:
@@ -166,15 +93,16 @@ class Attempt:
                 if lease.id.attempt > 1 and not self._is_adopted:
                     heading = f"--- attempt {lease.id.attempt}, on {name} ---\n"
                     shipper.write((heading if prefix else f"\n{heading}").encode())
-                supervisor = Supervisor(services.launcher, settings, lease, shipper, folder, self._recording)
+                supervisor = Supervisor(services.launcher, settings, lease, shipper, folder, self.recorder.lock)
                 pids = supervisor.pids_meant_to_run
                 with Member(name, settings, services.network, services.firewall, lease, pids) as member:
-                    with self._recording:
+                    with self.recorder.lock:
                         if gang := record.gang:
                             member.adopt(gang, notes)
                         record.gang = None
-                        self._context = AttemptContext(services, lease, folder, supervisor, member, record)
-                    if found := self._run_step(self._context):
+                        context = AttemptContext(services, lease, folder, supervisor, member, record)
+                        self.recorder.context = context
+                    if found := self._run_step(context):
                         found = member.defer(found)
             return self._blame(found)
         except StoppedError:
@@ -190,6 +118,7 @@ class Attempt:
     def _run_step(self, attempt: AttemptContext) -> Failure | None:
         services, lease = self._services, self._lease
         self._step = step = ScriptStep(attempt) if KINDS[lease.claimed.job.kind].is_command else FunctionStep(attempt)
+        self.recorder.checkpoints = step.checkpoints
         first_card = lease.id.rank * len(lease.booking.gpus)
         usage = GpuUsage(
             lease.booking,
@@ -201,7 +130,7 @@ class Attempt:
             samples=self._record.gpu_samples,
         )
         # What is wrong with its cards now says nothing of a job that ended under an earlier instance.
-        tracking = nullcontext() if self.has_ended else services.monitor.tracking(usage)
+        tracking = nullcontext() if self._record.has_ended else services.monitor.tracking(usage)
         try:
             with tracking, services.guards.watching(lease, attempt.folder, attempt.supervisor):
                 return step.run()

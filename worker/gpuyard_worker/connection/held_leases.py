@@ -53,12 +53,6 @@ class HeldLeases:
     def renew_now(self) -> None:
         self._renewal_asked.set()
 
-    def renew_overdue(self) -> None:
-        """Before a heartbeat, so that a paused attempt goes on before its job can be sent here as a new one."""
-        if self._is_any_overdue():
-            with self._renewing:
-                self._renew()
-
     def renew_for_the_last_time(self, extra_seconds: float) -> None:
         # It is never released, since another renewal would bring the deadlines forward again.
         self._renewing.acquire()

@@ -86,7 +86,7 @@ class Attempts:
         while True:
             time.sleep(_CHECK_SECONDS)
             for attempt in self._started():
-                attempt.record_if_held_up(self._server.is_answering)
+                attempt.recorder.record_if_held_up(self._server.is_answering)
 
     def close(self, seconds: float) -> None:
         """Takes no more attempts, and gives those that it has so long to finish."""
@@ -99,7 +99,7 @@ class Attempts:
         def is_settled() -> bool:
             settled = True
             for attempt in list(self._all.values()):
-                if attempt and not attempt.has_ended and not (keeping_scripts and attempt.is_running_script):
+                if attempt and not attempt.recorder.can_be_carried_on(keeping_scripts):
                     attempt.request_stop(_HANDED_BACK)
                     settled = False
                 elif not (attempt and keeping_scripts) and self._server.is_answering:
@@ -110,7 +110,7 @@ class Attempts:
 
     def freeze(self, keeping_scripts: bool) -> list[int]:
         """Records what is left, and lets none of it go on in this process. Returns the descriptors that it needs."""
-        return [descriptor for attempt in self._started() for descriptor in attempt.freeze(keeping_scripts)]
+        return [descriptor for attempt in self._started() for descriptor in attempt.recorder.freeze(keeping_scripts)]
 
     def _started(self) -> list[Attempt]:
         return [attempt for attempt in list(self._all.values()) if attempt]

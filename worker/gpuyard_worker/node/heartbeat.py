@@ -84,9 +84,8 @@ class Heartbeat:
             message = f"The disk of {self._services.folder.root} is full. Taking no jobs until it has room."
             self._log_once(_FULL_DISK, logging.WARNING, message)
             return _FULL_DISK
-        self._leases.renew_overdue()
         status = self._status.read()
-        call = HeartbeatCall(status=status, folder_id=self._services.folder.identity)
+        call = HeartbeatCall(status=status, folder_id=self._services.folder.identity, leases=self._leases.ids())
         if (reply := self._server.heartbeat(call)).outcome == "not_joined":
             self._join_again()
             reply = self._server.heartbeat(call)
