@@ -69,8 +69,10 @@ def test_usage_counts_cards_for_as_long_as_they_were_held(yard):
         (np.datetime64(job.data["ended_at"][:-1]) - np.datetime64(job.data["started_at"][:-1])) / np.timedelta64(1, "h")
         for job in (on_card, on_cpu)
     ]
-    owner, hours = on_card.data["owner"], {"gpu_hours": held[0], "core_hours": held[0] + 2 * held[1]}
-    assert client.usage() == [pytest.approx({"owner": owner, **hours})]
+    (usage,), owner, slept = client.usage(), on_card.data["owner"], 0.5 / 3600
+    # It counts from the claim until the processes have ended, which lies within the attempt.
+    assert (usage["owner"], slept <= usage["gpu_hours"] <= held[0]) == (owner, True)
+    assert slept <= (usage["core_hours"] - usage["gpu_hours"]) / 2 <= held[1]
     assert owner in yard.cli("usage").stdout
     assert len(json.loads(yard.cli("usage", "--days", "2", "--json", GPUYARD_TOKEN=token).stdout)["items"]) == 1
 
