@@ -165,11 +165,20 @@ def _host_down(stack, worker):
 
 @contextmanager
 def _frozen(find):
-    victims = _strike(find, signal.SIGSTOP)
+    """A process that was stopped already stays so, as it would when its host is resumed."""
+    with _found(find) as found:
+        victims = list(filter(_is_not_stopped, found))
+    _signal(victims, signal.SIGSTOP)
     try:
         yield
     finally:
         _signal(victims, signal.SIGCONT)
+
+
+def _is_not_stopped(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_STOPPED
+    return False
 
 
 @contextmanager
