@@ -44,9 +44,11 @@ class Observer:
             self._detector.saved, self.verdict = dict(items), Verdict()
             self._detector.begin_waiting()
 
-    def keep_scanning(self, done: threading.Event, on_scan: Callable[[], None]) -> None:
+    def begin(self) -> None:
         self.last = self._before_stop = FolderScan(time.time_ns(), self.saved)
-        pause = _SCAN_SECONDS
+
+    def keep_scanning(self, done: threading.Event, on_scan: Callable[[], None]) -> None:
+        pause = 0.0
         while not done.wait(pause):
             started = time.thread_time()
             self.judge()

@@ -120,16 +120,18 @@ class Checkpoints:
             self._saved = self._list([])
 
     @contextmanager
-    def saving(self) -> Iterator[None]:
+    def saving(self) -> Iterator[Callable[[], None]]:
+        """Gives what starts the scanning. It is called once the job has run a while, so a short one needs no thread."""
         self._began_at = time.monotonic()
         self._next_outputs_at = self._began_at + _OUTPUTS_SECONDS
         scanner = threading.Thread(target=self._observer.keep_scanning, args=[self._done, self._wake], daemon=True)
-        scanner.start()
+        self._observer.begin()
         try:
-            yield
+            yield lambda: None if scanner.ident else scanner.start()
         finally:
             self._done.set()
-            scanner.join()
+            if scanner.ident:
+                scanner.join()
             self._scanned.set()
             if self._saver.ident:
                 self._saver.join()

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
@@ -53,9 +54,9 @@ class WorkingDirectory:
         lines = ["*", *patterns] if patterns and patterns[0].startswith("!") else patterns
         # A cache is kept if a pattern names it, or something in it.
         self._named = {step for each in lines if not each.startswith("!") for step in each.split("/")}
-        self._kept, self._keeps_all = _spec(lines), lines == ["*"]
+        self._kept, self._keeps_all = _spec(*lines), lines == ["*"]
         # Nothing can be kept in a folder that these match.
-        self._dropped = _spec([each[1:] for each in takewhile(lambda e: e.startswith("!"), reversed(lines))])
+        self._dropped = _spec(*(each[1:] for each in takewhile(lambda e: e.startswith("!"), reversed(lines))))
 
     def note_code(self, checksums: dict[str, str]) -> None:
         """From now on, what changes in the folder is the job's work."""
@@ -115,7 +116,8 @@ class WorkingDirectory:
         return True
 
 
-def _spec(lines: Sequence[str]) -> "PathSpec[Any]":
+@lru_cache(maxsize=64)
+def _spec(*lines: str) -> "PathSpec[Any]":
     """Not a GitIgnoreSpec, which would not let a folder's pattern overrule a file's."""
     return PathSpec(GitIgnoreSpec.from_lines(lines).patterns)
 

@@ -5,6 +5,7 @@ import resource
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Self
@@ -55,7 +56,7 @@ class Network:
 
     def variables(self) -> dict[str, str]:
         """They keep gloo and NCCL to the interface that has the address, unless the operator has chosen."""
-        own = [name for name, found in psutil.net_if_addrs().items() if self.address in (a.address for a in found)]
+        own = (_loopback_interfaces if is_loopback(self.address) else _interfaces_with)(self.address)
         chosen = {"GLOO_SOCKET_IFNAME": own[0], "NCCL_SOCKET_IFNAME": f"={own[0]}"} if own else {}
         return {name: os.environ.get(name, value) for name, value in chosen.items()}
 
@@ -93,6 +94,14 @@ def _address_towards(host: str, port: int) -> str:
     with socket.socket(family, kind) as probe:
         probe.connect(place)
         return str(probe.getsockname()[0])
+
+
+def _interfaces_with(address: str) -> list[str]:
+    return [name for name, found in psutil.net_if_addrs().items() if address in (each.address for each in found)]
+
+
+# Every job on one worker asks for these, and they never change.
+_loopback_interfaces = cache(_interfaces_with)
 
 
 def allow_locking() -> None:

@@ -22,7 +22,7 @@ from gpuyard_worker.processes.messages import LONGEST_MESSAGE, Command, Deadline
 from gpuyard_worker.processes.process_tree import kill_session
 
 log = logging.getLogger("gpuyard.worker")
-_TICK_SECONDS = 0.3
+_FIRST_TICK_SECONDS, _TICK_SECONDS = 0.1, 0.3
 _OF_LIBRARIES = {
     # A thread that a library starts at import would not survive the fork.
     "OPENBLAS_NUM_THREADS": "1",
@@ -68,7 +68,7 @@ class Process:
         lock: AbstractContextManager[object] | None = None,
     ) -> Exit:
         """Returns once every process of the job is gone. It reads nothing while another thread holds `lock`."""
-        state, lock, tick_at = self.state, lock or nullcontext(), now() + _TICK_SECONDS
+        state, lock, tick_at = self.state, lock or nullcontext(), now() + _FIRST_TICK_SECONDS
 
         def on_events(data: bytes) -> None:
             *lines, state.unfinished_event = (state.unfinished_event + data.decode("latin-1")).split("\n")
@@ -91,7 +91,7 @@ class Process:
             selector.register(state.output, selectors.EVENT_READ, on_output)
             selector.register(state.events, selectors.EVENT_READ, on_events)
             while not state.exit:
-                ready = selector.select(_TICK_SECONDS)
+                ready = selector.select(max(0, tick_at - now()))
                 with lock:
                     if now() >= tick_at:
                         on_tick()

@@ -108,12 +108,13 @@ class Supervisor:
         if state.process and not state.process.exit:
             self._process = Process(state.process)
 
-    def wait(self, timeout: float | None, on_tick: Callable[[], None] = lambda: None) -> Outcome:
+    def wait(self, timeout: float | None, *on_tick: Callable[[], None]) -> Outcome:
         """If the process was ended from outside, the lease's `stop` says why."""
         lease, state = self._lease, self._state
 
         def tick() -> None:
-            on_tick()
+            for call in on_tick:
+                call()
             if timeout and lease.held_seconds() - state.started_at >= timeout:
                 too_long = failure("timeout", f"It was still running after its timeout of {format_seconds(timeout)}.")
                 lease.request_stop(StopRequest(reason="timeout", failure=too_long))
