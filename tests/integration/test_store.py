@@ -67,6 +67,15 @@ def test_expired_lease_writes_nothing(store):
     assert (job.result, job.outputs, job.checkpoint_count, job.progress) == ({"from": "fresh"}, [], 0, None)
 
 
+def test_checkpoint_that_was_held_up_does_not_replace_a_later_one(store):
+    submit(store)
+    (lease,) = start(store)
+    earlier, later = add_tree(store), add_tree(store)
+    for tree, sequence in ((later, 2), (earlier, 1)):
+        leases_of(store).save_tree(lease, "saved", tree, sequence)
+    assert store.jobs.get(lease.job).trees["saved"].manifest == later.manifest
+
+
 def test_attempt_commits_only_when_every_rank_has(store):
     submit(store)
     first, second = start(store, ranks=2)

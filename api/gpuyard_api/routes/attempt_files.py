@@ -35,6 +35,8 @@ class PartQuery(contents.DownloadQuery):
 class SaveQuery(trees.TreeQuery):
     place: Literal["outputs", "saved"]
     """Its outputs, or what the next attempt resumes from."""
+    sequence: int = Field(0, ge=0, lt=2**40)
+    """It grows with each tree that the worker sends. One that arrives after a later one is ignored."""
 
 
 class AppendQuery(Query):
@@ -84,7 +86,7 @@ def save_tree(lease: str, query: SaveQuery) -> None:
     tree = trees.receive(_owner(lease), query, server.settings.max_outputs, "GPUYARD_MAX_OUTPUTS")
     try:
         server.garbage_collector.free_now(
-            server.store.leases_of(instance_id()).save_tree(LeaseId.parse(lease), query.place, tree)
+            server.store.leases_of(instance_id()).save_tree(LeaseId.parse(lease), query.place, tree, query.sequence)
         )
     except StaleLeaseError:
         server.garbage_collector.discard(tree.manifest.path)

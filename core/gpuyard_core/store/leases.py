@@ -73,10 +73,11 @@ class Leases:
         found = self._call("meet", call.lease, field=call.field, value=call.value, replace=call.replace) or []
         return {name.decode(): text.decode() for name, text in zip(found[::2], found[1::2], strict=True)}
 
-    def save_tree(self, lease: LeaseId, place: Literal["outputs", "saved"], tree: Tree) -> list[str]:
+    def save_tree(self, lease: LeaseId, place: Literal["outputs", "saved"], tree: Tree, sequence: int = 0) -> list[str]:
         """Returns the paths that the tree before it has freed."""
         name = saved_name(lease.rank) if place == "saved" else f"outputs:{lease.attempt}:{lease.rank}"
-        if (freed := self._call("save_tree", lease, name=name, tree=tree.as_kept(listing=place == "outputs"))) is None:
+        kept = tree.as_kept(listing=place == "outputs")
+        if (freed := self._call("save_tree", lease, name=name, tree=kept, sequence=sequence)) is None:
             raise StaleLeaseError(lease)
         return [path.decode() for path in freed]
 

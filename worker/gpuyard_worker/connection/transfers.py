@@ -63,6 +63,7 @@ class Transfers:
         """`say` writes to the job's log."""
         self._http, self._file_transfer, self._lease, self._url = http, file_transfer, lease, f"/v1/leases/{lease.id}"
         retrying = partial(call_through_outages, http, lease, patience=UPLOAD_PATIENCE)
+        self._sequence = count(1)
         self._sender = IncrementalUploader(
             http,
             file_transfer,
@@ -78,7 +79,7 @@ class Transfers:
         self._download(f"content/{sha256}", target, sha256, None, {"scope": scope})
 
     def send_tree(self, place: Literal["outputs", "saved"], parts: Callable[[], Iterable[Part]]) -> None:
-        self._sender.send_tree(parts, {"place": place})
+        self._sender.send_tree(parts, {"place": place, "sequence": str(next(self._sequence))})
 
     def _download(self, path: str, target: Path, sha256: str, etag: str | None, query: dict[str, str]) -> None:
         def check(_: int) -> None:

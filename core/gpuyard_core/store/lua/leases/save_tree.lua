@@ -4,6 +4,10 @@
 local lease = held_lease()
 if not lease or not (is_current(lease) or was_cancelled(lease)) then return false end
 
+-- A request that was held up may arrive after a later one.
+local latest = 'tree:' .. args.name .. ':' .. args.instance
+if args.sequence < tonumber(lease[latest] or 0) then return {} end
+call('HSET', key('lease', args.lease), latest, args.sequence)
 set_tree(lease.job, args.name, args.tree)
 announce(lease.job)
 return freed
