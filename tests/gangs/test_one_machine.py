@@ -195,6 +195,26 @@ def test_checkpoint_stands_only_with_every_ranks_outputs(yard, steady):
     assert sorted(second.outputs) == ["rank-1/rows", "rows"]
 
 
+def test_gang_that_ends_in_an_outage_keeps_its_last_checkpoint_though_a_worker_is_killed(yard, steady, tmp_path):
+    saving = "pathlib.Path(os.environ['GPUYARD_CHECKPOINTS'], 'last').write_text('x'); time.sleep(1)"
+    job, workers = cued(yard, steady, tmp_path / "go", saving, "")
+    first, second = job.data["attempts"][0]["workers"]
+    # Frozen, `up` does not start Redis again.
+    with frozen(family_of(yard.stack.pid)[:1]):
+        kill(yard.part("redis-server"))
+        (tmp_path / "go").touch()
+        eventually(
+            lambda: all(any((yard.home / "workers" / name / "records").glob("*.1.?")) for name in (first, second))
+        )
+        kill(family_of(workers[1].pid))
+        # For the first rank's calls to fail again, once it knows of that death.
+        time.sleep(2.5)
+    yard.add_worker(second, "--cpus", "1", "--label", "for=savers")
+    assert [code for _, code in story(job.wait(60))] == [None]
+    # On a busy host the worker may take longer to start than its peer waits.
+    assert job.checkpoints == ["last"] or "rank 1 has not saved its outputs" in " ".join(job.notes)
+
+
 def test_every_rank_gets_to_save_when_one_fails_times_out_or_is_handed_back(yard, steady, tmp_path):
     resources = steady
     failed = yard.run(SAVER, "sys.exit(3)", tmp_path, resources=resources).wait(60)

@@ -8,6 +8,7 @@ from gpuyard_worker.checkpoints.snapshot import NotTakenError
 from gpuyard_worker.connection.lease import HeldLease
 
 _ASKED, _EVERY_ROUND = "save", 2**53
+POLL_SECONDS = 0.05
 
 
 class RankBarrier:
@@ -24,7 +25,7 @@ class RankBarrier:
         while posted and (late := [r for r in range(1, self._nodes) if int(posted.get(f"saved:{r}", 0)) < self.round]):
             if give_up():
                 raise NotTakenError(f"rank {late[0]} has not saved its outputs")
-            time.sleep(0.05)
+            time.sleep(POLL_SECONDS)
             posted = self._post(None, 0)
 
     def round_to_answer(self) -> int | None:
@@ -36,4 +37,4 @@ class RankBarrier:
         self._post(f"saved:{self._lease.id.rank}", asked)
 
     def _post(self, field: str | None, value: int) -> dict[str, str]:
-        return self._lease.with_retries(partial(self._lease.meet, field, str(value), replace=True))
+        return self._lease.with_retries(partial(self._lease.meet, field, str(value), replace=True), until="over")

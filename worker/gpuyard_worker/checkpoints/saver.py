@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
+from itertools import chain, count
 
 from gpuyard import GpuyardError, RefusedError
 from gpuyard.trees.pack import Part, Reader, divide
@@ -21,7 +21,7 @@ from gpuyard_core.log_format import JobLog
 from gpuyard_core.units import MIB
 from gpuyard_worker.checkpoints.observer import OVERHEAD_RATIO, Observer
 from gpuyard_worker.checkpoints.open_files import WriteMode
-from gpuyard_worker.checkpoints.rank_barrier import RankBarrier
+from gpuyard_worker.checkpoints.rank_barrier import POLL_SECONDS, RankBarrier
 from gpuyard_worker.checkpoints.restore import CHANGES, restore
 from gpuyard_worker.checkpoints.snapshot import NotTakenError, Snapshot
 from gpuyard_worker.connection.lease import HeldLease, StoppedError
@@ -138,7 +138,7 @@ class Checkpoints:
 
     def save_last(self, exit_: Exit) -> list[str]:
         """Returns notes. A job that has succeeded must not lose its checkpoint to an outage, so that one is raised."""
-        has_succeeded, notes = not (exit_.status or self._lease.stop), list[str]()
+        has_succeeded, notes = not (exit_.status or exit_.stopped), list[str]()
         if not self._is_script and (has_succeeded or self._rank):
             return notes
         try:
@@ -296,10 +296,10 @@ class Checkpoints:
         written_ns = max((item.mtime_ns for item in is_closed), default=time.time_ns() - 10**9)
         for source, open_file in history.current.items():
             if item := listing.outputs.get(source):
-                count = history.counts[source]
+                opened = history.counts[source]
                 was_saved = source in self._saved.outputs and source not in self._were_open
-                is_reopened = open_file.since_ns >= written_ns and (count > 1 or was_saved)
-                if is_reopened or (count > 2 and item.mtime_ns >= written_ns):
+                is_reopened = open_file.since_ns >= written_ns and (opened > 1 or was_saved)
+                if is_reopened or (opened > 2 and item.mtime_ns >= written_ns):
                     return source
         return None
 
@@ -353,8 +353,9 @@ class Checkpoints:
 
     def _save_last(self, exit_: Exit, notes: list[str]) -> None:
         if listing := self._last_listing(exit_, notes):
-            deadline = time.monotonic() + _LAST_RANK_SECONDS
-            self._send(listing, Reader(self._disk), lambda: time.monotonic() > deadline)
+            # Counted in polls, so that an outage does not use the time up.
+            polls = count()
+            self._send(listing, Reader(self._disk), lambda: next(polls) * POLL_SECONDS > _LAST_RANK_SECONDS)
             if self._rank:
                 self._ranks.answer()
 
