@@ -67,7 +67,7 @@ class Worker:
         (folder / "points.csv").write_text("x,y\n" + "".join(f"{n % 701},{n % 1009}\n" for n in range(50_000)))
         resources = {"cpus": 2, "labels": {"name": self.name}}
         job = self.yard.client.submit(
-            "kmeans", data=folder / "points.csv", clusters=100, resources=resources, max_attempts=1
+            "kmeans", data=folder / "points.csv", clusters=1000, tolerance=0, resources=resources, max_attempts=1
         )
         return job, self.yard.freeze_job(self.name)
 

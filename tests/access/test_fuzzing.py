@@ -86,7 +86,8 @@ def fuzz(yard, document, modes):
         # A log that is followed has no end.
         with session.request(**request, timeout=60, stream=True, allow_redirects=False) as reply:
             statuses[case.operation.label, reply.status_code] += 1
-            assert reply.status_code < 500, request
+            # 507 says that content of the size that was asked about would not fit.
+            assert reply.status_code < 500 or reply.status_code == 507, request
 
     every = [found.ok() for found in schema.get_all_operations()]
     with requests.Session() as session:

@@ -138,7 +138,7 @@ def test_container_whose_program_dies_is_started_again(stack):
     assert stack.container("worker-cpu").attrs["RestartCount"] == before + 1
 
 
-def test_job_of_a_worker_that_is_cut_off_is_run_when_it_is_back(stack):
+def test_job_of_a_worker_that_is_cut_off_goes_on_when_it_is_back(stack):
     stack.up()
     worker, network = stack.container("worker-cpu"), engine().networks.get(f"{stack.name}_default")
     job = halfway(stack)
@@ -150,7 +150,7 @@ def test_job_of_a_worker_that_is_cut_off_is_run_when_it_is_back(stack):
     finally:
         network.connect(worker)
     assert_counted(job)
-    assert [code for _, code in story(job)] == ["worker_lost", None]
+    assert [code for _, code in story(job)] == [None]
 
 
 def test_nothing_inside_the_stack_goes_to_the_proxy_in_dockers_config(stack, tmp_path):

@@ -52,6 +52,9 @@ class DiskGuard:
             self._next_measuring = -math.inf
         return (free - margin) / _FASTEST
 
+    def make_room(self, jobs: Sequence[WatchedJob]) -> None:
+        self._evict(2 * _margin(jobs))
+
     def review(
         self, job: WatchedJob, jobs: Sequence[WatchedJob], message: str, output: str | None
     ) -> StopRequest | None:
@@ -70,7 +73,7 @@ class DiskGuard:
         is_worse = self.free() < 0.8 * self._free_when_measured
         if not is_worse and time.monotonic() < self._next_measuring:
             return
-        self._evict(2 * margin)
+        self.make_room(jobs)
         if (free := self.free()) >= margin:
             return
         culprit = find_culprit(jobs, _measure(jobs, 0))

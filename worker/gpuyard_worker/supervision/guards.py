@@ -66,9 +66,11 @@ class Guards:
         finally:
             try:
                 # The rest of the attempt's end may have to wait for the server, and the neighbours cannot.
-                for path in folder.iterdir() if lease.stop and not lease.stop.keeps_files else ():
-                    if path.is_dir():
+                if lease.stop and not lease.stop.keeps_files:
+                    for path in filter(Path.is_dir, folder.iterdir()):
                         job_files.remove(path)
+                    # It may have filled its owner's cache, which could not give way while it ran.
+                    self._disk.make_room([*self._jobs])
             finally:
                 self._jobs.remove(job)
 
