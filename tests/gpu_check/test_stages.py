@@ -22,7 +22,7 @@ from tests.support.fake_nvidia import GIB, Host
 # A process that loads CuPy for a search leaves its id, and stays long enough to be seen.
 _SEARCH_LEAVES_ITS_ID = """
 import time, traceback
-if any(frame.filename.endswith("kinds/knn.py") for frame in traceback.extract_stack()):
+if any(frame.filename.endswith("kinds/knn/run.py") for frame in traceback.extract_stack()):
     Path(__file__).with_name(f"{os.getpid()}.user").touch()
     while "0.used 0" in Path(__file__).with_name("facts").read_text():
         time.sleep(0.05)
