@@ -192,6 +192,7 @@ def test_next_instance_in_the_same_folder_adopts_the_leases_that_it_names(store,
     store.wait(away)
     for instance_id, folder_id in (("stranger", "elsewhere"), ("next", "folder")):
         store.workers.adopt(instance_id, AdoptCall(name="w", folder_id=folder_id, leases=[kept]))
+        assert store.leases_of("stranger").claim(kept, "nonce") is None
     store.wait(0)
     assert [bool(store.leases_of(each).claim(kept, "nonce")) for each in ("stranger", "instance", "next")] == [0, 0, 1]
     assert [job_of(store, lease).state for lease in (kept, lost)] == ["running", "queued"]
